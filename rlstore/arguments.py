@@ -1,0 +1,33 @@
+"""Checks of plain arguments, so that every constructor refuses nonsense in the same words."""
+
+import math
+from numbers import Integral, Real
+
+from rlstore.errors import ArgumentError
+
+
+def whole(name: str, value: object, low: int = 1, high: int | None = None) -> int:
+    """Return `value` as an int, if it is a whole number in [low, high]."""
+    if isinstance(value, Integral) and not isinstance(value, bool):
+        number = int(value)
+        if number >= low and (high is None or number <= high):
+            return number
+    span = f"of at least {low}" if high is None else f"from {low} to {high:,}"
+    raise ArgumentError(f"{name} must be an integer {span}, but is {value!r}.")
+
+
+def real(name: str, value: object, low: float = 0.0, high: float = math.inf) -> float:
+    """Return `value` as a float, if it is a finite number in [low, high]."""
+    if isinstance(value, Real) and not isinstance(value, bool):
+        number = float(value)
+        if math.isfinite(number) and low <= number <= high:
+            return number
+    span = f"of at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
+    raise ArgumentError(f"{name} must be a finite number {span}, but is {value!r}.")
+
+
+def flag(name: str, value: object) -> bool:
+    """Return `value`, if it is True or False."""
+    if isinstance(value, bool):
+        return value
+    raise ArgumentError(f"{name} must be True or False, but is {value!r}.")

@@ -1,0 +1,29 @@
+"""Fast construction of TensorDicts. All private tensordict calls are here."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+
+_new = TensorDict._new_unsafe
+
+
+def new_tensordict(
+    entries: dict[str, Any],
+    batch_size: torch.Size,
+    device: torch.device | None = None,
+    names: list[str | None] | None = None,
+) -> TensorDict:
+    """Wrap `entries` without checking them, in a tenth of the public constructor's time.
+
+    The values are tensors or TensorDicts that already have this batch size and device.
+    """
+    return _new(entries, batch_size, device, names, False, False, False)
+
+
+def entries_of(data: TensorDictBase) -> Mapping[str, Any]:
+    """The top level of `data`, for reading only. Non-tensor entries stay wrapped."""
+    if type(data) is TensorDict:
+        return data._tensordict
+    return {name: data.get(name) for name in data.keys()}  # noqa: SIM118
