@@ -27,3 +27,11 @@ def entries_of(data: TensorDictBase) -> Mapping[str, Any]:
     if type(data) is TensorDict:
         return data._tensordict
     return {name: data.get(name) for name in data.keys()}  # noqa: SIM118
+
+
+def time_dim_of(data: TensorDictBase) -> int | None:
+    """The batch dimension named "time", if there is one."""
+    if not data._has_names():
+        return None
+    names = data.names
+    return names.index("time") if "time" in names else None

@@ -1,0 +1,74 @@
+"""Casts that keep the value, apart from rounding between float types."""
+
+import torch
+from torch import Tensor
+
+from rlstore.errors import DtypeError
+from rlstore.schema.arrays import dtype_name
+
+
+def exact_cast(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return `values` as `dtype`, or raise a DtypeError that shows one which would change."""
+    if values.dtype is dtype:
+        return values
+    cast, changed = _cast(values, dtype)
+    if changed is not None and changed.any():
+        first = int(changed.reshape(-1).nonzero()[0])
+        raise DtypeError(
+            f"has the {dtype_name(values.dtype)} value {values.reshape(-1)[first].item()!r}, "
+            f"which its dtype, {dtype_name(dtype)}, can't hold.\n"
+            "Convert the value yourself, or have the first write or dtypes= fix a wider dtype."
+        )
+    return cast
+
+
+def _cast(values: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    """The cast, and a mask of the values that it changed (None if it can change none)."""
+    if values.dtype is torch.bool:
+        return values.to(dtype), None
+    if values.is_complex() or dtype.is_complex:
+        return _cast_complex(values, dtype)
+    cast = values.to(dtype)
+    if values.is_floating_point():
+        source = _computable(values)
+        if dtype.is_floating_point:
+            return cast, _overflowed(source, cast)
+        return cast, (_computable(cast.to(values.dtype)) != source) | _outside(source, dtype)
+    changed = cast.to(values.dtype) != values
+    if dtype.is_floating_point:
+        return cast, changed | _outside(_computable(cast), values.dtype)
+    # Between signed and unsigned types a value can wrap around and back again.
+    if values.dtype.is_signed != dtype.is_signed:
+        changed |= (values if values.dtype.is_signed else cast) < 0
+    return cast, changed
+
+
+def _cast_complex(values: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    if not values.is_complex():
+        real, changed = _cast(values, dtype.to_real())
+        return real.to(dtype), changed
+    values = values.resolve_conj()
+    if dtype.is_complex:
+        cast = values.to(dtype)
+        return cast, _overflowed(torch.view_as_real(values), torch.view_as_real(cast)).any(-1)
+    real, changed = _cast(values.real, dtype)
+    return real, values.imag != 0 if changed is None else changed | (values.imag != 0)
+
+
+def _overflowed(source: Tensor, cast: Tensor) -> Tensor:
+    if cast.itemsize == 1:  # some 8-bit floats saturate instead of becoming infinite
+        return source.abs() > torch.finfo(cast.dtype).max
+    return cast.isinf() & source.isfinite()
+
+
+def _outside(floats: Tensor, dtype: torch.dtype) -> Tensor:
+    """Where floats lie beyond an integer type, and converting them is undefined."""
+    if dtype is torch.bool:
+        return (floats < 0) | (floats > 1)
+    limits = torch.iinfo(dtype)
+    return ~((floats >= float(limits.min)) & (floats < float(limits.max + 1)))
+
+
+def _computable(values: Tensor) -> Tensor:
+    """Small floats lack operations, and would round the limits they are compared with."""
+    return values.float() if values.itemsize < 4 else values

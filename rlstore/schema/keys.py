@@ -1,0 +1,125 @@
+"""Keys, and the arguments that name them (`ragged=`, `dtypes=` and their like)."""
+
+from collections.abc import Iterable, Mapping
+from numbers import Integral
+from typing import Any, Generic, TypeVar
+
+from rlstore.errors import ArgumentError, EntryError, Error
+
+Key = tuple[str, ...]
+"""The path to a leaf. An item that is a bare tensor has the empty path."""
+
+MAX_DEPTH = 16
+MAX_KEYS = 1024
+
+T = TypeVar("T")
+
+
+def as_key(key: object) -> Key:
+    """Turn a string, or a tuple of strings, into a path."""
+    path = (key,) if isinstance(key, str) else key
+    if not (isinstance(path, tuple) and path and all(isinstance(name, str) for name in path)):
+        raise EntryError(f"A key is a string or a tuple of strings, but got {key!r}.")
+    if len(path) > MAX_DEPTH:
+        raise EntryError(f"{show(path)} is nested deeper than the limit of {MAX_DEPTH} levels.")
+    return path
+
+
+def show(key: Key) -> str:
+    """The key as a user would type it."""
+    if not key:
+        return "The item"
+    names = ", ".join(f'"{name}"' if name.isprintable() else repr(name) for name in key)
+    return names if len(key) == 1 else f"({names})"
+
+
+def about(key: Key, error: Error) -> Error:
+    """`error`, as the refusal of a write to `key`. A fix on a later line stays last."""
+    fault, _, fix = str(error).partition("\n")
+    joint = " " if fault[:1].islower() else ": "
+    return type(error)(f"{show(key)}{joint}{fault} Nothing was written.\n{fix}".rstrip())
+
+
+class Declared(Generic[T]):
+    """An argument that gives keys a value.
+
+    A key covers the leaves beneath it and its twin under "next". The most specific key wins.
+    """
+
+    def __init__(self, argument: str, values: Mapping[Any, T]) -> None:
+        self.argument = argument
+        self.values = {() if key == () else as_key(key): value for key, value in values.items()}
+
+    def cover(self, leaf: Key) -> Key | None:
+        """The declared key that rules `leaf`, if any."""
+        return max(self._covers(leaf), default=(0, None))[1]
+
+    def get(self, leaf: Key) -> T | None:
+        key = self.cover(leaf)
+        return None if key is None else self.values[key]
+
+    def check_used(self, leaves: Iterable[Key]) -> None:
+        """Refuse a declared key that covers none of `leaves`: it is probably a typo."""
+        if not self.values:
+            return
+        leaves = list(leaves)
+        used = {key for leaf in leaves for _, key in self._covers(leaf)}
+        for key in self.values:
+            if key not in used:
+                raise EntryError(
+                    f"{self.argument}= names {show(key)}, but the first write has only "
+                    f"{listed(leaves)}. Nothing was written.\nCorrect or remove that name."
+                )
+
+    def _covers(self, leaf: Key) -> Iterable[tuple[int, Key]]:
+        for key in self.values:
+            if leaf[: len(key)] == key:
+                yield 2 * len(key), key
+            elif leaf[: len(key) + 1] == ("next", *key):
+                yield 2 * len(key) + 1, key
+
+
+def listed(keys: Iterable[Key], most: int = 12) -> str:
+    names = [show(key) if key else "a bare tensor" for key in keys]
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
+
+
+def key_list(argument: str, keys: object) -> list[Any]:
+    """The keys of an argument such as `ragged=["nodes"]`."""
+    if keys is None:
+        return []
+    if isinstance(keys, (list, tuple, set, frozenset)):
+        return list(keys)
+    raise ArgumentError(
+        f'{argument} must be a list of keys, as in {argument}=["observation"], but is {keys!r}.'
+    )
+
+
+def declare_ragged(ragged: object) -> Declared[tuple[int, ...]]:
+    """Parse `ragged=`. A key given without dimensions has the empty tuple."""
+    if not isinstance(ragged, Mapping):
+        return Declared("ragged", {_hashable(key): () for key in key_list("ragged", ragged)})
+    values = {}
+    for key, given in ragged.items():
+        dims = tuple(given) if isinstance(given, (tuple, list)) else (given,)
+        whole = all(isinstance(dim, Integral) and not isinstance(dim, bool) for dim in dims)
+        if not (dims and whole and min(dims) >= 0 and len(set(dims)) == len(dims)):
+            raise ArgumentError(
+                f"ragged[{key!r}] must be a dimension of an item, counted from 0, or a tuple of "
+                f"distinct ones, but is {given!r}."
+            )
+        values[key] = tuple(sorted(int(dim) for dim in dims))
+    return Declared("ragged", values)
+
+
+def declaration(key: Key, dims: Iterable[int]) -> str:
+    """The `ragged=` argument that lets `key` vary in `dims`."""
+    name, dims = show(key) if key else "()", tuple(sorted(dims))
+    if dims == (0,):
+        return f"ragged=[{name}]"
+    return f"ragged={{{name}: {dims[0] if len(dims) == 1 else dims}}}"
+
+
+def _hashable(key: object) -> Key:
+    return () if key == () else as_key(key)

@@ -1,0 +1,296 @@
+"""Reads one leaf, however the user wrote it, into one of three plain forms."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import NonTensorData, NonTensorStack
+from tensordict.utils import is_non_tensor
+from torch import Tensor
+
+from rlstore.errors import DtypeError, ShapeError
+from rlstore.ragged.packed import (
+    Packed,
+    concat,
+    pack_dense,
+    pack_nested,
+    pack_rows,
+    pack_sparse,
+    row_shapes,
+    unpack_rows,
+    with_dims,
+)
+from rlstore.ragged.tensor import Ragged
+from rlstore.schema.arrays import from_user_array
+from rlstore.schema.cast import exact_cast
+from rlstore.schema.keys import Key
+
+ABSENT: Any = type("Absent", (), {"__repr__": lambda _: "ABSENT"})()
+"""The edge features of a graph without edges: an empty row if the key exists, else nothing."""
+
+_NUMBERS = (bool, int, float, complex)
+
+
+class Stacked(list[Any]):
+    """The values that several items have for one key: dense, unless their sizes differ."""
+
+
+@dataclass(frozen=True, slots=True)
+class Varying:
+    """A value that is ragged in dimension `dim` of an element, whatever its size this time."""
+
+    value: Any
+    dim: int
+
+
+@dataclass(frozen=True, slots=True)
+class Leaf:
+    """A value for each element of `batch`. It may share the user's memory and graph.
+
+    `data` is one of:
+    - a strided tensor `[*batch, *element]`;
+    - `Packed` ragged or sparse rows, row-major;
+    - a flat list of strings;
+    - None, when every element is an empty sequence, so that dtype and rank are unknown.
+    """
+
+    data: Tensor | Packed | list[str] | None
+    batch: tuple[int, ...]
+    python: bool = False  # written as Python numbers, which have no dtype of their own
+    carried: bool = False  # the value named its varying dimensions; they weren't guessed
+
+    @property
+    def kind(self) -> str:
+        """One of "dense", "ragged", "sparse" and "text"."""
+        if isinstance(self.data, Tensor):
+            return "dense"
+        if isinstance(self.data, list):
+            return "text"
+        return "ragged" if self.data is None or self.data.indices is None else "sparse"
+
+    def dtype(self, key: Key) -> torch.dtype:
+        """The dtype that a first write of this numeric leaf fixes."""
+        dtype = _values(self).dtype
+        if self.python and dtype.is_complex:
+            return torch.complex64
+        if self.python and (dtype.is_floating_point or key[-1:] == ("reward",)):
+            return torch.float32
+        return dtype
+
+    def shapes(self) -> set[tuple[int, ...]]:
+        """The distinct shapes of the elements of a numeric leaf."""
+        if isinstance(self.data, Packed):
+            return set(map(tuple, row_shapes(self.data).tolist()))
+        return {(0,) if self.data is None else tuple(_values(self).shape[len(self.batch) :])}
+
+    def dense(self) -> Tensor:
+        """A strided leaf as `[*batch, *element]`, if its elements have one shape."""
+        if isinstance(self.data, Tensor):
+            return self.data
+        if not isinstance(self.data, Packed) or self.kind != "ragged":
+            raise DtypeError(f"is {self.kind}, where a dense value is expected.")
+        shapes = self.shapes()
+        if len(shapes) != 1:
+            raise ShapeError(f"has elements of several shapes, such as {sorted(shapes)[:2]}.")
+        return torch.stack(unpack_rows(self.data)).reshape(*self.batch, *shapes.pop())
+
+    def packed(self, dims: tuple[int, ...]) -> Packed:
+        """A strided leaf as rows that vary in `dims`."""
+        if isinstance(self.data, Packed):
+            return with_dims(self.data, dims)
+        values = _values(self)
+        shape = values.shape[len(self.batch) :]
+        if max(dims) >= len(shape):
+            raise ShapeError(f"has shape {tuple(shape)}, so dimension {max(dims)} can't vary.")
+        return pack_dense(values.reshape(math.prod(self.batch), *shape), dims)
+
+
+def as_leaf(value: Any, ndim: int) -> Leaf:
+    """Read `value`, whose first `ndim` dimensions are batch dimensions.
+
+    Errors don't name the key: pass them through `keys.about`.
+    """
+    if isinstance(value, Tensor):
+        return _from_tensor(value, ndim)
+    if isinstance(value, str):
+        return _batched(Leaf([str(value)], ()), ndim)
+    if isinstance(value, (np.ndarray, np.generic)):
+        if value.dtype.kind in "OUT":
+            return as_leaf(value.tolist(), ndim)
+        return _from_tensor(from_user_array(np.asanyarray(value)), ndim)
+    if isinstance(value, _NUMBERS):
+        return _from_numbers(value, ndim)
+    if isinstance(value, (list, tuple)):
+        return _from_list(value, ndim) if ndim else _from_sequence(value)
+    if isinstance(value, Varying):
+        leaf = as_leaf(value.value, ndim)
+        if leaf.kind != "dense":
+            return leaf
+        return replace(leaf, data=leaf.packed((value.dim,)), carried=True)
+    if value is ABSENT:
+        return _batched(Leaf(None, ()), ndim)
+    if is_non_tensor(value):
+        return as_leaf(value.tolist(), ndim)
+    raise DtypeError(
+        f"is a {type(value).__name__}, where a tensor, a NumPy array, a number or a string is "
+        "expected.\nConvert it, or leave it out."
+    )
+
+
+def text_entry(strings: list[str], batch: tuple[int, ...]) -> Any:
+    """Flat strings as a TensorDict entry of batch size `batch`."""
+    if not batch or not strings:
+        return NonTensorData(strings[0] if strings else "", batch_size=batch)
+    return NonTensorStack.from_list(np.array(strings, object).reshape(batch).tolist())
+
+
+def _from_tensor(value: Tensor, ndim: int) -> Leaf:
+    if isinstance(value, Ragged):
+        return _batched(Leaf(value._packed(), tuple(value.shape), carried=True), ndim)
+    if value.is_nested:
+        carried = value.layout is torch.jagged
+        return _batched(Leaf(pack_nested(value), (value.size(0),), carried=carried), ndim)
+    if value.layout not in (torch.strided, torch.sparse_coo):
+        raise DtypeError(f"has layout {value.layout}.\nConvert it with .to_sparse_coo().")
+    if value.is_meta or value.is_quantized:
+        raise DtypeError("is a meta or quantized tensor, which has no plain values.")
+    batch = tuple(value.shape[:ndim])
+    if len(batch) < ndim:
+        return _batched(Leaf(value, batch), ndim)
+    return Leaf(pack_sparse(value, ndim) if value.is_sparse else value, batch)
+
+
+def _batched(leaf: Leaf, ndim: int) -> Leaf:
+    if len(leaf.batch) < ndim:
+        raise ShapeError(
+            f"has shape {leaf.batch}, where {ndim} leading batch dimension(s) are expected.\n"
+            "Give it one value for each element of the batch."
+        )
+    if len(leaf.batch) > ndim:
+        raise ShapeError(
+            f"is a batch {leaf.batch} of rows, where {ndim} batch dimension(s) are expected.\n"
+            "An element is one tensor or one string: write each row as an element of its own."
+        )
+    return leaf
+
+
+def _from_numbers(value: Any, ndim: int) -> Leaf:
+    array = np.array(value)
+    if array.dtype == object:
+        raise DtypeError("has an integer that doesn't fit in 64 bits.")
+    if array.dtype.kind == "f" and array.ndim and (np.abs(array) >= 2**53).any():
+        # NumPy has turned any integers among the floats into floats.
+        given = np.array(value, object).ravel().tolist()
+        if any(type(number) is int and float(number) != number for number in given):
+            raise DtypeError("has integers that no one dtype can hold beside its other values.")
+    return replace(_from_tensor(from_user_array(array), ndim), python=True)
+
+
+def _from_sequence(elements: Any) -> Leaf:
+    """A list inside one element: an array of Python numbers, or else a Sequence value."""
+    if not elements:
+        return Leaf(None, ())
+    if _nesting(elements) > 32:
+        raise ShapeError("is a list nested deeper than the limit of 32 levels.")
+    leaf = _from_list(Stacked(elements), 1)
+    if leaf.kind != "dense":
+        raise ShapeError(
+            "is a list of values that don't stack into one numeric tensor.\n"
+            "An element is one tensor or one string: concatenate them, and store their lengths."
+        )
+    leaf = replace(leaf, batch=())
+    if leaf.python or isinstance(elements, Stacked):
+        return leaf
+    return replace(leaf, data=leaf.packed((0,)), carried=True)
+
+
+def _nesting(value: Any) -> int:
+    depth = 0
+    while depth <= 32 and isinstance(value, (list, tuple)) and value:
+        value, depth = value[0], depth + 1
+    return depth
+
+
+def _from_list(elements: Any, ndim: int) -> Leaf:
+    """A list with one value for each position along the first batch dimension."""
+    if not elements:
+        return Leaf(None, (0,) * ndim)
+    if ndim == 1 and all(type(element) in _NUMBERS for element in elements):
+        return _from_numbers(elements, 1)
+    leaves = [as_leaf(element, ndim - 1) for element in elements]
+    batch = (len(leaves), *leaves[0].batch)
+    if any(leaf.batch != batch[1:] for leaf in leaves):
+        raise ShapeError("is a list whose elements differ in batch size.")
+    kinds = {leaf.kind for leaf in leaves}
+    if kinds == {"text"}:
+        return Leaf([text for leaf in leaves for text in leaf.data], batch)  # type: ignore[union-attr]
+    if len(kinds) > 1 and kinds != {"dense", "ragged"}:
+        raise DtypeError(f"mixes {' and '.join(sorted(kinds))} values.")
+    known = [leaf for leaf in leaves if leaf.data is not None]
+    if not known:
+        return Leaf(None, batch)
+    python, carried = all(leaf.python for leaf in known), any(leaf.carried for leaf in known)
+    leaves = _alike(leaves, known)
+    if kinds == {"dense"}:
+        tensors = [_values(leaf) for leaf in leaves]
+        shape = tensors[0].shape
+        stacks = python or isinstance(elements, Stacked) or len(shape) == ndim - 1
+        if stacks and all(tensor.shape == shape for tensor in tensors):
+            return Leaf(torch.stack(tensors), batch, python)
+        rows = tensors if ndim == 1 else [r for t in tensors for r in t.flatten(0, ndim - 2)]
+        return Leaf(pack_rows(rows), batch, python)
+    return Leaf(_join(leaves), batch, python, carried)
+
+
+def _alike(leaves: list[Leaf], known: list[Leaf]) -> list[Leaf]:
+    """Bring numeric leaves to one dtype."""
+    devices = {str(_values(leaf).device) for leaf in known}
+    if len(devices) > 1:
+        raise DtypeError(f"mixes the devices {' and '.join(sorted(devices))}.")
+    dtypes = {_values(leaf).dtype for leaf in known}
+    if len(dtypes) == 1:
+        return leaves
+    try:
+        dtype = reduce(torch.promote_types, dtypes)
+    except RuntimeError:
+        raise DtypeError(f"mixes the dtypes {sorted(map(str, dtypes))}.") from None
+    return [leaf if leaf.data is None else cast_leaf(leaf, dtype) for leaf in leaves]
+
+
+def _join(leaves: list[Leaf]) -> Packed:
+    """Concatenate leaves of which some are rows already, or empty sequences."""
+    dims = next((leaf.data.dims for leaf in leaves if isinstance(leaf.data, Packed)), (0,))
+    packs = {
+        i: leaf.data if isinstance(leaf.data, Packed) else leaf.packed(dims)
+        for i, leaf in enumerate(leaves)
+        if leaf.data is not None
+    }
+    like = next(iter(packs.values()))
+    if len(packs) < len(leaves) and like.indices is not None:
+        raise DtypeError("mixes sparse values and empty sequences.")
+    count = math.prod(leaves[0].batch)
+    empty = Packed(like.values[:0], like.extents.new_zeros(count, len(like.dims)), like.dims)
+    return concat([packs.get(i, empty) for i in range(len(leaves))])
+
+
+def cast_leaf(leaf: Leaf, dtype: torch.dtype) -> Leaf:
+    """A numeric leaf as `dtype`, if that keeps its values."""
+    values = exact_cast(_values(leaf), dtype)
+    data = replace(leaf.data, values=values) if isinstance(leaf.data, Packed) else values
+    return replace(leaf, data=data)
+
+
+def _values(leaf: Leaf) -> Tensor:
+    if isinstance(leaf.data, Packed):
+        return leaf.data.values
+    if isinstance(leaf.data, Tensor):
+        return leaf.data
+    if leaf.data is None:
+        raise ShapeError(
+            "is an empty sequence, which shows no dtype or shape.\n"
+            "The first time, pass an empty array, such as np.zeros((0, 3), np.float32)."
+        )
+    raise DtypeError("is text, where numbers are expected.")
