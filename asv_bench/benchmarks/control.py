@@ -1,0 +1,21 @@
+"""A full buffer of a million small steps."""
+
+from asv_bench.timed import DEVICES, Timed
+from asv_bench.workloads import control
+
+
+class Sample(Timed):
+    params, param_names = (DEVICES,), ("device",)
+    calls = 30
+    operation = staticmethod(control.sample)
+
+
+class SampleAndUpdate(Timed):
+    params, param_names = (DEVICES,), ("device",)
+    operation = staticmethod(control.sample_and_update)
+
+
+class Add(Timed):
+    params, param_names = (["random", "prioritized"], DEVICES), ("sampler", "device")
+    calls = 100
+    operation = staticmethod(control.add)

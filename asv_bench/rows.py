@@ -1,0 +1,153 @@
+"""The kinds of row in the table of peers, and how each is measured."""
+
+import gc
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from asv_bench.timed import clock
+from asv_bench.workloads import Operation
+
+Builder = Callable[[], Operation]
+OURS = "rlstore"
+TURN_SECONDS = 0.008
+
+
+@dataclass(frozen=True)
+class Faster:
+    """rlstore is at least `times` as fast as `peer`, or as `fallback` where `peer` can't run."""
+
+    times: float
+    peer: str
+    fallback: str | None = None
+
+    def judge(self, seconds: Mapping[str, float]) -> tuple[str, str, bool | None]:
+        peer = self.peer if self.peer in seconds else self.fallback or self.peer
+        target = f"≥ {self.times:g}× {peer}'s speed"
+        if peer not in seconds:
+            return "", target, None
+        ratio = seconds[peer] / seconds[OURS]
+        return f"{ratio:.2f}×", target, ratio >= self.times
+
+
+@dataclass(frozen=True)
+class Within:
+    """rlstore takes at most `times` the time of `peer`."""
+
+    times: float
+    peer: str
+
+    def judge(self, seconds: Mapping[str, float]) -> tuple[str, str, bool | None]:
+        target = f"≤ {self.times:g}× the time of {self.peer}"
+        if self.peer not in seconds:
+            return "", target, None
+        ratio = seconds[OURS] / seconds[self.peer]
+        return f"{ratio:.2f}×", target, ratio <= self.times
+
+
+@dataclass
+class Outcome:
+    """A row's cells by column, its (ratio, target, met) triples, and why any peer couldn't run."""
+
+    cells: dict[str, str]
+    verdicts: list[tuple[str, str, bool | None]]
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Race:
+    """Contenders that take turns at the same job; one must be named "rlstore".
+
+    Each is a function that does the set-up and returns the call to time. A list of them is one
+    contender's settings, of which the fastest counts. `per` is the number of operations in a call,
+    for all contenders or by name.
+    """
+
+    name: str
+    contenders: Mapping[str, Builder | Sequence[Builder]]
+    targets: Sequence[Faster | Within] = ()
+    per: int | Mapping[str, int] = 1
+
+    def run(self, device: str, quick: bool) -> Outcome:
+        entrants, notes = self._build()
+        medians = race([operation for _, operation in entrants], device, 5 if quick else 21)
+        seconds: dict[str, float] = {}
+        for (name, _), median in zip(entrants, medians, strict=True):
+            each = median / (self.per if isinstance(self.per, int) else self.per.get(name, 1))
+            seconds[name] = min(each, seconds.get(name, each))
+        cells = {n: duration(seconds[n]) if n in seconds else "can't run" for n in self.contenders}
+        return Outcome(cells, [target.judge(seconds) for target in self.targets], notes)
+
+    def _build(self) -> tuple[list[tuple[str, Operation]], list[str]]:
+        entrants, faults = [], {}
+        for name, builders in self.contenders.items():
+            for build in [builders] if callable(builders) else builders:
+                try:
+                    operation = build()
+                    operation()
+                except Exception as error:
+                    if name == OURS:
+                        raise
+                    faults[name] = f"{type(error).__name__}: {error}".splitlines()[0]
+                else:
+                    entrants.append((name, operation))
+        running = {name for name, _ in entrants}
+        return entrants, [f"{n} can't run: {why}" for n, why in faults.items() if n not in running]
+
+
+@dataclass(frozen=True)
+class Limit:
+    """A figure of rlstore's alone, such as bytes an item, that must not exceed `at_most`."""
+
+    name: str
+    measure: Callable[[], float]
+    at_most: float
+    unit: str
+
+    def run(self, device: str, quick: bool) -> Outcome:
+        value = self.measure()
+        target = f"≤ {self.at_most:,g} {self.unit}"
+        return Outcome(
+            {OURS: f"{figure(value)} {self.unit}"}, [("", target, value <= self.at_most)]
+        )
+
+
+Row = Race | Limit
+
+
+def race(operations: Sequence[Operation], device: str, turns: int) -> list[float]:
+    """The median seconds a call of each operation, over turns taken in a rotating order."""
+    now = clock(device)
+
+    def turn(operation: Operation, calls: int) -> float:
+        start = now()
+        for _ in range(calls):
+            operation()
+        return (now() - start) / calls
+
+    def calibrate(operation: Operation) -> int:
+        calls = 1
+        while (seconds := turn(operation, calls)) * calls < TURN_SECONDS / 4:
+            calls *= 4
+        return max(1, round(TURN_SECONDS / seconds))
+
+    gc.collect()
+    gc.freeze()  # or one contender's garbage makes the collector walk the objects of all
+    try:
+        calls = [calibrate(operation) for operation in operations]
+        samples: list[list[float]] = [[] for _ in operations]
+        for first in range(turns):
+            for offset in range(len(operations)):
+                i = (first + offset) % len(operations)
+                samples[i].append(turn(operations[i], calls[i]))
+    finally:
+        gc.unfreeze()
+    return [statistics.median(times) for times in samples]
+
+
+def figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def duration(seconds: float) -> str:
+    return f"{figure(seconds * 1e6)} µs"
