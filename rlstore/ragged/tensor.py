@@ -1,0 +1,328 @@
+"""`Ragged`: a batch, of any shape, of tensors whose sizes differ."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from rlstore.arguments import whole
+from rlstore.errors import ArgumentError, DtypeError, ShapeError, UnsupportedError
+from rlstore.ragged import operations
+from rlstore.ragged.jagged import jagged_of
+from rlstore.ragged.layout import (
+    Packed,
+    concat,
+    offsets_of,
+    row_shapes,
+    span_of,
+    take_rows,
+    units_of,
+    unpack_rows,
+)
+from rlstore.ragged.packed import pack_nested, pack_rows
+from rlstore.ragged.padding import pad, unpad
+
+
+class Ragged(Tensor):
+    """A read-only batch of tensors, its *rows*, whose sizes differ.
+
+    `shape` is the batch shape alone, so a Ragged sits in a TensorDict and follows its indexing,
+    reshaping and joining. Those only rearrange a tensor of row numbers: the rows stay in one
+    shared pool until they are read. Build one with `from_list`, `from_nested` or `from_padded`.
+    """
+
+    _pool: Packed
+    _starts: Tensor | None  # where each of the pool's rows begins; None if they lie end to end
+    _picks: Tensor | None  # the pool's row for each batch element; None for all of them in order
+    _batch: torch.Size
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "Ragged":
+        raise UnsupportedError("Use Ragged.from_list, Ragged.from_nested or Ragged.from_padded.")
+
+    @staticmethod
+    def from_list(rows: Sequence[Tensor], batch_size: Sequence[int] | None = None) -> "Ragged":
+        """Copy strided or sparse COO `rows`, listed in row-major order of `batch_size`."""
+        if not isinstance(rows, (list, tuple)):
+            raise ArgumentError(f"rows must be a list of tensors, but is a {type(rows).__name__}.")
+        if batch_size is None:
+            batch_size = (len(rows),)
+        sizes = batch_size if isinstance(batch_size, Sequence) else (batch_size,)
+        batch = [whole("Each size in batch_size", size, low=0) for size in sizes]
+        return Ragged._from_packed(pack_rows(rows), batch)
+
+    @staticmethod
+    def from_nested(nt: Tensor) -> "Ragged":
+        """The rows of a jagged or strided NestedTensor. It may share their memory."""
+        packed = pack_nested(nt)
+        return Ragged._from_packed(packed, packed.extents.shape[:1])
+
+    @staticmethod
+    def from_padded(x: Tensor, lengths: Tensor | Sequence[int]) -> "Ragged":
+        """Copy `x[i][:lengths[i]]` for each i. The shape of `lengths` is the batch shape."""
+        if not isinstance(x, Tensor) or isinstance(x, Ragged) or x.is_nested or x.is_sparse:
+            raise DtypeError(f"x must be a dense tensor, but is {operations.describe(x)}.")
+        try:
+            lengths = torch.as_tensor(lengths)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise ArgumentError(f"lengths must be integers, but is {lengths!r}.") from error
+        return Ragged._from_packed(unpad(x, lengths), lengths.shape)
+
+    def rows(self) -> list[Tensor]:
+        """Every row, in row-major order. They may be views of the pool: don't edit them."""
+        return unpack_rows(self._packed())
+
+    def sizes(self) -> Tensor:
+        """The full shape of every row, as int64 `[*batch, rank]`."""
+        pool = self._pool
+        if self._picks is not None:
+            rows = self._picks.reshape(-1)
+            shapes = None if pool.shapes is None else pool.shapes[rows]
+            pool = replace(pool, extents=pool.extents[rows], shapes=shapes)
+        sizes = row_shapes(pool)
+        return sizes.reshape(*self._batch, sizes.shape[1])
+
+    def nested(self) -> Tensor:
+        """A jagged NestedTensor of the rows, with the batch flattened."""
+        return jagged_of(self._packed())
+
+    def padded(self, fill: complex = 0) -> tuple[Tensor, Tensor]:
+        """`(tensor, mask)`: the rows padded with `fill`, and where they are real.
+
+        `tensor` is `[*batch, *largest row]`, and `mask` is `[*batch, *largest varying sizes]`.
+        """
+        tensor, mask = pad(self._packed(), fill)
+        batch = self._batch
+        return tensor.view(*batch, *tensor.shape[1:]), mask.view(*batch, *mask.shape[1:])
+
+    # For the other layers.
+
+    @staticmethod
+    def _from_packed(packed: Packed, batch_size: Sequence[int]) -> "Ragged":
+        """Wrap rows that lie end to end, with no copy."""
+        return _wrap(packed, None, None, _filled_by(packed, batch_size))
+
+    @staticmethod
+    def _from_pool(pool: Packed, starts: Tensor, batch_size: Sequence[int]) -> "Ragged":
+        """Wrap rows that begin at `starts` in a larger `pool.values`, in O(1).
+
+        `starts` and `pool.extents` have an entry for each batch element, row-major. The caller
+        must never change them, or the values that they point at.
+        """
+        starts = starts if starts.dim() == 1 else starts.reshape(-1)
+        return _wrap(pool, starts, None, _filled_by(pool, batch_size))
+
+    def _packed(self) -> Packed:
+        """The rows end to end, row-major: the pool itself if that is how they lie."""
+        pool, starts, picks = self._pool, self._starts, self._picks
+        if starts is None:
+            return pool
+        rows = None if picks is None else picks.reshape(-1)
+        return take_rows(pool, starts, rows, may_view=True)
+
+    # What torch and TensorDict ask of a tensor. These skip the slower `__torch_function__`.
+
+    shape = property(lambda self: self._batch)  # type: ignore[assignment]
+    ndim = property(lambda self: len(self._batch))  # type: ignore[assignment]
+    dtype = property(lambda self: self._pool.values.dtype)  # type: ignore[assignment]
+    device = property(lambda self: self._pool.values.device)  # type: ignore[assignment]
+
+    def __getitem__(self, index: Any) -> "Ragged":
+        return self._rearranged(Tensor.__getitem__, index)
+
+    def __iter__(self) -> Iterator["Ragged"]:
+        return iter(self._rearranged(list))
+
+    def _rearranged(self, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Apply a torch function that only moves elements about to the row numbers."""
+        starts, numbers = self._located()
+        picks = func(numbers, *args, **kwargs)
+        if isinstance(picks, Tensor):
+            return _wrap(self._pool, starts, picks, picks.shape)
+        return tuple(_wrap(self._pool, starts, part, part.shape) for part in picks)
+
+    def _located(self) -> tuple[Tensor, Tensor]:
+        """The pool's starts and this batch's row numbers, worked out at the first need."""
+        found = self.__dict__.get("_found")
+        if found is None:
+            extents, starts, picks = self._pool.extents, self._starts, self._picks
+            if starts is not None and picks is not None:
+                return starts, picks
+            with torch.inference_mode(False):  # they outlive the caller's mode
+                if starts is None:
+                    starts = offsets_of(units_of(extents))[:-1]
+                picks = torch.arange(len(extents), device=extents.device).view(self._batch)
+            found = self.__dict__["_found"] = starts, picks
+        return found
+
+    def _joined(
+        self, func: Callable[..., Tensor], parts: Sequence[Any], *args: Any, **kwargs: Any
+    ) -> "Ragged":
+        """`torch.cat` or `torch.stack` of `parts`, of which this is one."""
+        for i, part in enumerate(parts):
+            if not isinstance(part, Ragged):
+                raise UnsupportedError(
+                    f"A Ragged joins only with others, but part {i} is "
+                    f"{operations.describe(part)}. Convert it with Ragged.from_list or from_nested."
+                )
+        if all(part._pool is self._pool and part._starts is self._starts for part in parts):
+            numbers = [part._located()[1] for part in parts]
+            return self._rearranged(lambda _: func(numbers, *args, **kwargs))
+        pool = concat([part._packed() for part in parts])
+        counts = [math.prod(part._batch) for part in parts]
+        flat = Ragged._from_packed(pool, (sum(counts),))
+        runs = flat._located()[1].split_with_sizes(counts)
+        numbers = [run.view(part._batch) for run, part in zip(runs, parts, strict=True)]
+        return flat._rearranged(lambda _: func(numbers, *args, **kwargs))
+
+    def _converted(self, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Apply `to`, `float`, `cuda` or the like to the values."""
+        args = tuple(arg._pool.values if isinstance(arg, Ragged) else arg for arg in args)
+        nothing = self._pool.values[:0]
+        probe = func(nothing, *args, **kwargs)
+        if probe is nothing:
+            return self
+        if not isinstance(probe, Tensor):  # `type()` with no argument
+            return probe
+        packed = self._packed()
+        values = func(packed.values, *args, **kwargs)
+        return self._holding(packed, values, lambda part: part.to(values.device))
+
+    def _holding(
+        self, packed: Packed, values: Tensor, move: Callable[[Tensor], Tensor]
+    ) -> "Ragged":
+        """A Ragged of this shape with new `values`, and `move` applied to the rest of `packed`."""
+        indices, shapes = (x if x is None else move(x) for x in (packed.indices, packed.shapes))
+        moved = Packed(values, move(packed.extents), packed.dims, indices, shapes)
+        return _wrap(moved, None, None, self._batch)
+
+    def clone(self, *, memory_format: Any = None) -> "Ragged":
+        """A copy that holds these rows only, and not the rest of their pool."""
+        if self._starts is None:
+            return self._holding(self._pool, self._pool.values.clone(), Tensor.clone)
+        rows = None if self._picks is None else self._picks.reshape(-1)
+        packed = take_rows(self._pool, self._starts, rows)
+        return self._holding(packed, packed.values, Tensor.clone)
+
+    def detach(self) -> "Ragged":
+        """The same rows, cut off from the autograd graph."""
+        pool = replace(self._pool, values=self._pool.values.detach())
+        return _wrap(pool, self._starts, self._picks, self._batch)
+
+    def contiguous(self, memory_format: Any = None) -> "Ragged":
+        """This Ragged: it has no strides."""
+        return self
+
+    def pin_memory(self, device: Any = None) -> "Ragged":
+        """A copy in page-locked memory."""
+        packed = self._packed()
+        return self._holding(packed, packed.values.pin_memory(), Tensor.pin_memory)
+
+    def share_memory_(self) -> "Ragged":
+        """Move these rows to shared memory. Others that use the same pool are left alone."""
+        if not self._pool.values.is_shared():
+            copy = self.clone()._pool
+            shared = self._holding(copy, copy.values.share_memory_(), Tensor.share_memory_)
+            self.__dict__.update(shared.__dict__, _found=None)
+        return self
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        # Always a copy: pickling a view writes its whole base, and sending one to another
+        # process moves that base into shared memory under its owner.
+        with torch.inference_mode(False):
+            p = self.detach().clone()._pool
+        values = p.values.requires_grad_(self.requires_grad)
+        return _rebuild, (values, p.extents, p.dims, p.indices, p.shapes, tuple(self._batch))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Ragged":
+        rebuild, parts = self.__reduce_ex__(None)
+        return memo.setdefault(id(self), rebuild(*parts))
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        fields = [f"shape={tuple(self._batch)}"]
+        if self.numel() and self.device.type != "meta":
+            spans = map(span_of, self.sizes().unbind(-1))
+            sizes = (str(low) if low == high else f"{low}..{high}" for low, high in spans)
+            fields.append(f"rows=[{', '.join(sizes)}]")
+        fields.append(f"dtype={self.dtype}")
+        if self._pool.indices is not None:
+            fields.append("sparse")
+        if self.device.type != "cpu":
+            fields.append(f"device='{self.device}'")
+        if self.requires_grad:
+            fields.append("requires_grad=True")
+        return f"Ragged({', '.join(fields)})"
+
+    def __format__(self, spec: str) -> str:
+        return format(repr(self), spec)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        name = operations.name_of(func)
+        if not args and (key := "tensors" if "tensors" in kwargs else "input") in kwargs:
+            args = (kwargs.pop(key),)
+        if not args or kwargs.pop("out", None) is not None:
+            operations.refuse(f"{name}(out=...)" if args else name)
+        first, *rest = args
+        if name in operations.JOINS:
+            member = next(part for part in first if isinstance(part, Ragged))
+            return member._joined(func, first, *rest, **kwargs)
+        if not isinstance(first, Ragged):
+            operations.refuse(name)
+        if name in operations.OF_BATCH:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs)
+        if name in operations.OF_VALUES:
+            return func(first._pool.values, *rest, **kwargs)
+        if name in operations.CONVERSIONS:
+            return first._converted(func, *rest, **kwargs)
+        if name in ("clone", "detach", "data"):
+            return first.clone() if name == "clone" else first.detach()
+        if name in operations.LIKE_ANOTHER:
+            rest = [arg._located()[1] if isinstance(arg, Ragged) else arg for arg in rest]
+        elif name not in operations.REARRANGEMENTS:
+            operations.refuse(name)
+        if name == "view":
+            if any(isinstance(arg, torch.dtype) for arg in (*rest, *kwargs.values())):
+                operations.refuse("view(dtype)")
+            func, rest, kwargs = Tensor.reshape, [*rest, *kwargs.values()], {}
+        return first._rearranged(func, *rest, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, *rest: Any, **more: Any) -> NoReturn:  # type: ignore[override]
+        operations.refuse(func.overloadpacket.__name__)
+
+
+operations.refuse_operators(Ragged)
+
+
+def _wrap(pool: Packed, starts: Tensor | None, picks: Tensor | None, batch: torch.Size) -> Ragged:
+    values = pool.values
+    ragged = Tensor._make_wrapper_subclass(Ragged, batch, dtype=values.dtype, device=values.device)
+    ragged.__dict__.update(_pool=pool, _starts=starts, _picks=picks, _batch=batch)
+    return ragged
+
+
+def _filled_by(packed: Packed, batch_size: Sequence[int]) -> torch.Size:
+    batch, n = torch.Size(batch_size), packed.extents.shape[0]
+    if batch.numel() != n:
+        raise ShapeError(f"The batch size {tuple(batch)} needs {batch.numel()} rows, but {n} came.")
+    return batch
+
+
+def _rebuild(
+    values: Tensor,
+    extents: Tensor,
+    dims: tuple[int, ...],
+    indices: Tensor | None,
+    shapes: Tensor | None,
+    batch: tuple[int, ...],
+) -> Ragged:
+    """Saved files name this function, so it must keep its place and its arguments."""
+    return Ragged._from_packed(Packed(values, extents, dims, indices, shapes), batch)
+
+
+torch.serialization.add_safe_globals([_rebuild])
