@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor
 
 from rlstore.errors import UnsupportedError
@@ -50,10 +51,17 @@ def name_of(func: Any) -> str:
     return name
 
 
+def is_dense(value: object) -> bool:
+    """Whether `value` is an ordinary strided tensor."""
+    if not isinstance(value, Tensor) or hasattr(value, "_packed"):
+        return False
+    return not value.is_nested and value.layout == torch.strided
+
+
 def describe(value: object) -> str:
     """What kind of thing `value` is, for a message."""
     if type(value) is Tensor:
-        kind = "nested" if value.is_nested else "sparse" if value.is_sparse else "dense"
+        kind = "nested" if value.is_nested else "dense" if is_dense(value) else "sparse"
         return f"a {kind} tensor"
     return f"a {type(value).__name__}"
 

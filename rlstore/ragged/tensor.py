@@ -43,15 +43,25 @@ class Ragged(Tensor):
         raise UnsupportedError("Use Ragged.from_list, Ragged.from_nested or Ragged.from_padded.")
 
     @staticmethod
-    def from_list(rows: Sequence[Tensor], batch_size: Sequence[int] | None = None) -> "Ragged":
-        """Copy strided or sparse COO `rows`, listed in row-major order of `batch_size`."""
+    def from_list(
+        rows: Sequence[Tensor],
+        batch_size: Sequence[int] | None = None,
+        *,
+        dims: int | Sequence[int] | None = None,
+    ) -> "Ragged":
+        """Copy strided or sparse COO `rows`, listed in row-major order of `batch_size`.
+
+        `dims` are the dimensions of a row that count as varying: by default those that differ,
+        or else dimension 0.
+        """
         if not isinstance(rows, (list, tuple)):
             raise ArgumentError(f"rows must be a list of tensors, but is a {type(rows).__name__}.")
         if batch_size is None:
             batch_size = (len(rows),)
         sizes = batch_size if isinstance(batch_size, Sequence) else (batch_size,)
         batch = [whole("Each size in batch_size", size, low=0) for size in sizes]
-        return Ragged._from_packed(pack_rows(rows), batch)
+        varying = dims if dims is None or isinstance(dims, Sequence) else (dims,)
+        return Ragged._from_packed(pack_rows(rows, varying), batch)
 
     @staticmethod
     def from_nested(nt: Tensor) -> "Ragged":
@@ -62,7 +72,7 @@ class Ragged(Tensor):
     @staticmethod
     def from_padded(x: Tensor, lengths: Tensor | Sequence[int]) -> "Ragged":
         """Copy `x[i][:lengths[i]]` for each i. The shape of `lengths` is the batch shape."""
-        if not isinstance(x, Tensor) or isinstance(x, Ragged) or x.is_nested or x.is_sparse:
+        if not operations.is_dense(x):
             raise DtypeError(f"x must be a dense tensor, but is {operations.describe(x)}.")
         try:
             lengths = torch.as_tensor(lengths)
