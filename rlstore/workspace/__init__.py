@@ -1,0 +1,1 @@
+"""The rollout in progress: variables indexed by time and batch."""

@@ -1,0 +1,338 @@
+"""`Workspace`: named variables, indexed by time and batch."""
+
+from collections.abc import Iterable
+from typing import Any, Self
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase, is_tensorclass
+from torch import Tensor
+
+from rlstore.arguments import flag, whole
+from rlstore.errors import ArgumentError, EmptyError, EntryError, ShapeError, StateError
+from rlstore.schema.arrays import from_user_array, to_numpy, to_tensor
+from rlstore.schema.keys import Key, as_key, declare_ragged, key_list, show
+from rlstore.schema.table import Line, as_html, as_text
+from rlstore.schema.tensordicts import time_dim_of
+from rlstore.workspace import selections, state
+from rlstore.workspace.dense import Dense
+from rlstore.workspace.indices import as_columns, time_range, time_to_read, time_to_write
+from rlstore.workspace.snapshot import SKIPPED, Snapshot, map_tensors
+from rlstore.workspace.variable import Variable
+from rlstore.workspace.variables import Tree, Variables, as_tensordict
+
+Name = str | tuple[str, ...]
+
+
+class Workspace:
+    """The variables of a rollout, each with a value for every time step and batch element.
+
+    A variable is dense until its sizes differ, and ragged from then on. `ragged=` pins the keys
+    that vary instead: a list of keys, or a dict from keys to dimensions of an element. `ragged=()`
+    forbids any.
+
+    Values are copied in, and keep their graph if they require grad. A later write never changes
+    what a read returned. A refused write changes nothing.
+    """
+
+    def __init__(self, *, ragged: Any = None) -> None:
+        self._variables = Variables(None if ragged is None else declare_ragged(ragged))
+
+    # Writing and reading.
+
+    def set(self, var_name: Name, t: int, value: Any) -> None:
+        """Write step t of a variable, or of those beneath `var_name` if `value` has keys."""
+        if type(t) is not int or t < 0:
+            t = time_to_write(t)
+        variable = self._variables.by_key.get(
+            (var_name,) if type(var_name) is str else as_key(var_name)
+        )
+        if type(variable) is Dense and variable.ready(t, value):
+            variable.copy_in(t, value)
+        else:
+            self._variables.write_step(as_key(var_name), t, value)
+
+    def get(self, var_name: Name, t: int) -> Any:
+        """Step t of a variable, as it was set. A key with others beneath it gives a TensorDict."""
+        node = self._find(var_name)
+        if type(node) is dict:
+            return self._step(node, t, self._variables.beneath(var_name), show(as_key(var_name)))
+        if type(t) is not int or not 0 <= t < len(node.marks):
+            t = time_to_read(t, len(node.marks), show(as_key(var_name)))
+        return node.get(t)
+
+    def set_full(self, var_name: Name, value: Any) -> None:
+        """Replace all the steps of a variable with a copy of `value`, whose batch is `[T, B]`."""
+        self._variables.write_whole(as_key(var_name), value, copy=True)
+
+    def get_full(self, var_name: Name) -> Any:
+        """All the steps of a variable: `[T, B, ...]`, or a `Ragged` of shape `(T, B)`."""
+        node = self._find(var_name)
+        if type(node) is dict:
+            return self._whole(node, self._variables.beneath(var_name))
+        return node.read(0, len(node.marks))
+
+    def get_time_truncated(self, var_name: Name, from_time: int, to_time: int) -> Any:
+        """The steps of a variable from `from_time` up to, but not including, `to_time`."""
+        node, owner = self._find(var_name), show(as_key(var_name))
+        if type(node) is dict:
+            branch = self.get_full(var_name)
+            return branch[slice(*time_range(from_time, to_time, len(branch), owner))]
+        return node.read(*time_range(from_time, to_time, len(node.marks), owner))
+
+    def __getitem__(self, index: Any) -> Any:
+        """`ws[key]` is a whole variable, `ws[[keys]]` a tuple of them, and `ws[t]` one step."""
+        if isinstance(index, (str, tuple)):
+            return self.get_full(index)
+        if isinstance(index, list):
+            return tuple(self.get_full(key) for key in index)
+        return self._step(self._variables.tree, index, self._variables.by_key, "The workspace")
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        """`ws[t] = td` writes a whole step, and `ws[key] = value` a whole variable."""
+        if type(index) is int and index >= 0:
+            self._variables.write_step((), index, value)
+        elif isinstance(index, (str, tuple)):
+            self.set_full(index, value)
+        else:
+            self._variables.write_step((), time_to_write(index), value)
+
+    def _find(self, key: Name) -> Any:
+        node = self._variables.tree.get(key) if type(key) is str else None
+        return node or self._variables.find(key)
+
+    def _step(self, tree: Tree, t: Any, keys: Iterable[Key], owner: str) -> TensorDict:
+        """Step t of those variables that reach it."""
+        by_key = self._variables.by_key
+        t = time_to_read(t, max((len(by_key[key].marks) for key in keys), default=0), owner)
+
+        def entry(variable: Variable) -> Any:
+            return variable.step_entry(t) if t < len(variable.marks) else None
+
+        return as_tensordict(tree, entry, torch.Size([self.batch_size()]), timed=False)
+
+    def _whole(self, tree: Tree, keys: Iterable[Key]) -> TensorDict:
+        batch = torch.Size([self._length(keys), self.batch_size()])
+        return as_tensordict(tree, lambda variable: variable.entry(), batch, timed=True)
+
+    # TensorDicts.
+
+    def to_tensordict(self) -> TensorDict:
+        """Every variable, with batch size `[T, B]` and names `["time", None]`, and no copy."""
+        return self._whole(self._variables.tree, self._variables.by_key)
+
+    @classmethod
+    def from_tensordict(cls, data: TensorDictBase, *, ragged: Any = None) -> Self:
+        """A workspace over the entries of `data`, which are neither copied nor ever written.
+
+        Time is the dimension named "time", else the first. The next one is the batch.
+        """
+        if is_tensorclass(data) and not isinstance(data, type):
+            data = data.to_tensordict(retain_none=False)
+        if not isinstance(data, TensorDictBase):
+            raise ArgumentError(f"Expected a TensorDict, but got a {type(data).__name__}.")
+        if data.batch_dims < 2:
+            raise ShapeError(
+                f"A workspace has batch size [T, B], but this TensorDict has {[*data.batch_size]}."
+                "\nSet its batch_size, or call .unsqueeze(1) for a batch of one."
+            )
+        if time := time_dim_of(data):
+            data = data.permute(time, *(dim for dim in range(data.batch_dims) if dim != time))
+        workspace = cls(ragged=ragged)
+        workspace._variables.write_whole((), data, copy=False)
+        return workspace
+
+    # What it holds.
+
+    def keys(self) -> list[Name]:
+        """The key of each variable: a string, or a tuple if it is nested."""
+        return [key[0] if len(key) == 1 else key for key in self._variables.by_key]
+
+    def __contains__(self, key: object) -> bool:
+        try:
+            self._variables.find(key)
+        except EntryError:
+            return False
+        return True
+
+    def time_size(self) -> int:
+        """The number of steps, which must be the same for all variables. It is 0 without any."""
+        return self._length(self._variables.by_key)
+
+    def batch_size(self) -> int:
+        """The number of batch elements. It is 0 without any variable."""
+        return self._variables.batch() or 0
+
+    def _length(self, keys: Iterable[Key]) -> int:
+        lengths = {len(self._variables.by_key[key].marks): key for key in keys}
+        if len(lengths) > 1:
+            short, long = min(lengths), max(lengths)
+            raise ShapeError(
+                f"{show(lengths[short])} has {short} steps, but {show(lengths[long])} has {long}, "
+                f"and one length is needed.\nSet it from t={short} on, or remove one of them."
+            )
+        return next(iter(lengths), 0)
+
+    def _require_complete(self, action: str) -> None:
+        """Refuse `action`, such as "extend", unless every step of every variable was written."""
+        length = self._variables.length()
+        for key, variable in self._variables.by_key.items():
+            skipped = np.flatnonzero(np.frombuffer(bytes(variable.marks), np.uint8) & SKIPPED)
+            t = skipped[0] if len(skipped) else len(variable.marks)
+            if t < length:
+                raise StateError(
+                    f"{action} needs all {length} steps of every variable, but {show(key)} was "
+                    f"not set at t={t}.\nSet it, remove the variable, or take a subtime."
+                )
+
+    def __repr__(self) -> str:
+        return as_text(*self._table())
+
+    def _repr_html_(self) -> str:
+        return as_html(*self._table())
+
+    def _table(self) -> tuple[str, list[Line]]:
+        variables = self._variables.by_key
+        lengths = sorted({len(variable.marks) for variable in variables.values()} or {0})
+        steps = f"{lengths[0]}..{lengths[-1]}" if len(lengths) > 1 else lengths[0]
+        title = f"{type(self).__name__}(time_size={steps}, batch_size={self.batch_size()})"
+        return title, [Line(key, *variable.describe()) for key, variable in variables.items()]
+
+    # Changes in place.
+
+    def copy_time(
+        self, from_time: int, to_time: int, n_steps: int, var_names: list[Name] | None = None
+    ) -> None:
+        """Copy `n_steps` steps from `from_time` to `to_time`, in all or the named variables."""
+        start, to = time_to_write(from_time, "from_time"), time_to_write(to_time, "to_time")
+        count = whole("n_steps", n_steps, low=0)
+        selections.copy_steps(self._variables, self._named(var_names), start, to, count)
+
+    def copy_n_last_steps(self, n: int, var_names: list[Name] | None = None) -> None:
+        """Copy the last n steps over the first n, so that a rollout can go on from them."""
+        length = self._length(self._named(var_names))
+        n = whole("n", n, low=0, high=length)
+        self.copy_time(length - n, 0, n, var_names)
+
+    def _named(self, names: list[Name] | None) -> list[Key]:
+        if names is None:
+            return list(self._variables.by_key)
+        names = key_list("var_names", names)
+        return list(dict.fromkeys(key for name in names for key in self._variables.beneath(name)))
+
+    def zero_grad(self) -> None:
+        """Detach every variable from its graph."""
+        for variable in self._variables.by_key.values():
+            variable.drop_graphs()
+
+    def remove_variable(self, var_name: Name) -> None:
+        """Remove a variable, or all those beneath a key."""
+        gone = self._variables.beneath(var_name)
+        self._variables.hold({k: v for k, v in self._variables.by_key.items() if k not in gone})
+
+    def clear(self) -> None:
+        """Remove every variable. `ragged=` still applies."""
+        self._variables.hold({})
+
+    # New workspaces.
+
+    def subtime(self, from_t: int, to_t: int) -> Self:
+        """The steps from `from_t` up to, but not including, `to_t`. It shares their memory."""
+        steps = time_range(from_t, to_t, self.time_size(), "The workspace")
+        return self._over(selections.derive(self._variables, lambda each: each.snapshot(*steps)))
+
+    def select_batch(self, batch_indexes: Any) -> Self:
+        """These batch elements, given as indices, a mask or a slice."""
+        columns = as_columns(batch_indexes, self.batch_size())
+
+        def select(variable: Variable) -> Snapshot:
+            return variable.snapshot().take(np.arange(len(variable.marks))[:, None], columns)
+
+        return self._over(selections.derive(self._variables, select))
+
+    def select_batch_n(self, n: int) -> Self:
+        """n batch elements, drawn with replacement."""
+        n = whole("n", n)
+        return self.select_batch(torch.randint(self._batch_to_draw(), (n,), device="cpu"))
+
+    def select_subtime(self, t: Any, window_size: int) -> Self:
+        """For each batch element b, the `window_size` steps that begin at `t[b]`."""
+        elements = selections.windows(t, window_size, self.time_size(), self.batch_size())
+        return self._over(selections.gather(self._variables, elements))
+
+    def sample_subworkspace(self, n_times: int, n_batch_elements: int, n_timesteps: int) -> Self:
+        """`n_times` random windows side by side, each in `n_batch_elements` distinct elements."""
+        sizes = self.time_size(), self._batch_to_draw()
+        elements = selections.random_windows(n_times, n_batch_elements, n_timesteps, *sizes)
+        return self._over(selections.gather(self._variables, elements))
+
+    def _batch_to_draw(self) -> int:
+        if not self.batch_size():
+            raise EmptyError("The workspace has no batch elements to draw from.")
+        return self.batch_size()
+
+    def get_transitions(self, no_final_state: bool = False, filter_key: Name = "env/done") -> Self:
+        """A workspace of two steps, with a batch element for each pair of consecutive steps.
+
+        Pairs whose first step has `filter_key` set span two episodes, and are left out unless
+        `no_final_state` is true.
+        """
+        done = np.zeros((self.time_size(), self.batch_size()), bool)
+        if not flag("no_final_state", no_final_state):
+            done = selections.done_flags(self._variables, filter_key)
+        return self._over(selections.gather(self._variables, selections.transitions(done)))
+
+    @classmethod
+    def cat_batch(cls, workspaces: Iterable["Workspace"]) -> Self:
+        """Workspaces with the same keys and length, joined along the batch."""
+        parts = list(workspaces) if isinstance(workspaces, Iterable) else []
+        if not parts or not all(isinstance(part, Workspace) for part in parts):
+            raise ArgumentError("cat_batch takes a list of one or more workspaces.")
+        lengths = [part.time_size() for part in parts]
+        if len(set(lengths)) > 1:
+            raise ShapeError(f"cat_batch needs workspaces of one length, but they have {lengths}.")
+        return cls._over(selections.concatenate([part._variables for part in parts]))
+
+    def to(self, device: torch.device | str | int) -> Self:
+        """This workspace on `device`. Variables that are already there share their memory."""
+        try:
+            target = torch.device(device)
+        except (TypeError, RuntimeError) as error:
+            raise ArgumentError(f"device must name a device, but is {device!r}.") from error
+
+        def move(variable: Variable) -> Snapshot:
+            snapshot = variable.snapshot()
+            return Snapshot(map_tensors(snapshot.leaf, lambda x: x.to(target)), snapshot.marks)
+
+        return self._over(selections.derive(self._variables, move))
+
+    @classmethod
+    def _over(cls, variables: Variables) -> Self:
+        workspace = cls.__new__(cls)
+        workspace._variables = variables
+        return workspace
+
+    # Saving and sending.
+
+    def _state(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """All but the graphs: a JSON-able dict, and strided tensors with generated names."""
+        return state.dump(self._variables)
+
+    @classmethod
+    def _from_state(cls, meta: dict[str, Any], tensors: dict[str, Tensor]) -> Self:
+        """Check and undo `_state`. The tensors are neither copied nor ever written."""
+        return cls._over(state.restore(meta, tensors))
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        # As arrays: a tensor would pickle its spare capacity too, and torch.multiprocessing
+        # would move it to shared memory while this workspace goes on writing to it.
+        meta, tensors = self._state()
+        return meta, {name: (to_numpy(x), x.dtype, x.device) for name, x in tensors.items()}
+
+    def __setstate__(self, saved: tuple[Any, ...]) -> None:
+        meta, arrays = saved
+        tensors = {
+            name: to_tensor(from_user_array(array), dtype).to(device)
+            for name, (array, dtype, device) in arrays.items()
+        }
+        self._variables = state.restore(meta, tensors)

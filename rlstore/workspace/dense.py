@@ -1,0 +1,93 @@
+"""A variable whose elements all have one shape."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlstore.errors import CapacityError
+from rlstore.schema.arrays import dtype_name
+from rlstore.schema.leaves import Leaf
+from rlstore.workspace.form import sizes_text
+from rlstore.workspace.snapshot import DENSE, Snapshot
+from rlstore.workspace.tape import Tape
+from rlstore.workspace.variable import Numeric, own
+
+_STRIDED = torch.strided
+
+
+class Dense(Numeric):
+    """The tape is `[capacity, B, *element]`."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        super().__init__(snapshot)
+        data = snapshot.leaf.dense()
+        self.values = Tape(data)
+        self.shape, self.dtype, self.device = data.shape[1:], data.dtype, data.device
+
+    def ready(self, t: int, value: Any) -> bool:
+        """Whether `copy_in` can take this raw value as it is. If so, room has been made.
+
+        These two are the path of nearly every write. All else goes through the gate.
+        """
+        tape = self.values
+        if not (
+            type(value) is Tensor
+            and value.dtype is self.dtype
+            and not (value.requires_grad or value.is_nested)
+            and value.shape == self.shape
+            and value.layout is _STRIDED
+            and value.device == self.device
+            and t <= tape.length
+            and t not in self.live
+        ):
+            return False
+        if t == tape.capacity or tape.low <= t < tape.high:
+            try:
+                self._make_room(t)
+            except CapacityError:
+                return False  # the gate tries again, and names the key
+            return t not in self.live
+        return True
+
+    def copy_in(self, t: int, value: Tensor) -> None:
+        tape = self.values
+        tape.alias[t] = value
+        if t == tape.length:
+            tape.length = t + 1
+            self.marks.append(DENSE)
+        else:
+            self.marks[t] = DENSE
+
+    def get(self, t: int) -> Tensor:
+        return self.live[t][0] if t in self.live else self.values.read_one(t)
+
+    def read(self, start: int, stop: int) -> Tensor:
+        if self.live and (tracked := self._tracked(start, stop)) is not None:
+            return tracked
+        return self.values.read(start, stop)
+
+    def step(self, t: int) -> Leaf:
+        return Leaf(self.get(t), (self.batch,))
+
+    def steps(self, start: int, stop: int) -> Leaf:
+        return Leaf(self.read(start, stop), (stop - start, self.batch))
+
+    def reserve(self, t: int, leaf: Leaf) -> Tensor:
+        self._make_room(t)
+        return own(leaf.dense().unsqueeze(0))
+
+    def _make_room(self, t: int) -> None:
+        self.split_graph()
+        self.values.reserve(t, t + 1)
+
+    def put(self, t: int, data: Tensor, mark: int) -> None:
+        self._write(t, t, data)
+        self._mark(t, mark)
+
+    def describe(self) -> tuple[str, str, int]:
+        nbytes = self.values.nbytes(len(self.marks))
+        return dtype_name(self.dtype), sizes_text(self.form.sizes), nbytes
+
+    def _span(self, t: int) -> tuple[int, int]:
+        return t, t + 1

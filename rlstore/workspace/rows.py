@@ -1,0 +1,164 @@
+"""A variable whose elements are ragged or sparse rows."""
+
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlstore.ragged.jagged import jagged_of
+from rlstore.ragged.layout import Packed, offsets_of, row_order, units_of
+from rlstore.ragged.sparse import to_sparse
+from rlstore.ragged.tensor import Ragged
+from rlstore.schema.arrays import dtype_name
+from rlstore.schema.leaves import Leaf
+from rlstore.schema.table import shape_text
+from rlstore.workspace.form import spread
+from rlstore.workspace.snapshot import DENSE, Snapshot
+from rlstore.workspace.tape import Tape
+from rlstore.workspace.variable import Numeric, own
+
+# Jagged tensors add only if they share one offsets object, so reads of equal lengths are given one.
+_OFFSETS: WeakValueDictionary[tuple[Any, ...], Tensor] = WeakValueDictionary()
+
+
+class Rows(Numeric):
+    """The parts of a `Packed`, each on a tape.
+
+    `values` and `indices` are a pool that is only appended to, in which the rows of one step lie
+    end to end. `starts`, `extents` and `shapes` have an entry for each of the T × B rows.
+    Overwriting a step leaves its old rows in the pool until they outweigh the rest.
+    """
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        super().__init__(snapshot)
+        packed: Any = snapshot.leaf.data
+        self.dims: tuple[int, ...] = packed.dims
+        self.carried = snapshot.leaf.carried
+        self._hold(packed)
+        # A step that was put together from several dense ones may not be dense itself.
+        extents = packed.extents.reshape(len(self.marks), self.batch, packed.extents.shape[1])
+        even = (extents == extents[:, :1]).flatten(1).all(1).numpy(force=True)
+        even &= bool(self.batch and self.dims)
+        self.marks[:] = np.where(even, snapshot.marks, snapshot.marks & ~np.uint8(DENSE)).tobytes()
+
+    def _hold(self, packed: Packed) -> None:
+        offsets = offsets_of(units_of(packed.extents))
+        ends = offsets[:: self.batch].tolist() if self.batch else [0] * (len(self.marks) + 1)
+        self.spans = list(pairwise(ends))
+        self.used = ends[-1]  # the units that some step points at
+        self.values, self.extents = Tape(packed.values), Tape(packed.extents)
+        self.starts = Tape(offsets[:-1])
+        self.indices = None if packed.indices is None else Tape(packed.indices)
+        self.shapes = None if packed.shapes is None else Tape(packed.shapes)
+
+    def get(self, t: int) -> Tensor:
+        data: Any = self.step(t).data
+        if isinstance(data, Tensor):
+            return data
+        if len(self.dims) == 1:
+            return jagged_of(data, _shared_offsets(data.extents[:, 0]))
+        return _batch_of(data, (self.batch,))
+
+    def read(self, start: int, stop: int) -> Tensor:
+        if self.shapes is None:
+            return self._ragged(start, stop)
+        return _batch_of(self._ragged(start, stop)._packed(), (stop - start, self.batch))
+
+    def entry(self) -> Ragged:
+        return self._ragged(0, len(self.marks))
+
+    def step(self, t: int) -> Leaf:
+        span, rows = self.spans[t], (t * self.batch, (t + 1) * self.batch)
+        values = self.live[t] if t in self.live else self.values.read(*span)
+        extents = self.extents.peek(*rows)
+        if self.marks[t] & DENSE:
+            order = row_order(self.dims, len(self.form.sizes))
+            stored = values.reshape(self.batch, *extents[0].tolist(), *values.shape[1:])
+            return Leaf(stored.permute(0, *(dim + 1 for dim in order)), (self.batch,))
+        indices = self.indices and self.indices.read(*span)
+        shapes = self.shapes and self.shapes.peek(*rows).clone()
+        packed = Packed(values, extents.clone(), self.dims, indices, shapes)
+        return Leaf(packed, (self.batch,), carried=self.carried)
+
+    def steps(self, start: int, stop: int) -> Leaf:
+        packed = self._ragged(start, stop)._packed()
+        return Leaf(packed, (stop - start, self.batch), carried=self.carried)
+
+    def _ragged(self, start: int, stop: int) -> Ragged:
+        ragged = self._in_pool(start, stop)
+        if self.live and (tracked := self._tracked(start, stop)) is not None:
+            return Ragged._from_packed(replace(ragged._packed(), values=tracked), ragged.shape)
+        return ragged
+
+    def _in_pool(self, start: int, stop: int) -> Ragged:
+        rows, units = (start * self.batch, stop * self.batch), self.values.length
+        pool = Packed(
+            self.values.read(0, units),
+            self.extents.read(*rows),
+            self.dims,
+            self.indices and self.indices.read(0, units),
+            self.shapes and self.shapes.read(*rows),
+        )
+        return Ragged._from_pool(pool, self.starts.read(*rows), (stop - start, self.batch))
+
+    def reserve(self, t: int, leaf: Leaf) -> tuple[Packed, Tensor]:
+        packed: Any = leaf.packed(self.dims)
+        self.split_graph()
+        if self.values.length - self.used > self.used + self.starts.length:
+            self._hold(self._in_pool(0, len(self.marks))._packed())
+        end = self.values.length
+        for pool in filter(None, (self.values, self.indices)):
+            pool.reserve(end, end + packed.values.shape[0])
+        for table in filter(None, (self.starts, self.extents, self.shapes)):
+            table.reserve(t * self.batch, (t + 1) * self.batch)
+        units = units_of(packed.extents)
+        if packed.values.requires_grad:
+            packed = replace(packed, values=own(packed.values))
+        return packed, units.cumsum(0).sub_(units).add_(end)
+
+    def put(self, t: int, data: tuple[Packed, Tensor], mark: int) -> None:
+        packed, starts = data
+        end, row = self.values.length, t * self.batch
+        self._write(t, end, packed.values)
+        self.starts.write(row, starts, filler=end)
+        self.extents.write(row, packed.extents)
+        if self.indices and self.shapes and self.batch:
+            assert packed.indices is not None and packed.shapes is not None
+            self.indices.write(end, packed.indices)
+            self.shapes.write(row, packed.shapes, filler=packed.shapes[0])
+        self.spans.extend([(end, end)] * (t + 1 - len(self.spans)))
+        start, stop = self.spans[t]
+        self.spans[t] = end, self.values.length
+        self.used += self.values.length - end - (stop - start)
+        self._mark(t, mark if self.batch else mark & ~DENSE)
+
+    def describe(self) -> tuple[str, str, int]:
+        rows = self.starts.length
+        shapes = self.shapes and self.shapes.peek(0, rows)
+        sizes = Packed(self.values.peek(0, 0), self.extents.peek(0, rows), self.dims, None, shapes)
+        nbytes = sum(pool.nbytes(self.used) for pool in (self.values, self.indices) if pool)
+        dtype = dtype_name(self.form.dtype) + (" sparse" if self.shapes else "")
+        return dtype, shape_text(*spread([Leaf(sizes, (rows,))])), nbytes
+
+    def _span(self, t: int) -> tuple[int, int]:
+        return self.spans[t]
+
+
+def _batch_of(packed: Packed, batch: tuple[int, ...]) -> Tensor:
+    """Sparse rows of one shape as a COO tensor, and all other rows as a Ragged."""
+    if packed.shapes is not None and bool((packed.shapes == packed.shapes[:1]).all()):
+        return to_sparse(packed, batch)
+    return Ragged._from_packed(packed, batch)
+
+
+def _shared_offsets(lengths: Tensor) -> Tensor:
+    key = (lengths.device, lengths.numpy(force=True).tobytes())
+    offsets = _OFFSETS.get(key)
+    if offsets is None:
+        with torch.inference_mode(False):  # a later read, in another mode, may receive them
+            offsets = _OFFSETS[key] = offsets_of(lengths)
+    return offsets

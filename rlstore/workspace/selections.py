@@ -1,0 +1,117 @@
+"""The operations that make a workspace's variables out of others'."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from rlstore.arguments import whole
+from rlstore.errors import DtypeError, EntryError, Error, RangeError, ShapeError
+from rlstore.schema.keys import Key, about, as_key, show
+from rlstore.workspace.dense import Dense
+from rlstore.workspace.indices import as_vector
+from rlstore.workspace.layouts import join, settle, variable_of
+from rlstore.workspace.snapshot import SKIPPED, Snapshot
+from rlstore.workspace.variable import Variable
+from rlstore.workspace.variables import Variables
+
+Elements = tuple[np.ndarray, np.ndarray]
+"""The time and the column that each element of a new `[T, B]` comes from. They broadcast."""
+
+
+def derive(source: Variables, change: Callable[[Variable], Snapshot]) -> Variables:
+    derived = Variables(source.pins)
+    derived.hold({key: variable_of(change(variable)) for key, variable in source.by_key.items()})
+    return derived
+
+
+def gather(source: Variables, elements: Elements) -> Variables:
+    return derive(source, lambda variable: variable.snapshot().take(*elements))
+
+
+def windows(t: Any, window_size: Any, length: int, batch: int) -> Elements:
+    """For each column, `window_size` steps from its own start."""
+    starts, size = as_vector("t", t), whole("window_size", window_size)
+    if len(starts) != batch:
+        raise ShapeError(f"t has {len(starts)} time steps, but the batch size is {batch}.")
+    outside = (starts < 0) | (starts > length - size)
+    if outside.any() or size > length:
+        where = f" at t={starts[outside][0]}" if batch else ""
+        raise RangeError(f"A window of {size} steps{where} isn't inside the {length} steps.")
+    return starts.astype(np.int64) + np.arange(size)[:, None], np.arange(batch)
+
+
+def random_windows(draws: Any, elements: Any, steps: Any, length: int, batch: int) -> Elements:
+    """`draws` times: one window, in `elements` distinct columns."""
+    draws = whole("n_times", draws)
+    elements = whole("n_batch_elements", elements, high=batch)
+    steps = whole("n_timesteps", steps, high=length)
+    starts = torch.randint(length - steps + 1, (draws,), device="cpu").numpy().repeat(elements)
+    columns = np.tile(np.arange(batch), draws)
+    if elements < batch:
+        columns = torch.rand(draws, batch, device="cpu").argsort(1)[:, :elements].numpy().ravel()
+    return starts + np.arange(steps)[:, None], columns
+
+
+def transitions(done: np.ndarray) -> Elements:
+    """The pairs of steps t and t + 1 of one column, in time order, less those done at t."""
+    times, columns = np.nonzero(~done[:-1])
+    return np.stack([times, times + 1]), columns
+
+
+def done_flags(source: Variables, key: object) -> np.ndarray:
+    variable = source.find(key)
+    if not (isinstance(variable, Dense) and variable.dtype is torch.bool):
+        raise DtypeError(f"filter_key {show(as_key(key))} must be a dense variable of dtype bool.")
+    if variable.form.sizes not in ((), (1,)):
+        raise ShapeError(
+            f"filter_key {show(as_key(key))} must have one flag for each element, but its "
+            f"elements have shape {variable.form.sizes}."
+        )
+    return variable.entry().numpy(force=True).reshape(len(variable.marks), variable.batch)
+
+
+def concatenate(sources: Sequence[Variables]) -> Variables:
+    """Workspaces of one length, side by side, with the pins of the first."""
+    joined = Variables(sources[0].pins)
+    variables = {}
+    for key in dict.fromkeys(key for source in sources for key in source.by_key):
+        try:
+            snapshot = join(_parts(key, sources))
+            variables[key] = variable_of(settle(key, snapshot, joined.pins))
+        except Error as error:
+            raise about(key, error) from None
+    joined.update(variables)
+    return joined
+
+
+def _parts(key: Key, sources: Sequence[Variables]) -> list[Snapshot]:
+    parts = [source.by_key[key].snapshot() if key in source.by_key else None for source in sources]
+    like = next(filter(None, parts))
+    found = []
+    for i, (part, source) in enumerate(zip(parts, sources, strict=True)):
+        if part is None:
+            part = source.edgeless(key, like.leaf)
+            if part is None or len(part.marks) < len(like.marks) or (part.marks & SKIPPED).any():
+                raise EntryError(f"is missing from workspace {i}.\nGive them all the same keys.")
+        found.append(part)
+    return found
+
+
+def copy_steps(source: Variables, keys: Sequence[Key], start: int, to: int, count: int) -> None:
+    """Copy `count` steps within each of these variables. The two ranges may overlap."""
+    variables = {key: source.by_key[key] for key in keys}
+    for key, variable in variables.items():
+        try:
+            source.check_jump(variable, to)
+            if start + count > len(variable.marks):
+                raise RangeError(
+                    f"has {len(variable.marks)} steps, so {count} can't be copied from t={start}."
+                )
+        except Error as error:
+            raise about(key, error) from None
+    for variable in variables.values():
+        steps = [(variable.step(t), variable.marks[t]) for t in range(start, start + count)]
+        for t, (leaf, mark) in enumerate(steps, to):
+            variable.put(t, variable.reserve(t, leaf), mark)

@@ -1,0 +1,232 @@
+"""The variables of one workspace by key, and the writes to them, which are all or nothing."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+
+from rlstore.errors import EntryError, Error, RangeError, ShapeError
+from rlstore.schema.keys import MAX_KEYS, Key, about, as_key, listed, show
+from rlstore.schema.leaves import Leaf, as_leaf
+from rlstore.schema.tensordicts import entries_of, new_tensordict
+from rlstore.schema.tree import flatten, is_absent, nest
+from rlstore.workspace.dense import Dense
+from rlstore.workspace.form import conform, empty_rows, first_cast, form_of
+from rlstore.workspace.layouts import Pins, fit, settle, variable_of
+from rlstore.workspace.rows import Rows
+from rlstore.workspace.snapshot import SKIPPED, UNWRITTEN, Snapshot, map_tensors, mark_of
+from rlstore.workspace.variable import Variable
+
+MAX_JUMP = 100_000
+"""How many steps a write may skip, counted from the end of the longest variable."""
+
+Tree = dict[str, Any]
+"""Nested dicts with a Variable at each leaf."""
+
+
+class Variables:
+    """`by_key` and `tree` hold the same variables, flat and nested."""
+
+    def __init__(self, pins: Pins) -> None:
+        self.pins = pins
+        self.by_key: dict[Key, Variable] = {}
+        self.tree: Tree = {}
+
+    def hold(self, variables: dict[Key, Variable]) -> None:
+        self.by_key, self.tree = variables, nest(variables)
+
+    def length(self) -> int:
+        """That of the longest variable."""
+        return max((len(variable.marks) for variable in self.by_key.values()), default=0)
+
+    def find(self, key: object) -> Variable | Tree:
+        """The variable at `key`, or the variables beneath it."""
+        path = as_key(key)
+        node: Any = self.tree
+        for name in path:
+            node = node.get(name) if type(node) is dict else None
+        if node is not None:
+            return node
+        held = f"has only {listed(self.by_key)}" if self.by_key else "is empty"
+        hint = ""
+        if all(name in self.tree for name in path):
+            hint = f"\nA tuple is a nested key. To read several variables, use ws[{list(path)}]."
+        raise EntryError(f"{show(path)} isn't in this workspace, which {held}.{hint}")
+
+    def beneath(self, key: object) -> list[Key]:
+        """The keys of the variables at or beneath `key`, which must exist."""
+        self.find(key)
+        path = as_key(key)
+        return [held for held in self.by_key if held[: len(path)] == path]
+
+    def write_step(self, prefix: Key, t: int, value: Any) -> None:
+        """Write the leaves of `value` to step t."""
+        copies: list[tuple[Dense, Any]] = []
+        if prefix or not _all_ready(self.tree, t, value, copies):
+            copies = self._write_through_gate(prefix, t, value)
+        for variable, tensor in copies:
+            variable.copy_in(t, tensor)
+
+    def _write_through_gate(self, prefix: Key, t: int, value: Any) -> list[tuple[Dense, Any]]:
+        """Check every leaf and write those that need the gate. The rest are returned."""
+        copies: list[tuple[Dense, Any]] = []
+        puts, changed = [], {}
+        batch = self.batch()
+        for key, raw in _leaves(value, 1, prefix).items():
+            variable = held = self.by_key.get(key)
+            if type(variable) is Dense and variable.ready(t, raw):
+                copies.append((variable, raw))
+                continue
+            if variable is None and is_absent(raw):
+                continue
+            try:
+                self.check_jump(variable, t)
+                leaf = as_leaf(raw, 1)
+                batch = _check_batch(leaf, batch)
+                if variable is None:
+                    leaf = first_cast(leaf, key)
+                    variable = self._begin(key, leaf)
+                leaf = conform(leaf, variable.form)
+                variable = fit(key, variable, leaf, self.pins)
+                puts.append((variable, variable.reserve(t, leaf), mark_of(leaf)))
+            except Error as error:
+                raise about(key, error) from None
+            if variable is not held:
+                changed[key] = variable
+        self.update(changed)
+        for variable, data, mark in puts:
+            variable.put(t, data, mark)
+        return copies
+
+    def write_whole(self, prefix: Key, value: Any, copy: bool) -> None:
+        """Replace variables with the leaves of `value`, whose batch is `[T, B]`."""
+        changed = {}
+        batch = self.batch()
+        for key, raw in _leaves(value, 2, prefix).items():
+            held = self.by_key.get(key)
+            if held is None and is_absent(raw):
+                continue
+            try:
+                leaf = as_leaf(raw, 2)
+                batch = _check_batch(leaf, batch)
+                leaf = first_cast(leaf, key) if held is None else conform(leaf, held.form)
+                if copy:
+                    leaf = _copied(leaf)
+                changed[key] = variable_of(settle(key, Snapshot.of(leaf), self.pins))
+            except Error as error:
+                raise about(key, error) from None
+        self.update(changed)
+
+    def update(self, changed: Mapping[Key, Variable]) -> None:
+        """Add or replace variables, if their keys fit in."""
+        if not changed:
+            return
+        variables = {**self.by_key, **changed}
+        if len(variables) > MAX_KEYS:
+            raise EntryError(
+                f"{show(next(reversed(variables)))} is beyond the limit of {MAX_KEYS:,} keys in a "
+                "workspace. Nothing was written.\nStack related values under one key."
+            )
+        for key in variables:
+            for depth in range(1, len(key)):
+                if key[:depth] in variables:
+                    raise EntryError(
+                        f"{show(key[:depth])} can't be a variable and also hold {show(key)}. "
+                        "Nothing was written.\nUse another key, or call remove_variable first."
+                    )
+        self.hold(variables)
+
+    def check_jump(self, variable: Variable | None, t: int) -> None:
+        if t - MAX_JUMP > (len(variable.marks) if variable else 0) and t - MAX_JUMP > self.length():
+            raise RangeError(
+                f"can't be set at t={t:,}: the workspace has {self.length():,} steps, and a write "
+                f"may skip at most {MAX_JUMP:,}.\nCount t from the start of this workspace."
+            )
+
+    def edgeless(self, key: Key, like: Leaf) -> Snapshot | None:
+        """If `key` is the edge features of a graph, its steps so far, which `like` describes.
+
+        Graphs without edges show no dtype for them, so the variable doesn't exist until one has
+        edges. Those earlier steps weren't skipped: they are empty rows.
+        """
+        links = self.by_key.get((*key[:-1], "edge_index"))
+        if key[-1] != "edges" or like.kind != "ragged" or not isinstance(links, Rows):
+            return None
+        steps = zip(links.spans, links.marks, strict=True)
+        marks = bytes(UNWRITTEN if a < b or mark & SKIPPED else 0 for (a, b), mark in steps)
+        marks = marks.rstrip(bytes([UNWRITTEN]))
+        leaf = empty_rows(form_of(like), (len(marks), links.batch))
+        return Snapshot(leaf, np.frombuffer(marks, np.uint8)) if marks else None
+
+    def _begin(self, key: Key, leaf: Leaf) -> Variable:
+        """A variable for values like `leaf`, still without it."""
+        with torch.no_grad():
+            data = leaf.dense()[None] if leaf.kind == "dense" else leaf.data
+            step = Leaf(data, (1, *leaf.batch), carried=leaf.carried)
+            step = settle(key, Snapshot.of(step), self.pins).leaf
+            nothing = Leaf([], (0, *leaf.batch))
+            if leaf.kind != "text":
+                none = map_tensors(step, lambda tensor: tensor[:0].clone()).data
+                nothing = Leaf(none, nothing.batch, carried=step.carried)
+            return variable_of(self.edgeless(key, step) or Snapshot.of(nothing))
+
+    def batch(self) -> int | None:
+        return next((variable.batch for variable in self.by_key.values()), None)
+
+
+def as_tensordict(
+    tree: Tree, entry: Callable[[Variable], Any], batch: torch.Size, timed: bool
+) -> TensorDict:
+    """The entries of the variables in `tree`, less those that are None and any empty branch."""
+    entries = {}
+    for name, node in tree.items():
+        if type(node) is dict:
+            branch = as_tensordict(node, entry, batch, timed)
+            if entries_of(branch):
+                entries[name] = branch
+        elif (value := entry(node)) is not None:
+            entries[name] = value
+    return new_tensordict(entries, batch, names=["time", None] if timed else None)
+
+
+def _all_ready(tree: Tree, t: int, value: Any, copies: list[tuple[Dense, Any]]) -> bool:
+    """Whether every leaf is a plain tensor for a dense variable. They are put in `copies`."""
+    if type(value) is TensorDict and len(value.batch_size) < 2:
+        value = entries_of(value)
+    elif type(value) is not dict:
+        return False
+    for name, entry in value.items():
+        node = tree.get(name)
+        if type(node) is Dense and node.ready(t, entry):
+            copies.append((node, entry))
+        elif not (type(node) is dict and _all_ready(node, t, entry, copies)):
+            return False
+    return True
+
+
+def _leaves(value: Any, ndim: int, prefix: Key) -> dict[Key, Any]:
+    leaves = flatten(value, ndim, prefix)
+    if () in leaves:
+        raise EntryError(
+            f"A step is a TensorDict or a dict, but a {type(value).__name__} has no keys. "
+            "Nothing was written.\nName it: ws.set(key, t, value)."
+        )
+    return leaves
+
+
+def _copied(leaf: Leaf) -> Leaf:
+    recording = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(recording):
+        return map_tensors(leaf, lambda x: x.clone(memory_format=torch.contiguous_format))
+
+
+def _check_batch(leaf: Leaf, batch: int | None) -> int:
+    if batch is not None and leaf.batch[-1] != batch:
+        raise ShapeError(
+            f"has batch size {leaf.batch[-1]}, but the workspace's is {batch}.\n"
+            "Give one value for each element of the batch. To vary a count, make it a ragged "
+            "dimension of an element."
+        )
+    return leaf.batch[-1]
