@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from asv_bench.timed import clock
+from asv_bench.units import duration, figure
 from asv_bench.workloads import Operation
 
 Builder = Callable[[], Operation]
@@ -143,11 +144,3 @@ def race(operations: Sequence[Operation], device: str, turns: int) -> list[float
     finally:
         gc.unfreeze()
     return [statistics.median(times) for times in samples]
-
-
-def figure(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-
-
-def duration(seconds: float) -> str:
-    return f"{figure(seconds * 1e6)} µs"

@@ -16,6 +16,7 @@ import torch
 
 from asv_bench import machine
 from asv_bench.rows import OURS, Outcome, Row
+from asv_bench.units import markdown
 
 DEVICE_FAMILY = "device"  # the rows with a target on a GPU; the other families are for the CPU
 RESULTS = {True: "met", False: "**missed**", None: "not measured"}
@@ -70,4 +71,4 @@ def table(outcomes: dict[str, Outcome]) -> str:
         verdict = ["; ".join(filter(None, (parts[i] for parts in judged))) for i in range(3)]
         lines.append([name, *(outcome.cells.get(column, "") for column in columns), *verdict])
     notes = dict.fromkeys(note for o in outcomes.values() for note in o.notes)
-    return "\n\n".join(["\n".join(f"| {' | '.join(line)} |" for line in lines), *notes])
+    return "\n\n".join([markdown(lines), *notes])

@@ -1,0 +1,1 @@
+"""Runs one copy of the asv suite against two source trees, and reports what changed."""

@@ -1,0 +1,137 @@
+import pytest
+
+pytest.importorskip("asv_runner")
+from asv_bench.compare.__main__ import main
+from asv_bench.compare.report import render
+from asv_bench.compare.rounds import Comparison, Result
+from asv_bench.compare.worker import Case, Worker
+from asv_bench.trees import Tree
+
+FIRST, SECOND = "`toy.Calls.time_first(cpu)`", "`toy.Calls.time_second(cpu)`"
+
+
+@pytest.fixture
+def compare(make_tree, suite, tmp_path):
+    def run(base, head, *extra):
+        output = tmp_path / "report.md"
+        status = main(
+            [
+                f"--base={make_tree('base', base)}",
+                f"--head={make_tree('head', head)}",
+                f"--suite={suite}",
+                f"--output={output}",
+                "--quick",
+                "--device=cpu",
+                *extra,
+            ]
+        )
+        return status, output.read_text()
+
+    return run
+
+
+def test_equal_trees_pass(compare, capsys):
+    status, text = compare("", "def first(): return 1.04e-3")
+    assert status == 0
+    assert "**Total: 3. Improved: 0. Worsened: 0.**" in text
+    assert f"| {SECOND} | 2,000 µs | 2,000 µs | 500 | 500 | +0.0% |" in text
+    assert "| `toy.track_size` | 1 MiB | 1 MiB | +0.0% |" in text
+    assert "round 1 [3/3] toy.track_size" in capsys.readouterr().err
+
+
+def test_a_regression_fails_and_an_improvement_shows(compare):
+    status, text = compare("", "def first(): return 1.2e-3\ndef second(): return 1e-3\nSIZE *= 2")
+    assert status == 1
+    assert "**Total: 3. Improved: 1. Worsened: 2.**" in text
+    assert f"| {FIRST} | 1,200 µs | 1,200 µs | 1,000 | 833 | **+20.0% ± 0.0%, worsened** |" in text
+    assert f"- {SECOND}: **-50.0% ± 0.0%, improved**" in text
+
+
+def test_a_filter_leaves_out_the_rest(compare):
+    status, text = compare("", "def first(): return 1", "--filter=second")
+    assert (status, FIRST in text, SECOND in text) == (0, False, True)
+
+
+@pytest.mark.parametrize(
+    ("body", "why"),
+    [
+        ("raise KeyError('lost')", "KeyError: 'lost'"),
+        ("return None.size", "AttributeError"),  # a bug in the tree, not a name that it lacks
+        ("import os; os.kill(os.getpid(), 9)", "the process died: Killed"),
+        ("import time; time.sleep(600)", "no answer in 3 s"),
+    ],
+)
+def test_a_crash_is_reported_and_the_rest_still_run(compare, body, why):
+    timeout = ["--timeout=3"] if "sleep" in body else []
+    status, text = compare("", f"def first(): {body}", *timeout)
+    assert status == 3
+    assert f"- {FIRST}: **crashed on head** (`{why}" in text
+    assert f"| {FIRST} |  |  | 1,000 |  | **crashed on head** |" in text
+    assert f"| {SECOND} | 2,000 µs" in text
+
+
+def test_mending_a_crash_passes_but_shows_it(compare):
+    status, text = compare("def first(): raise KeyError", "", "--filter=first")
+    assert status == 0
+    assert "**crashed on base**" in text
+
+
+def test_a_benchmark_that_one_tree_lacks_keeps_its_figure(compare, suite):
+    (suite / "new.py").write_text("from rlstore import NEW\ndef track_new(): return NEW")
+    (suite / "typo.py").write_text("from rlstore import NOBODY_HAS_THIS")
+    status, text = compare("del first", "del second; NEW = 7")
+    assert status == 0
+    assert f"| {FIRST} | 1,000 µs | 1,000 µs |  | 1,000 | only head can run it |" in text
+    assert f"| {SECOND} |  |  | 500 |  | only base can run it |" in text
+    assert "| `new.track_new` |  | 7 unit | only head can run it |" in text
+    assert "- `typo`: neither can run it (`ImportError" in text
+
+
+def test_a_head_that_cannot_be_imported_is_a_crash(compare):
+    status, text = compare("", "import no_such_dependency")
+    assert status == 3
+    assert "Crashed: 3" in text
+
+
+def test_fresh_interpreters_import_the_tree_too(compare, suite):
+    (suite / "raw.py").write_text("def timeraw_import(): return 'import rlstore; rlstore.SIZE'")
+    _, text = compare("del SIZE", "", "--filter=timeraw")
+    assert "**crashed on base**" in text
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [("--base=no-such-rev", "Unknown revision 'no-such-rev'"), ("--filter=zzz", "No benchmark")],
+)
+def test_a_bad_request_replaces_the_last_report(compare, tmp_path, extra, message):
+    (tmp_path / "report.md").write_text("Worsened: 0")
+    status, text = compare("", "", extra)
+    assert status == 2
+    assert message in text
+    assert "Worsened" not in text
+
+
+def test_a_spawned_worker_runs_as_for_cuda(make_tree, suite):
+    worker = Worker(make_tree("tree"), suite, timeout=60, fork=False)
+    try:
+        worker.ask("prepare", Case("", "toy.Calls.time_second-0", True, "seconds", "cpu"), 0)
+        assert worker.answer() is None
+        worker.ask("sample")
+        assert worker.answer() == pytest.approx(2e-3)
+    finally:
+        worker.close()
+
+
+def test_each_device_has_its_section(tmp_path):
+    def result(device, ratios):
+        case = Case(f"a.B({device})", "", True, "seconds", device)
+        return Result(case, {"base": [1e-3], "head": [1e-3, 2e-3, 6e-3]}, ratios=ratios)
+
+    comparison = Comparison(Tree("old", tmp_path), Tree("new", tmp_path), gpu="A card")
+    comparison.results = [result("cpu", [0.5, -0.3, 0.4, 0]), result("cuda", [0.2] * 4)]
+    cpu, gpu = render(comparison).split("### GPU")
+    assert "Total: 1. Improved: 0. Worsened: 0. Too noisy to tell: 1." in cpu
+    assert "A card" in gpu
+    assert "Total: 1. Improved: 0. Worsened: 1." in gpu
+    assert "<details>" in gpu
+    assert "| `a.B(cuda)` | 6,000 µs | 3,000 µs | 1,000 | 500 | **+22.1%" in gpu
