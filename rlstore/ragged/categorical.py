@@ -95,9 +95,9 @@ class RaggedCategorical(Distribution):
     def _best(self, scores: Tensor) -> Tensor:
         """The index of the first highest of `scores`, `[units, ...]`, within each row."""
         rows, total, tail = self._rows, len(scores), [1] * (scores.dim() - 1)
-        beaten = scores < rows.spread(rows.extreme(scores, "amax", 0))
+        beaten = scores < rows.spread(rows.extreme(scores, "amax", -math.inf))
         places = torch.arange(total, device=scores.device).view(-1, *tail)
-        best = rows.extreme(places.masked_fill(beaten, total), "amin", 0)
+        best = rows.extreme(places.masked_fill(beaten, total), "amin", total)
         return (best - self._starts.view(-1, *tail)).masked_fill_(self._stuck.view(-1, *tail), -1)
 
     def _checked(self, value: Tensor) -> Tensor:

@@ -21,26 +21,61 @@ def _length_marker(length: int) -> Tensor:
 def make_jagged(values: Tensor, offsets: Tensor, dim: int, shortest: int, longest: int) -> Tensor:
     """A jagged NestedTensor over `values`, whose dimension `dim` is cut at `offsets`.
 
-    Nothing is checked or copied. Results built on one `offsets` object can be added.
-    `shortest` and `longest` must be the exact row lengths: torch pads and attends by them.
+    Nothing is checked, and `values` is copied only if its gradient is tracked. Results built on
+    one `offsets` object can be added. `shortest` and `longest` must be the exact row lengths:
+    torch pads and attends by them.
     """
+    spans = {"min_seqlen": _length_marker(shortest), "max_seqlen": _length_marker(longest)}
+    return _nest(values, offsets, dim + 1, spans)
+
+
+def _nest(values: Tensor, offsets: Tensor, ragged_idx: int, spans: dict[str, Tensor]) -> Tensor:
     if values.is_inference() != torch.is_inference_mode_enabled():
         # The wrapper and its values must both be inference tensors, or neither.
         with torch.inference_mode(values.is_inference()), torch.no_grad():
-            return make_jagged(values, offsets, dim, shortest, longest)
+            return _nest(values, offsets, ragged_idx, spans)
     if values.requires_grad:
         if torch.is_grad_enabled():
-            return torch.nested.nested_tensor_from_jagged(
-                values, offsets, jagged_dim=dim + 1, min_seqlen=shortest, max_seqlen=longest
-            )
+            return _Nest.apply(values, offsets, ragged_idx, spans)
         values = values.detach()
-    nested = NestedTensor(values, offsets, _ragged_idx=dim + 1)
+    nested = NestedTensor(values, offsets, _ragged_idx=ragged_idx)
     # Given to the constructor, these would be marked for torch.compile, which imports it.
-    nested._metadata_cache = {
-        "min_seqlen": _length_marker(shortest),
-        "max_seqlen": _length_marker(longest),
-    }
+    nested._metadata_cache = spans
     return nested
+
+
+def _unnest(nt: Any) -> Tensor:
+    with torch._C.DisableTorchFunctionSubclass():
+        if torch.is_grad_enabled() and nt.requires_grad:
+            return _Unnest.apply(nt) if nt._lengths is None else torch._nested_get_values(nt)
+    return nt._values.detach()
+
+
+# Torch's own way in and out is a pair of views, whose backward pass makes a dozen calls through
+# Python's dispatcher and takes three times as long as this. These two copy instead: autograd
+# wouldn't know that they were views, and would miss an in-place edit of either side.
+
+
+class _Nest(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, *layout: Any) -> Tensor:
+        ctx.set_materialize_grads(False)  # torch can't make jagged zeros here
+        return _nest(values.clone(), *layout)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None, None]:
+        return None if grad is None else _unnest(grad), None, None, None
+
+
+class _Unnest(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, nt: Any) -> Tensor:
+        ctx.layout = nt._offsets, nt._ragged_idx, nt._metadata_cache
+        return nt._values.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return _nest(grad.contiguous(), *ctx.layout)
 
 
 def jagged_of(packed: Packed, offsets: Tensor | None = None) -> Tensor:
@@ -63,10 +98,7 @@ def open_jagged(nt: Any) -> tuple[Tensor, Tensor, int, Tensor | None]:
     `values` has the rows end to end along its first dimension, which is dimension `dim` of a row.
     `offsets` is the tensor's own object, or None if holes had to be left out.
     """
-    with torch._C.DisableTorchFunctionSubclass():
-        tracked = nt.requires_grad and torch.is_grad_enabled()
-        values = torch._nested_get_values(nt) if tracked else nt._values.detach()
-    own, holes, dim = nt._offsets, nt._lengths, nt._ragged_idx - 1
+    values, own, holes, dim = _unnest(nt), nt._offsets, nt._lengths, nt._ragged_idx - 1
     if dim:
         values = values.movedim(dim, 0)
     for part in (own, holes):

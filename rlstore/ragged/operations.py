@@ -29,7 +29,7 @@ CONVERSIONS = _names("""
 # Questions that the batch shape answers, and those that the values answer.
 OF_BATCH = _names("""
     dim ndimension nelement numel size __len__ __dir__ is_contiguous is_nested is_sparse
-    is_sparse_csr is_mkldnn is_quantized layout names has_names
+    is_sparse_csr is_mkldnn is_quantized layout names has_names grad
 """)
 OF_VALUES = _names("""
     requires_grad grad_fn is_leaf get_device is_complex is_cpu is_cuda is_floating_point

@@ -250,6 +250,10 @@ class Ragged(Tensor):
         rebuild, parts = self.__reduce_ex__(None)
         return memo.setdefault(id(self), rebuild(*parts))
 
+    def __tensor_flatten__(self) -> NoReturn:
+        # `TensorDict.bytes` asks for this, and recurses without end on a subclass that lacks it.
+        operations.refuse("bytes")
+
     def __repr__(self) -> str:  # type: ignore[override]
         fields = [f"shape={tuple(self._batch)}"]
         if self.numel() and self.device.type != "meta":
