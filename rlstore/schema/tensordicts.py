@@ -35,3 +35,18 @@ def time_dim_of(data: TensorDictBase) -> int | None:
         return None
     names = data.names
     return names.index("time") if "time" in names else None
+
+
+def tensordict_like(model: Any, entries: dict[str, Any], other: Any = None) -> TensorDict | None:
+    """Wrap `entries`, taken from `model` and `other`, with `model`'s batch size, device and names.
+
+    Return None if they would need checking: unless both are plain TensorDicts that agree.
+    """
+    if type(model) is not TensorDict:
+        return None
+    batch_size, device, names = model._batch_size, model._device, model._td_dim_names
+    if other is not None and not (
+        type(other) is TensorDict and other._batch_size == batch_size and other._device == device
+    ):
+        return None
+    return _new(entries, batch_size, device, names and list(names), False, False, False)

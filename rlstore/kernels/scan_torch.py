@@ -1,0 +1,160 @@
+"""The twins of `scan`'s loops, in differentiable torch operations for any device.
+
+A scan takes O(log T) launches and O(size) memory, and never waits for the device. Each function
+takes its twin's inputs, as numbers and tensors of one shape, and the time dimension.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlstore.kernels.scan_launch import is_transformed, launch
+
+Rate = Tensor | float
+
+
+def _weigh(weight: Rate, value: Tensor) -> Tensor:
+    """`weight * value`, but zero for a weight of zero even if the value is NaN or infinite."""
+    if not isinstance(weight, Tensor):
+        return weight * value if weight else torch.zeros_like(value)
+    # A finite value still counts in the gradient of a weight that happens to be zero.
+    unused = value.nan_to_num(0.0, 0.0, 0.0) if weight.requires_grad else 0.0
+    return weight * torch.where(weight == 0, unused, value)
+
+
+def _unless(stop: Tensor, rate: Rate, like: Tensor) -> Tensor:
+    return torch.where(stop, like.new_zeros(()), rate)
+
+
+def _shifted(x: Tensor, dim: int, by: int) -> Tensor:
+    """Step t of the result is step t + by of `x`, or zero if there is none."""
+    by = min(by, x.shape[dim])
+    gap = [0, 0] * (x.ndim - 1 - dim) + [-by, by]
+    return torch.nn.functional.pad(x, gap)
+
+
+def scan_by_doubling(a: Tensor, c: Tensor, dim: int) -> Tensor:
+    """The Hillis-Steele scan: after each round, every step has summed twice as many terms."""
+    x, span, steps = a, 1, a.shape[dim]
+    while span < steps:
+        x = x + _weigh(c, _shifted(x, dim, span))
+        if 2 * span < steps:
+            c = _weigh(c, _shifted(c, dim, span))
+        span *= 2
+    return x if steps > 1 else x.clone()
+
+
+class _Scan(torch.autograd.Function):
+    """Differentiates by a second scan, so that no round of the first has to be kept."""
+
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, c: Tensor, dim: int) -> Tensor:
+        x = _scan_values(a, c, dim)
+        ctx.dim = dim
+        ctx.save_for_backward(c, x if ctx.needs_input_grad[1] else None)
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        c, x = ctx.saved_tensors
+        dim = ctx.dim
+        # The adjoint y[t] = grad[t] + c[t - 1] * y[t - 1] is the same scan with time reversed.
+        grad_a = scan(grad.flip(dim), _shifted(c.flip(dim), dim, 1), dim).flip(dim)
+        if not ctx.needs_input_grad[1]:
+            return grad_a, None, None
+        later = _shifted(x, dim, 1)
+        later = torch.where(c == 0, later.nan_to_num(0.0, 0.0, 0.0), later)
+        return grad_a, grad_a * later, None
+
+
+def _scan_values(a: Tensor, c: Tensor, dim: int) -> Tensor:
+    if a.is_cpu:
+        a, c = a.detach().contiguous(), c.detach().contiguous()
+        if results := launch("scan", (a, c), "tt", a, dim, 1):
+            return results[0]
+    return scan_by_doubling(a, c, dim)
+
+
+def scan(a: Tensor, c: Tensor, dim: int) -> Tensor:
+    """x[t] = a[t] + c[t] * x[t + 1] along `dim`. A zero in `c` cuts off all that follows it."""
+    if is_transformed():
+        return scan_by_doubling(a, c, dim)
+    if torch.is_grad_enabled() and (a.requires_grad or c.requires_grad):
+        return _Scan.apply(a, c, dim)
+    return _scan_values(a, c, dim)
+
+
+def _ends(done: Tensor, terminated: Tensor, dim: int) -> Tensor:
+    """Where nothing follows: a step that is done or terminated, or the last of its sequence."""
+    return ~_shifted(torch.ones_like(done), dim, 1) | done | terminated
+
+
+def _less(total: Tensor, value: Rate) -> Tensor:
+    return total - value if isinstance(value, Tensor) or value else total
+
+
+def _error(gamma: Rate, stop: Tensor, reward: Tensor, next_value: Tensor, value: Rate) -> Tensor:
+    return _less(reward + _weigh(gamma, torch.where(stop, 0.0, next_value)), value)
+
+
+def td0(
+    gamma: Rate,
+    done: Tensor,
+    terminated: Tensor,
+    reward: Tensor,
+    next_value: Tensor,
+    value: Rate,
+    dim: None,
+) -> list[Tensor]:
+    return [_error(gamma, terminated, reward, next_value, value)]
+
+
+def td_lambda(
+    gamma: Rate,
+    lmbda: Rate,
+    done: Tensor,
+    terminated: Tensor,
+    reward: Tensor,
+    next_value: Rate,
+    value: Rate,
+    dim: int,
+) -> list[Tensor]:
+    decay = _unless(_ends(done, terminated, dim), gamma * lmbda, reward)
+    if isinstance(next_value, Tensor):
+        weight = _unless(terminated, gamma, reward) - decay
+        reward = reward + _weigh(weight, next_value)
+    return [_less(scan(reward, decay, dim), value)]
+
+
+def gae(
+    gamma: Rate,
+    lmbda: Rate,
+    done: Tensor,
+    terminated: Tensor,
+    reward: Tensor,
+    next_value: Tensor,
+    value: Tensor,
+    dim: int,
+) -> list[Tensor]:
+    error = _error(gamma, terminated, reward, next_value, value)
+    advantage = scan(error, _unless(done | terminated, gamma * lmbda, reward), dim)
+    return [advantage, advantage + value]
+
+
+def vtrace(
+    gamma: Rate,
+    done: Tensor,
+    terminated: Tensor,
+    reward: Tensor,
+    next_value: Tensor,
+    value: Tensor,
+    rho: Tensor,
+    trace: Tensor,
+    dim: int,
+) -> list[Tensor]:
+    ends = _ends(done, terminated, dim)
+    error = _weigh(rho, _error(gamma, terminated, reward, next_value, value))
+    target = scan(error, _weigh(gamma, torch.where(ends, 0.0, trace)), dim) + value
+    following = torch.where(ends, next_value, _shifted(target, dim, 1))
+    return [_weigh(rho, _error(gamma, terminated, reward, following, value)), target]

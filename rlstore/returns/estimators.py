@@ -1,0 +1,174 @@
+"""Returns and advantages, with TorchRL's names and argument order.
+
+All tensors of a call have one shape. `terminated` (by default `done`) stops bootstrapping; `done`
+ends the episode, as does the last step. Below, r is the reward, V and V' are the values of a step's
+state and next state, and V' is zero where terminated.
+"""
+
+from torch import Tensor
+
+from rlstore.kernels.scan_torch import Rate
+from rlstore.returns.checks import check_rolling
+from rlstore.returns.evaluate import Method, evaluate
+
+_RATES = ("gamma", "lmbda")
+_NUMBERS = ("reward", "next_state_value", "state_value")
+_GAE = Method("gae", _RATES, _NUMBERS, results=2)
+_TD0_RETURN = Method("td0", _RATES[:1], _NUMBERS[:2])
+_TD0_ADVANTAGE = Method("td0", _RATES[:1], _NUMBERS)
+_LAMBDA_RETURN = Method("td_lambda", _RATES, _NUMBERS[:2])
+_LAMBDA_ADVANTAGE = Method("td_lambda", _RATES, _NUMBERS)
+_REWARD_TO_GO = Method("td_lambda", _RATES, _NUMBERS[:1])
+_VTRACE = Method(
+    "vtrace", ("gamma", "rho_thresh", "c_thresh"), (*_NUMBERS, "log_pi", "log_mu"), results=2
+)
+
+
+def generalized_advantage_estimate(
+    gamma: Rate,
+    lmbda: Rate,
+    state_value: Tensor,
+    next_state_value: Tensor,
+    reward: Tensor,
+    done: Tensor,
+    terminated: Tensor | None = None,
+    *,
+    time_dim: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`(A, A + V)`, the advantage and the value target (Schulman et al., 2016).
+
+    A[t] = r + γ V' - V + γ λ A[t + 1], without the last term at an episode's end.
+    """
+    terminated = done if terminated is None else terminated
+    inputs = (gamma, lmbda, done, terminated, reward, next_state_value, state_value)
+    advantage, target = evaluate(_GAE, inputs, time_dim)
+    return advantage, target
+
+
+def td0_return_estimate(
+    gamma: Rate,
+    next_state_value: Tensor,
+    reward: Tensor,
+    terminated: Tensor | None = None,
+    *,
+    done: Tensor | None = None,
+) -> Tensor:
+    """r + γ V'. The fourth argument is `terminated`; `done` only stands in if it is missing."""
+    terminated = done if terminated is None else terminated
+    inputs = (gamma, terminated if done is None else done, terminated, reward, next_state_value)
+    return evaluate(_TD0_RETURN, inputs)[0]
+
+
+def td0_advantage_estimate(
+    gamma: Rate,
+    state_value: Tensor,
+    next_state_value: Tensor,
+    reward: Tensor,
+    done: Tensor,
+    terminated: Tensor | None = None,
+) -> Tensor:
+    """r + γ V' - V, the TD error."""
+    terminated = done if terminated is None else terminated
+    inputs = (gamma, done, terminated, reward, next_state_value, state_value)
+    return evaluate(_TD0_ADVANTAGE, inputs)[0]
+
+
+def td1_return_estimate(
+    gamma: Rate,
+    next_state_value: Tensor,
+    reward: Tensor,
+    done: Tensor,
+    terminated: Tensor | None = None,
+    rolling_gamma: bool | None = None,
+    *,
+    time_dim: int | None = None,
+) -> Tensor:
+    """G[t] = r + γ G[t + 1], or r + γ V' at an episode's end."""
+    return td_lambda_return_estimate(
+        gamma, 1.0, next_state_value, reward, done, terminated, rolling_gamma, time_dim=time_dim
+    )
+
+
+def td1_advantage_estimate(
+    gamma: Rate,
+    state_value: Tensor,
+    next_state_value: Tensor,
+    reward: Tensor,
+    done: Tensor,
+    terminated: Tensor | None = None,
+    rolling_gamma: bool | None = None,
+    time_dim: int | None = None,
+) -> Tensor:
+    """`td1_return_estimate` less V."""
+    return td_lambda_advantage_estimate(
+        gamma, 1.0, state_value, next_state_value, reward, done, terminated, rolling_gamma, time_dim
+    )
+
+
+def td_lambda_return_estimate(
+    gamma: Rate,
+    lmbda: Rate,
+    next_state_value: Tensor,
+    reward: Tensor,
+    done: Tensor,
+    terminated: Tensor | None = None,
+    rolling_gamma: bool | None = None,
+    *,
+    time_dim: int | None = None,
+) -> Tensor:
+    """G[t] = r + γ ((1 - λ) V' + λ G[t + 1]), or r + γ V' at an episode's end (Sutton, 1988)."""
+    check_rolling(rolling_gamma, gamma, lmbda)
+    terminated = done if terminated is None else terminated
+    inputs = (gamma, lmbda, done, terminated, reward, next_state_value)
+    return evaluate(_LAMBDA_RETURN, inputs, time_dim)[0]
+
+
+def td_lambda_advantage_estimate(
+    gamma: Rate,
+    lmbda: Rate,
+    state_value: Tensor,
+    next_state_value: Tensor,
+    reward: Tensor,
+    done: Tensor,
+    terminated: Tensor | None = None,
+    rolling_gamma: bool | None = None,
+    time_dim: int | None = None,
+) -> Tensor:
+    """`td_lambda_return_estimate` less V."""
+    check_rolling(rolling_gamma, gamma, lmbda)
+    terminated = done if terminated is None else terminated
+    inputs = (gamma, lmbda, done, terminated, reward, next_state_value, state_value)
+    return evaluate(_LAMBDA_ADVANTAGE, inputs, time_dim)[0]
+
+
+def vtrace_advantage_estimate(
+    gamma: Rate,
+    log_pi: Tensor,
+    log_mu: Tensor,
+    state_value: Tensor,
+    next_state_value: Tensor,
+    reward: Tensor,
+    done: Tensor,
+    terminated: Tensor | None = None,
+    rho_thresh: Rate = 1.0,
+    c_thresh: Rate = 1.0,
+    time_dim: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`(A, v)`, the policy-gradient advantage and the V-trace target (Espeholt et al., 2018).
+
+    With ρ and c the ratio π / μ clipped at `rho_thresh` and `c_thresh`:
+
+        v[t] = V + ρ (r + γ V' - V) + γ c (v[t + 1] - V[t + 1])
+        A[t] = ρ (r + γ v[t + 1] - V)
+
+    At an episode's end the first has no last term, and the second has V' for v[t + 1].
+    """
+    rates, flags = (gamma, rho_thresh, c_thresh), (done, done if terminated is None else terminated)
+    numbers = (reward, next_state_value, state_value, log_pi, log_mu)
+    advantage, target = evaluate(_VTRACE, (*rates, *flags, *numbers), time_dim)
+    return advantage, target
+
+
+def reward2go(reward: Tensor, done: Tensor, gamma: Rate, *, time_dim: int | None = None) -> Tensor:
+    """G[t] = r + γ G[t + 1], or r at an episode's end: nothing is bootstrapped."""
+    return evaluate(_REWARD_TO_GO, (gamma, 1.0, done, done, reward), time_dim)[0]

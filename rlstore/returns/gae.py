@@ -1,0 +1,290 @@
+"""`GAE`: advantages and value targets, written into a Workspace or a TensorDict."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from rlstore.arguments import flag
+from rlstore.errors import ArgumentError, DtypeError, EntryError, ShapeError, StateError
+from rlstore.returns import checks
+from rlstore.returns.episodes import Episodes, is_ragged, mismatch
+from rlstore.returns.estimators import generalized_advantage_estimate
+from rlstore.schema.keys import Key, listed, show
+from rlstore.workspace.core import Workspace
+from rlstore.workspace.selections import derive
+
+Data = TypeVar("Data")
+
+_RESULTS = ("advantage", "value_target")
+_REWARD = ("next", "reward")
+_VALUES = (("state_value",), ("next", "state_value"))
+_DONE, _TERMINATED, _TRUNCATED = (("next", name) for name in ("done", "terminated", "truncated"))
+_MASK, _STREAM = ("step_mask",), ("stream",)
+
+
+class GAE(torch.nn.Module):
+    """Fills `"advantage"` and `"value_target"`, shaped like the reward, and returns its input.
+
+    `value_network` is called on the steps and on their `"next"`. If it is None, both must already
+    have a `"state_value"`. `time_dim` counts batch dimensions, and is needed only if there are
+    several and none is named `"time"`. `average_gae` standardises the advantages, and
+    `differentiable` keeps the graph.
+    """
+
+    gamma: Tensor | float
+    lmbda: Tensor | float
+
+    def __init__(
+        self,
+        *,
+        gamma: Tensor | float,
+        lmbda: Tensor | float,
+        value_network: Callable[[TensorDictBase], TensorDictBase | Tensor] | None,
+        time_dim: int | None = None,
+        average_gae: bool = False,
+        differentiable: bool = False,
+    ) -> None:
+        super().__init__()
+        for name, rate in (("gamma", gamma), ("lmbda", lmbda)):
+            if isinstance(rate, Tensor) and not is_ragged(rate):
+                checks.check_range(name, rate)
+            setattr(self, name, rate if isinstance(rate, Tensor) else checks.as_number(name, rate))
+        if value_network is not None and not callable(value_network):
+            raise ArgumentError(
+                f"value_network must be callable or None, but is {value_network!r:.80}."
+            )
+        if time_dim is not None:
+            checks.as_dim(time_dim, 64, "the batch")
+        self.value_network, self.time_dim = value_network, time_dim
+        self.average_gae = flag("average_gae", average_gae)
+        self.differentiable = flag("differentiable", differentiable)
+
+    def extra_repr(self) -> str:
+        return f"gamma={self.gamma}, lmbda={self.lmbda}"
+
+    def forward(self, data: Data) -> Data:
+        steps, write = _open(data)
+        with torch.set_grad_enabled(self.differentiable and torch.is_grad_enabled()):
+            results = self._estimate(steps)
+        for key, result in zip(_RESULTS, results, strict=True):
+            write(key, result)
+        return data
+
+    def _estimate(self, steps: TensorDictBase) -> tuple[Tensor, Tensor]:
+        entries = _read(steps)
+        is_jagged = is_ragged(entries[_REWARD])
+        dim = 0 if is_jagged else _time_of(steps, self.time_dim)
+        episodes = _episodes_of(steps, entries, self.time_dim) if is_jagged else None
+        entries |= self._values(steps)
+        rates = {"gamma": self.gamma, "lmbda": self.lmbda}
+        named = {show(key): value for key, value in entries.items()}
+        if any(is_ragged(value) != is_jagged for value in named.values()):
+            raise mismatch(named)
+        if episodes is not None:
+            flat = episodes.flatten(named | rates)
+            entries = {key: flat[show(key)] for key in entries}
+            rates = {name: flat[name] for name in rates}
+
+        entries = _aligned(entries, 1 if is_jagged else steps.batch_dims)
+        reward, mask = entries[_REWARD], entries.get(_MASK)
+        done, terminated = _ends(entries)
+        if episodes is not None:
+            done = done | episodes.last_steps(reward)
+        if mask is not None:
+            done = done | ~(mask & mask.roll(-1, dim))
+        if _STREAM in entries:
+            _check_streams(entries[_STREAM], done | terminated, dim)
+
+        value, next_value = (entries[key] for key in _VALUES)
+        advantage, target = generalized_advantage_estimate(
+            rates["gamma"],
+            rates["lmbda"],
+            value,
+            next_value,
+            reward,
+            done,
+            terminated,
+            time_dim=dim,
+        )
+        if self.average_gae:
+            advantage = _standardised(advantage, mask)
+        if mask is not None:
+            advantage, target = torch.where(mask, advantage, 0), torch.where(mask, target, 0)
+        if episodes is not None:
+            return episodes.restore(advantage), episodes.restore(target)
+        return advantage, target
+
+    def _values(self, steps: TensorDictBase) -> dict[Key, Tensor]:
+        network = self.value_network
+        if network is None:
+            return {
+                key: _entry(steps, key, "Store it, or give a value_network.") for key in _VALUES
+            }
+        outputs = list(getattr(network, "out_keys", ()))
+        written = outputs[0] if len(outputs) == 1 else "state_value"
+        inputs = getattr(network, "in_keys", ())
+        values = {}
+        for key, part in zip(_VALUES, (steps, steps.get("next")), strict=True):
+            # The network writes into this copy. An old value must not pass for its output.
+            part = part.copy() if written in inputs else part.exclude(written).copy()
+            try:
+                result = network(part)
+            except Exception as error:
+                for needed in inputs:
+                    if part.get(needed, None) is None:
+                        path = (*key[:-1], *((needed,) if isinstance(needed, str) else needed))
+                        raise _missing(steps, path, "value_network reads it.") from error
+                raise
+            value = result.get(written, None) if isinstance(result, TensorDictBase) else result
+            if not isinstance(value, Tensor):
+                raise EntryError(
+                    f"value_network must return a tensor, or a TensorDict with {written!r}, but "
+                    f"returned {result!r:.300}"
+                )
+            values[key] = value
+        return values
+
+
+def _open(data: Any) -> tuple[TensorDictBase, Callable[[str, Tensor], object]]:
+    """The steps as a TensorDict, and the way to write a result."""
+    if isinstance(data, TensorDictBase):
+        if data.is_locked:
+            raise StateError("GAE can't write into a locked TensorDict. Pass data.copy().")
+        return data, data.set
+    if not isinstance(data, Workspace):
+        raise DtypeError(
+            f"GAE takes a Workspace or a TensorDict, but got a {type(data).__name__}. "
+            "For plain tensors, use rlstore.returns.generalized_advantage_estimate."
+        )
+    inputs = data
+    if earlier := [key for key in _RESULTS if key in data]:
+        # They are about to be replaced, so it is no fault if the workspace has outgrown them.
+        inputs = data._over(derive(data._variables, lambda variable: variable.snapshot()))
+        for key in earlier:
+            inputs.remove_variable(key)
+    inputs._require_complete("GAE")
+    return inputs.to_tensordict(), data.set_full
+
+
+def _missing(steps: TensorDictBase, key: Key, fix: str) -> EntryError:
+    keys = [(k,) if isinstance(k, str) else k for k in steps.keys(True, True)]
+    return EntryError(f"GAE needs {show(key)}, but the keys are: {listed(keys)}. {fix}")
+
+
+def _entry(steps: TensorDictBase, key: Key, fix: str) -> Tensor:
+    value = steps.get(key, None)
+    if value is None:
+        raise _missing(steps, key, fix)
+    if not isinstance(value, Tensor):
+        raise DtypeError(f"{show(key)} must be a tensor, but is a {type(value).__name__}.")
+    return value
+
+
+def _read(steps: TensorDictBase) -> dict[Key, Tensor]:
+    """The reward, and those of the flags, the mask and the stream that are there."""
+    following = steps.get("next", None)
+    fix = 'What follows from an action belongs under "next".'
+    if not isinstance(following, TensorDictBase):
+        raise _missing(steps, _REWARD, fix)
+    if steps.get("steps_to_next_obs", None) is not None:
+        raise ArgumentError(
+            'GAE needs single steps, but "steps_to_next_obs" shows that these rewards are n-step '
+            "sums. Sample from a buffer with n_step=1."
+        )
+    optional = (_DONE, _TERMINATED, _TRUNCATED, _MASK, _STREAM)
+    keys = [_REWARD, *(key for key in optional if steps.get(key, None) is not None)]
+    entries: dict[Key, Tensor] = {key: _entry(steps, key, fix) for key in keys}
+    if _DONE not in entries and _TERMINATED not in entries:
+        raise _missing(steps, _DONE, f"{show(_TERMINATED)} would do too.")
+    return entries
+
+
+def _time_of(steps: TensorDictBase, time_dim: int | None) -> int:
+    names = steps.names
+    batch = f"The batch size is {tuple(steps.batch_size)}, with names {names}"
+    if not names:
+        raise ShapeError(f"{batch}, so there is no time dimension. Set data.batch_size = [T, B].")
+    if time_dim is not None:
+        dim = checks.as_dim(time_dim, len(names), f"the batch size {tuple(steps.batch_size)}")
+        if "time" in names and names[dim] != "time":
+            raise ArgumentError(f"{batch}, which contradicts time_dim={time_dim}. Leave it out.")
+        return dim
+    if "time" in names:
+        return names.index("time")
+    if names != [None]:
+        raise ArgumentError(
+            f'{batch}, so GAE can\'t tell which dimension is time. Name it "time", with '
+            "data.names = [...], or pass GAE(..., time_dim=...)."
+        )
+    return 0
+
+
+def _episodes_of(
+    steps: TensorDictBase, entries: dict[Key, Tensor], time_dim: int | None
+) -> Episodes:
+    """The rows of a ragged reward. They are episodes unless a batch dimension is time."""
+    if "time" in steps.names:
+        raise ShapeError(
+            f'{show(_REWARD)} is ragged, but time is the batch dimension named "time". Its rows '
+            "can't be matched from step to step: make it dense, with padded() or a segment sum."
+        )
+    episodes = Episodes(entries[_REWARD])
+    episodes.check_time(time_dim)
+    if _STREAM in entries and not is_ragged(entries[_STREAM]):
+        del entries[_STREAM]  # one for each episode, so it can't change within one
+    return episodes
+
+
+def _aligned(entries: dict[Key, Tensor], batch_dims: int) -> dict[Key, Tensor]:
+    """Give every entry the reward's shape. Only a flag may be shared, by the features of a step."""
+    shape = entries[_REWARD].shape
+    aligned = {}
+    for key, x in entries.items():
+        if key not in (_REWARD, _STREAM, *_VALUES):
+            x = checks.as_flags(show(key), x)
+        if x.shape == shape:
+            aligned[key] = x
+        elif x.shape == (*shape, 1) or (shape == (*x.shape, 1) and x.ndim >= batch_dims):
+            aligned[key] = x.reshape(shape)
+        elif key not in _VALUES and x.shape in (shape[:batch_dims], (*shape[:batch_dims], 1)):
+            ones = [1] * (len(shape) - batch_dims)
+            aligned[key] = x.reshape(*shape[:batch_dims], *ones).expand(shape)
+        else:
+            shapes = ", ".join(f"{show(name)} {tuple(y.shape)}" for name, y in entries.items())
+            raise ShapeError(
+                f"{show(key)} must have the reward's shape, give or take a last dimension of 1, "
+                f"but the shapes are: {shapes}. Nothing was written."
+            )
+    return aligned
+
+
+def _ends(entries: dict[Key, Tensor]) -> tuple[Tensor, Tensor]:
+    """`(done, terminated)`, from whichever of the three flags there are."""
+    done = entries[_DONE] if _DONE in entries else entries[_TERMINATED]
+    if _TRUNCATED not in entries:
+        return done, entries.get(_TERMINATED, done)
+    truncated = entries[_TRUNCATED]
+    terminated = entries[_TERMINATED] if _TERMINATED in entries else done & ~truncated
+    return done | truncated, terminated
+
+
+def _check_streams(stream: Tensor, ends: Tensor, dim: int) -> None:
+    stream, ends = stream.movedim(dim, 0), ends.movedim(dim, 0)
+    fault = '"stream" changes along time within an episode, so GAE would join two environments'
+    if not checks.holds((stream[1:] == stream[:-1]) | ends[:-1], fault):
+        raise ArgumentError(
+            f"{fault}. Check time_dim, and compute advantages before flattening or shuffling steps."
+        )
+
+
+def _standardised(advantage: Tensor, mask: Tensor | None) -> Tensor:
+    """Zero mean and unit variance over the real steps. A single step gives zero, not NaN."""
+    x = advantage.to(torch.promote_types(advantage.dtype, torch.float32))
+    real = torch.ones_like(x, dtype=torch.bool) if mask is None else mask
+    count = real.sum()
+    centred = torch.where(real, x - torch.where(real, x, 0).sum() / count.clamp_min(1), 0)
+    variance = centred.square().sum() / (count - 1).clamp_min(1)
+    return (centred / variance.clamp_min(1e-8).sqrt()).to(advantage.dtype)
