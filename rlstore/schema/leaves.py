@@ -61,6 +61,7 @@ class Leaf:
     batch: tuple[int, ...]
     python: bool = False  # written as Python numbers, which have no dtype of their own
     carried: bool = False  # the value named its varying dimensions; they weren't guessed
+    absent: bool = False  # only the edge features of graphs without edges: the key is optional
 
     @property
     def kind(self) -> str:

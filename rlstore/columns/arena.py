@@ -1,0 +1,130 @@
+"""Memory in one nameless file, which the system removes when its last user ends."""
+
+import json
+import math
+import mmap
+import os
+import struct
+import tempfile
+import weakref
+from typing import Any
+
+import numpy as np
+import torch
+
+from rlstore.columns.mapped import MappedMemory, map_array, reserve, write_zeros
+from rlstore.columns.memory import Memory, Shape
+from rlstore.disk.folder import check_free, disk_errors
+from rlstore.disk.manifest import MAX_BYTES
+from rlstore.errors import DiskError
+from rlstore.schema.arrays import Array, numpy_dtype
+
+# When shared, the file starts with a pointer to one of two places for a JSON directory.
+_POINTER = struct.Struct("<qq")
+_PAGE = mmap.ALLOCATIONGRANULARITY
+_FIRST_BLOCK = _PAGE + 2 * MAX_BYTES
+
+_Place = tuple[int, Shape, str]  # offset, shape, dtype
+
+
+class Arena(MappedMemory):
+    """On the disk of the temporary folder, or else in RAM.
+
+    One descriptor reaches every block, so processes can share blocks that don't exist yet.
+    """
+
+    def __init__(self, on_disk: bool, descriptor: int | None = None) -> None:
+        super().__init__()
+        self._on_disk = on_disk
+        self._where = tempfile.gettempdir() if on_disk else "shared memory"
+        with disk_errors("make a file in", self._where):
+            self._descriptor = nameless_file(on_disk) if descriptor is None else descriptor
+        self._close = weakref.finalize(self, os.close, self._descriptor)
+        self._opened()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _received, (self._on_disk, self._send(self._descriptor))
+
+    def check_room(self, nbytes: int) -> None:
+        if self._on_disk:
+            check_free(self._descriptor, nbytes, self._where)
+        else:
+            super().check_room(nbytes)
+
+    def refresh(self) -> None:
+        if self.is_shared and (pointer := self._pointer()):
+            directory, document = json.loads(os.pread(self._descriptor, pointer[1], pointer[0]))
+            places = {name: (at, tuple(shape), kind) for name, (at, shape, kind) in directory.items()}
+            self._adopt(places, document)
+
+    def _allocate(self, name: str, shape: Shape, dtype: torch.dtype, on_host: bool) -> Array:
+        nbytes = math.prod(shape) * dtype.itemsize
+        self.check_room(nbytes)
+        with disk_errors(f"reserve {nbytes:,} bytes in", self._where):
+            offset, end = self._gap(nbytes), os.fstat(self._descriptor).st_size
+            if offset + nbytes > end:
+                os.ftruncate(self._descriptor, offset + nbytes)
+            place = (offset, shape, numpy_dtype(dtype).str)
+            array = self._placed(place, self._map(place))
+            # Reused space may have what a killed process left there.
+            if offset < end and nbytes and not _release(array):
+                write_zeros(self._descriptor, offset, nbytes)
+            in_ram = not self._on_disk and hasattr(os, "memfd_create")
+            if not (in_ram or reserve(self._descriptor, offset, nbytes)):
+                write_zeros(self._descriptor, offset, nbytes)
+        return array
+
+    def _gap(self, nbytes: int) -> int:
+        """The first offset with `nbytes` free after it."""
+        offset = _FIRST_BLOCK
+        for start, size in sorted((place[0], a.nbytes) for place, a in self._places.values()):
+            if size and start - offset >= nbytes:
+                break
+            offset = max(offset, start + -(-size // _PAGE) * _PAGE)
+        return offset
+
+    def _map(self, place: _Place) -> np.ndarray:
+        return map_array(self._descriptor, place[0], place[1], np.dtype(place[2]))
+
+    def _pointer(self) -> tuple[int, int] | None:
+        data = os.pread(self._descriptor, _POINTER.size, 0)
+        return _POINTER.unpack(data) if any(data) else None
+
+    def _publish(self) -> None:
+        if not self.is_shared:
+            return
+        data = json.dumps([self._directory(), self.document]).encode()
+        offset = _PAGE + MAX_BYTES if (self._pointer() or (0, 0))[0] == _PAGE else _PAGE
+        with disk_errors("write to", self._where):
+            if len(data) > MAX_BYTES or os.pwrite(self._descriptor, data, offset) < len(data):
+                raise DiskError(f"There is no room for the list of entries in {self._where}.")
+            os.pwrite(self._descriptor, _POINTER.pack(offset, len(data)), 0)
+
+    def _sweep(self) -> None:
+        for array in self._forget():
+            _release(array)
+
+    def _close_files(self) -> None:
+        self._close()
+
+
+def nameless_file(on_disk: bool) -> int:
+    if not on_disk and hasattr(os, "memfd_create"):
+        return os.memfd_create("rlstore")
+    with tempfile.TemporaryFile(buffering=0) as file:
+        return os.dup(file.fileno())
+
+
+def _release(array: Any) -> bool:
+    """Give the array's pages back to the system, which leaves zeros, where that is possible."""
+    try:
+        array.base.madvise(mmap.MADV_REMOVE)
+    except (AttributeError, OSError):
+        return False
+    return True
+
+
+def _received(on_disk: bool, handle: Any) -> Memory:
+    arena = Arena(on_disk, handle.detach())
+    arena.is_shared = arena.durable = True
+    return arena

@@ -1,0 +1,97 @@
+"""What a storage asks of the rows of one part."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlstore.columns.ring import Ring
+from rlstore.disk.streams import CHUNK_BYTES, Source, Stream
+from rlstore.schema.arrays import Array, to_numpy, to_tensor
+
+
+class Column(ABC):
+    """A row for each slot. Writes don't fail, once `make_room` has been called if needed."""
+
+    grows = False  # whether `fits` and `make_room` matter
+
+    @abstractmethod
+    def put(self, slot: int, row: Any) -> None:
+        """Write the part of one item."""
+
+    @abstractmethod
+    def write(self, start: int, rows: Any) -> None:
+        """Write consecutive slots from `start`, going on at 0 after the last."""
+
+    @abstractmethod
+    def scatter(self, slots: np.ndarray, rows: Any) -> None:
+        """Write distinct slots."""
+
+    @abstractmethod
+    def take(self, slots: Array) -> Any:
+        """A fresh copy of the rows at `slots`."""
+
+    @abstractmethod
+    def export(self, ring: Ring) -> dict[str, Stream]:
+        """The arrays that a checkpoint holds for the stored rows."""
+
+    @abstractmethod
+    def restore(self, source: Source, ring: Ring) -> None:
+        """Fill this new column from what `export` gave, or from a live folder."""
+
+    @property
+    @abstractmethod
+    def nbytes(self) -> int:
+        """The bytes held, slack included."""
+
+    def extents(self, slots: np.ndarray) -> np.ndarray:
+        """The extents of the pooled rows at `slots`."""
+        raise NotImplementedError
+
+    def fits(self, rows: Any) -> bool:
+        """Whether `rows` can be written without `make_room`."""
+        return True
+
+    def make_room(self, rows: Any, kept: np.ndarray, leaving: np.ndarray) -> None:  # noqa: B027
+        """Prepare to write `rows` once the slots `leaving` are given up. No row is changed."""
+
+    def rebind(self) -> None:  # noqa: B027
+        """Pick up arrays that another process has replaced."""
+
+    def check(self, ring: Ring) -> None:  # noqa: B027
+        """Raise a ValueError if bookkeeping that came from disk is impossible."""
+
+
+def stream_of(array: Array, count: int) -> Stream:
+    """The first `count` rows of `array`, for a checkpoint."""
+    rows = array[:count]
+    if not isinstance(rows, Tensor):
+        return Stream.of(rows)
+
+    def chunks() -> Iterator[np.ndarray]:
+        for chunk in rows.split(rows_per_chunk(rows)):
+            yield to_numpy(chunk)
+
+    return Stream(tuple(rows.shape), to_numpy(rows[:0]).dtype, chunks())
+
+
+def fill_from(source: Source, name: str, array: Array, least: int) -> None:
+    """Read the array `name`, which has at least `least` rows, into the first rows of `array`."""
+    shape = source.shape(name)
+    if not (shape and least <= shape[0] <= len(array) and shape[1:] == tuple(array.shape[1:])):
+        raise ValueError(f"the array {name!r} has shape {shape}, which doesn't fit the entries")
+    rows = array[: shape[0]]
+    if not isinstance(rows, Tensor):
+        source.read_into(name, rows)
+        return
+    host = np.empty(shape, to_numpy(rows[:0]).dtype)
+    source.read_into(name, host)
+    with torch.no_grad():
+        rows.copy_(to_tensor(host, rows.dtype))
+
+
+def rows_per_chunk(array: Array) -> int:
+    return max(CHUNK_BYTES // max(array[:1].nbytes, 1), 1)

@@ -1,0 +1,133 @@
+"""Entries whose consecutive steps repeat each other: each frame is stored once.
+
+A frame is a whole value (`dedupe`) or one layer of a stack (`frame_stack`). A slot has a span for
+each frame of the entry and of its twin under "next". A frame with the same bytes as the one it
+would be in an unbroken stream shares that one's span. Any other is stored, so nothing is lost.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlstore.columns.memory import Memory
+from rlstore.columns.pool import Pool
+from rlstore.columns.table import write_around
+from rlstore.kernels.rows import take_rows
+from rlstore.schema.parts import Part, Rows, beside, same_rows, select, sizes_of, starts_of
+
+
+class Plan(NamedTuple):
+    """How to write n steps. Frames are numbered as they lie in `[n, refs]`."""
+
+    values: Any  # the frames that are new, end to end
+    extents: np.ndarray  # [new, rank]
+    source: np.ndarray  # [n, refs]: a position among the new frames, then among the borrowed
+    borrowed: np.ndarray  # the stored spans that are shared, as positions in [capacity * refs]
+
+
+class FramePool(Pool):
+    """`sides` is 2 for an entry with a twin, else 1. `depth` is the stack's, or None."""
+
+    def __init__(
+        self, memory: Memory, name: str, capacity: int, part: Part, sides: int, depth: int | None
+    ) -> None:
+        self.sides, self.depth, self.capacity = sides, depth or 1, capacity
+        self._item_shape = part.shape
+        frame = part._replace(shape=part.shape[1:]) if depth else part
+        if not part.rank:  # frames of one size turn over evenly, and need little slack
+            self.growth, self.slack = 1.04, 0.01
+        super().__init__(memory, name, capacity, frame, sides * self.depth)
+
+    def read_side(self, side: int, slots: np.ndarray) -> Any:
+        """A fresh copy of the entry (side 0) or its twin (side 1)."""
+        spans = self.spans.take(slots, 0)[:, side * self.depth : (side + 1) * self.depth]
+        frames = self._frames(spans.reshape(-1, spans.shape[-1]))
+        return frames if self.part.rank else frames.reshape(len(slots), *self._item_shape)
+
+    def _frames(self, spans: np.ndarray) -> Any:
+        if self.part.rank:
+            return self.read(spans)
+        return take_rows(self.values, beside(spans[:, 0] % len(self.values), self.values))
+
+    def plan(self, sides: list[Any], earlier: np.ndarray, stored: np.ndarray) -> Plan:
+        """Find the repeats among the parts of n steps.
+
+        The step before step i is step `earlier[i]` of these, or in slot `stored[i]`, or neither
+        (both -1).
+        """
+        count, depth, refs = len(earlier), self.depth, self.spans.shape[1]
+        if not self.part.rank:
+            sides = [side.reshape(count * depth, *self.part.shape) for side in sides]
+        source = np.arange(count * refs).reshape(count, refs)
+        steps = np.arange(count)
+
+        def frames(rows: np.ndarray, ref: int) -> Any:
+            return select(sides[ref // depth], rows * depth + ref % depth)
+
+        # Where each frame of a step lay in the step before: in its twin, or one layer higher.
+        shift = depth if self.sides == 2 else 1
+        inside, outside = np.flatnonzero(earlier >= 0), np.flatnonzero(stored >= 0)
+        borrowed = np.zeros(0, np.int64)
+        for ref in range(min(depth, refs - shift)):
+            if len(inside):
+                same = same_rows(frames(inside, ref), frames(earlier[inside], ref + shift))
+                source[inside[same], ref] = earlier[inside[same]] * refs + ref + shift
+            if len(outside):
+                old = self._frames(self.spans[stored[outside], ref + shift])
+                rows = outside[same_rows(frames(outside, ref), old)]
+                source[rows, ref] = source.size + len(borrowed) + np.arange(len(rows))
+                borrowed = np.append(borrowed, stored[rows] * refs + ref + shift)
+        for ref in range(1, depth):
+            # An episode's first stack is padded with copies of one frame.
+            rows = np.flatnonzero(source[:, ref] == steps * refs + ref)
+            if len(rows):
+                source[rows[same_rows(frames(rows, ref), frames(rows, ref - 1))], ref] -= 1
+            if self.sides == 2:
+                rows = steps[same_rows(frames(steps, depth + ref - 1), frames(steps, ref))]
+                source[rows, depth + ref - 1] = rows * refs + ref
+        return self._resolved(sides, source, borrowed)
+
+    def _resolved(self, sides: list[Any], source: np.ndarray, borrowed: np.ndarray) -> Plan:
+        """Follow each frame's chain of repeats to its end, and collect the frames that are new."""
+        depth, refs = self.depth, source.shape[1]
+        ends = np.append(source.ravel(), source.size + np.arange(len(borrowed)))
+        while not np.array_equal(further := ends[ends], ends):
+            ends = further
+        is_end = ends == np.arange(len(ends))
+        new = np.flatnonzero(is_end[: source.size])
+        side, position = new % refs // depth, new // refs * depth + new % depth
+        parts = [select(part, position[side == number]) for number, part in enumerate(sides)]
+        # Back into the order of the steps, which is the order in which frames will be freed.
+        joined = select(_joined(parts), np.argsort(np.argsort(side, kind="stable")))
+        rows = joined if self.part.rank else Rows(joined, np.zeros((len(new), 0), np.int64))
+        numbers = is_end.cumsum() - 1
+        return Plan(*rows, numbers[ends[: source.size]].reshape(source.shape), borrowed)
+
+    def make_room(self, rows: Any, kept: np.ndarray, leaving: np.ndarray) -> None:
+        lending = np.isin(leaving, rows.borrowed // self.spans.shape[1])
+        super().make_room(rows, np.append(leaving[lending], kept), leaving[~lending])
+
+    def _items_in(self, rows: Any) -> int:
+        return len(rows.source)
+
+    def _size_for(self, units: int, items: int) -> int:
+        if self.part.rank:
+            return super()._size_for(units, items)
+        # Growing copies everything, so go straight to what a full ring is likely to need.
+        likely = self.capacity * (units / items if units >= self.capacity / 4 and items else 1)
+        return math.ceil(max(likely * self.growth, units * self.growth)) + self.spans.shape[1]
+
+    def write(self, start: int, rows: Any) -> None:
+        borrowed = self.spans.reshape(-1, self.spans.shape[-1])[rows.borrowed]
+        starts = starts_of(sizes_of(rows.extents)) + self.append(rows.values)
+        spans = np.concatenate([np.concatenate([starts[:, None], rows.extents], 1), borrowed])
+        write_around(self.memory, self.spans, start, spans[rows.source])
+
+
+def _joined(parts: list[Any]) -> Any:
+    if isinstance(parts[0], Rows):
+        return Rows(*(_joined(list(column)) for column in zip(*parts, strict=True)))
+    return torch.cat(parts) if isinstance(parts[0], Tensor) else np.concatenate(parts)

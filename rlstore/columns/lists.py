@@ -1,0 +1,126 @@
+"""Rows as one bytes object each, in a list that grows with the items."""
+
+import math
+import sys
+from typing import Any
+
+import numpy as np
+
+from rlstore.columns.column import Column
+from rlstore.columns.memory import Memory
+from rlstore.columns.pool import Pool, pool_streams
+from rlstore.columns.ring import Ring
+from rlstore.disk.streams import Source, Stream
+from rlstore.schema.arrays import numpy_dtype
+from rlstore.schema.parts import Part, Rows, sizes_of, starts_of
+
+_OVERHEAD = sys.getsizeof(b"")
+
+
+class ListTable(Column):
+    """Rows of one shape."""
+
+    def __init__(self, memory: Memory, name: str, capacity: int, part: Part) -> None:
+        self.name, self.capacity, self.part = name, capacity, part
+        self.dtype = numpy_dtype(part.dtype)
+        self.unit_bytes = math.prod(part.shape) * self.dtype.itemsize
+        self.rows: list[bytes] = []
+
+    def put(self, slot: int, row: Any) -> None:
+        self._set(slot, [np.asarray(row, self.dtype).tobytes()])
+
+    def write(self, start: int, rows: Any) -> None:
+        objects, room = self._objects(rows), self.capacity - start
+        self._set(start, objects[:room])
+        self._set(0, objects[room:])
+
+    def scatter(self, slots: np.ndarray, rows: Any) -> None:
+        for slot, row in zip(slots.tolist(), self._objects(rows), strict=True):
+            self._set(slot, [row])
+
+    def _set(self, start: int, objects: list[bytes]) -> None:
+        if start > len(self.rows):  # slots that a loaded ring doesn't use
+            self.rows += [bytes(self.unit_bytes)] * (start - len(self.rows))
+        self.rows[start : start + len(objects)] = objects
+
+    def _objects(self, rows: Any) -> list[bytes]:
+        if not self.unit_bytes:
+            return [b""] * len(rows)
+        return np.ascontiguousarray(rows).reshape(-1).view(f"V{self.unit_bytes}").tolist()
+
+    def take(self, slots: np.ndarray) -> Any:
+        return self._joined(slots, len(slots))
+
+    def _joined(self, slots: np.ndarray, units: int) -> np.ndarray:
+        data = bytearray().join(map(self.rows.__getitem__, slots.tolist()))
+        return np.ndarray((units, *self.part.shape), self.dtype, data)
+
+    def export(self, ring: Ring) -> dict[str, Stream]:
+        return {self.name: Stream.of(self.take(np.arange(ring.filled)))}
+
+    def restore(self, source: Source, ring: Ring) -> None:
+        rows = source.read(self.name, (None, *self.part.shape), self.dtype)
+        if not ring.filled <= len(rows) <= self.capacity:
+            raise ValueError(f"the array {self.name!r} has the wrong number of rows")
+        self.write(0, rows)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(map(len, self.rows)) + _OVERHEAD * len(self.rows) + sys.getsizeof(self.rows)
+
+
+class ListPool(ListTable):
+    """Rows of varying size, with their extents in a table of their own."""
+
+    def __init__(self, memory: Memory, name: str, capacity: int, part: Part) -> None:
+        super().__init__(memory, name, capacity, part)
+        self._extents = np.zeros((0, part.rank), np.int64)
+
+    def put(self, slot: int, row: Rows) -> None:
+        self._set(slot, [row.values.tobytes()])
+        self._extents_to(slot + 1)[slot] = row.extents[0]
+
+    def write(self, start: int, rows: Rows) -> None:
+        self.scatter(np.arange(start, start + len(rows.extents)) % self.capacity, rows)
+
+    def scatter(self, slots: np.ndarray, rows: Rows) -> None:
+        super().scatter(slots, rows)
+        self._extents_to(len(self.rows))[slots] = rows.extents
+
+    def _extents_to(self, count: int) -> np.ndarray:
+        if count > len(self._extents):
+            grown = np.zeros((min(2 * count, self.capacity), self.part.rank), np.int64)
+            grown[: len(self._extents)] = self._extents
+            self._extents = grown
+        return self._extents
+
+    def _objects(self, rows: Rows) -> list[bytes]:
+        data, sizes = rows.values.tobytes(), sizes_of(rows.extents) * self.unit_bytes
+        spans = zip(starts_of(sizes).tolist(), sizes.tolist(), strict=True)
+        return [data[start : start + size] for start, size in spans]
+
+    def take(self, slots: np.ndarray) -> Rows:
+        extents = self.extents(slots)
+        return Rows(self._joined(slots, int(sizes_of(extents).sum())), extents)
+
+    def extents(self, slots: np.ndarray) -> np.ndarray:
+        return self._extents.take(slots, 0)
+
+    def export(self, ring: Ring) -> dict[str, Stream]:
+        slots = ring.slots()
+        values, extents = self.take(slots)
+        spans = np.zeros((ring.filled, 1, 1 + self.part.rank), np.int64)
+        spans[slots, 0, 0], spans[slots, 0, 1:] = starts_of(sizes_of(extents)), extents
+        return pool_streams(self.name, Stream.of(values), spans)
+
+    def restore(self, source: Source, ring: Ring) -> None:
+        memory = Memory()
+        with memory.change():
+            pool = Pool(memory, self.name, source.shape(f"{self.name}.spans")[0], self.part)
+        pool.restore(source, ring)
+        pool.check(ring)
+        self.scatter(ring.slots(), pool.take(ring.slots()))
+
+    @property
+    def nbytes(self) -> int:
+        return super().nbytes + self._extents.nbytes

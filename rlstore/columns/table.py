@@ -1,0 +1,57 @@
+"""Rows of one shape, in one array."""
+
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from rlstore.columns.column import Column, fill_from, stream_of
+from rlstore.columns.memory import Memory
+from rlstore.columns.ring import Ring
+from rlstore.disk.streams import Source, Stream
+from rlstore.kernels.rows import put_rows, take_rows
+from rlstore.schema.arrays import Array
+from rlstore.schema.parts import Part, beside
+
+
+class Table(Column):
+    """The array `name`, of shape `[capacity, *part.shape]`."""
+
+    def __init__(self, memory: Memory, name: str, capacity: int, part: Part) -> None:
+        self.memory, self.name = memory, name
+        self.array = memory.block(name, (capacity, *part.shape), part.dtype, part.on_host)
+        self.put = self.array.__setitem__  # type: ignore[method-assign]  # saves a call per key
+
+    def put(self, slot: int, row: Any) -> None:
+        self.array[slot] = row
+
+    def write(self, start: int, rows: Array) -> None:
+        write_around(self.memory, self.array, start, rows)
+
+    def scatter(self, slots: np.ndarray, rows: Array) -> None:
+        put_rows(self.array, beside(slots, self.array), rows)
+
+    def take(self, slots: Array) -> Array:
+        if isinstance(self.array, Tensor):
+            return take_rows(self.array, beside(slots, self.array))
+        return self.array.take(slots, 0)
+
+    def export(self, ring: Ring) -> dict[str, Stream]:
+        return {self.name: stream_of(self.array, ring.filled)}
+
+    def restore(self, source: Source, ring: Ring) -> None:
+        fill_from(source, self.name, self.array, ring.filled)
+
+    @property
+    def nbytes(self) -> int:
+        return self.array.nbytes
+
+
+def write_around(memory: Memory, array: Array, start: int, rows: Array) -> None:
+    """Write `rows` from `start` on, going on at 0 after the end of `array`."""
+    room = len(array) - start
+    if len(rows) <= room:
+        memory.write(array, start, rows)
+    else:
+        memory.write(array, start, rows[:room])
+        memory.write(array, 0, rows[room:])

@@ -1,0 +1,1 @@
+"""The file format: a JSON manifest and plain `.npy` files. Nothing here imports torch."""

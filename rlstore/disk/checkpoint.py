@@ -1,0 +1,216 @@
+"""Writes a checkpoint atomically, and reads one back with every byte checked."""
+
+import os
+import zlib
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rlstore.disk.folder import Folder, as_path, check_free, disk_errors, write_all
+from rlstore.disk.manifest import LIVE, NAME, UNFINISHED, Manifest, Record, damaged, malformed
+from rlstore.disk.progress import Progress
+from rlstore.disk.streams import CHUNK_BYTES, Source, Stream, raw
+from rlstore.errors import DiskError
+
+
+def write(path: object, kind: str, content: dict[str, Any], arrays: Mapping[str, Stream]) -> None:
+    """Save to the folder `path`. After a crash it holds the old checkpoint or the new one."""
+    target = as_path("path", path)
+    with disk_errors("save to", target):
+        if target.exists():
+            _write_into(target, kind, content, arrays)
+            return
+        # A first checkpoint is built aside, so that a path which exists can always be loaded.
+        _make_parents(target.parent)
+        partial = target.with_name(f".{target.name[:200]}.partial")
+        partial.mkdir(exist_ok=True)
+        try:
+            _write_into(partial, kind, content, arrays, rename=target)
+        except BaseException:
+            with suppress(OSError):
+                partial.rmdir()
+            raise
+
+
+def _write_into(
+    path: Path,
+    kind: str,
+    content: dict[str, Any],
+    arrays: Mapping[str, Stream],
+    rename: Path | None = None,
+) -> None:
+    with closing(Folder(path)) as folder:
+        _previous(folder)  # a live folder's lock would never be released
+        with _locked(folder, exclusive=True, wait=True):
+            previous = _previous(folder)
+            if previous is None:  # marks the folder as ours, should this save be cut short
+                folder.write_manifest(Manifest(UNFINISHED, {}, {}), sync=True)
+            folder.sweep(previous.arrays if previous else {})
+            try:
+                check_free(folder.descriptor, sum(array.nbytes for array in arrays.values()), path)
+                folder.write_manifest(Manifest(kind, content, _files(folder, arrays)), sync=True)
+            finally:
+                _tidy(folder)
+            if rename:
+                os.rename(path, rename)
+                _sync(rename.parent)
+
+
+def _previous(folder: Folder) -> Manifest | None:
+    if folder.is_empty():
+        return None
+    try:
+        manifest = folder.read_manifest()
+    except DiskError as error:
+        raise DiskError(f"{error} Nothing was replaced: save to a new or empty folder.") from None
+    if manifest.kind == LIVE:
+        raise DiskError(
+            f"{folder.path} is the scratch_dir of a storage, not a checkpoint. "
+            "Nothing was replaced: save to another folder."
+        )
+    return manifest
+
+
+def _tidy(folder: Folder) -> None:
+    """Leave only what the manifest on disk names, whether or not it was replaced."""
+    manifest = folder.read_manifest()
+    folder.sweep(manifest.arrays)
+    if manifest.kind == UNFINISHED:
+        os.unlink(NAME, dir_fd=folder.descriptor)
+
+
+def _files(folder: Folder, arrays: Mapping[str, Stream]) -> dict[str, Record]:
+    records, numbers = {}, folder.numbers()
+    with _Checksums("Saving", sum(array.nbytes for array in arrays.values())) as checksums:
+        for name, stream in arrays.items():
+            record = Record(next(numbers), stream.dtype, tuple(map(int, stream.shape)))
+            file, header = folder.create_array(record)
+            with file:
+                checksums.start(header)
+                for chunk in stream.chunks:
+                    for piece in _pieces(raw(np.ascontiguousarray(chunk))):
+                        checksums.add(piece)
+                        write_all(file, piece)
+                os.fsync(file.fileno())
+            records[name] = record._replace(crc32=checksums.result())
+    return records
+
+
+@contextmanager
+def opened(path: object) -> Iterator["Checkpoint"]:
+    """Open a checkpoint, or a live folder that no storage is using.
+
+    Every file's size is checked first. If the body trips over content that makes no sense, that
+    too is reported as a damaged manifest.
+    """
+    target = as_path("path", path)
+    with closing(Folder(target)) as folder, disk_errors("read", target):
+        wait = folder.read_manifest().kind != LIVE
+        with _locked(folder, exclusive=False, wait=wait):
+            manifest = folder.read_manifest()
+            if manifest.kind == UNFINISHED:
+                raise DiskError(f"{target} holds nothing: the first save to it never finished.")
+            for record in manifest.arrays.values():
+                folder.open_array(record).close()
+            total = sum(record.nbytes for record in manifest.arrays.values())
+            with _Checksums("Loading", total) as checksums, malformed(str(target / NAME)):
+                yield Checkpoint(folder, manifest, checksums)
+
+
+class Checkpoint(Source):
+    """The arrays of an open folder."""
+
+    def __init__(self, folder: Folder, manifest: Manifest, checksums: "_Checksums") -> None:
+        self.kind, self.content, self._arrays = manifest
+        self._folder, self._checksums = folder, checksums
+
+    def names(self) -> list[str]:
+        return list(self._arrays)
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._arrays[name].shape
+
+    def dtype(self, name: str) -> np.dtype:
+        return self._arrays[name].dtype
+
+    def _copy(self, name: str, out: np.ndarray) -> None:
+        self._read(self._arrays[name], _pieces(raw(out)))
+
+    def verify(self, name: str) -> None:
+        """Check the array's file without keeping it."""
+        record = self._arrays[name]
+        sizes = (min(CHUNK_BYTES, record.nbytes - at) for at in range(0, record.nbytes, CHUNK_BYTES))
+        self._read(record, (memoryview(bytearray(size)) for size in sizes))
+
+    def _read(self, record: Record, pieces: Iterator[memoryview]) -> None:
+        path = str(self._folder.path / record.file)
+        with self._folder.open_array(record) as file:
+            self._checksums.start(os.pread(file.fileno(), file.tell(), 0))
+            for piece in pieces:
+                rest = piece
+                while rest:
+                    count = file.readinto(rest)  # type: ignore[attr-defined]
+                    if not count:
+                        raise damaged(path, "it ends too early")
+                    rest = rest[count:]
+                self._checksums.add(piece)
+        if record.crc32 not in (self._checksums.result(), None):
+            raise damaged(path, "its checksum doesn't match")
+
+
+class _Checksums(ExitStack):
+    """A running CRC-32, computed on a second thread while the first one does the I/O."""
+
+    def __init__(self, action: str, total: int) -> None:
+        super().__init__()
+        self._progress = self.enter_context(closing(Progress(action, total)))
+        self._thread = self.enter_context(ThreadPoolExecutor(1, "rlstore-checksum"))
+        self._value = 0
+        self._pending: Future[int] | None = None
+
+    def start(self, header: bytes) -> None:
+        self.result()
+        self._value = zlib.crc32(header)
+
+    def add(self, piece: memoryview) -> None:
+        value = self.result()
+        if len(piece) >= CHUNK_BYTES // 4:
+            with suppress(RuntimeError):  # an exiting interpreter starts no threads
+                self._pending = self._thread.submit(zlib.crc32, piece, value)
+        if self._pending is None:
+            self._value = zlib.crc32(piece, value)
+        self._progress.advance(len(piece))
+
+    def result(self) -> int:
+        if self._pending is not None:
+            self._value, self._pending = self._pending.result(), None
+        return self._value
+
+
+@contextmanager
+def _locked(folder: Folder, exclusive: bool, wait: bool) -> Iterator[None]:
+    folder.lock(exclusive, wait)
+    try:
+        yield
+    finally:  # a process forked meanwhile would keep the lock if it were only closed
+        folder.unlock()
+
+
+def _pieces(data: memoryview) -> Iterator[memoryview]:
+    return (data[start : start + CHUNK_BYTES] for start in range(0, len(data), CHUNK_BYTES))
+
+
+def _make_parents(path: Path) -> None:
+    if not path.is_dir():
+        _make_parents(path.parent)
+        path.mkdir(exist_ok=True)
+        _sync(path.parent)
+
+
+def _sync(path: Path) -> None:
+    with closing(Folder(path)) as folder:
+        os.fsync(folder.descriptor)

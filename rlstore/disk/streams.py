@@ -1,0 +1,70 @@
+"""Arrays on their way to a checkpoint, and back."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+CHUNK_BYTES = 4 << 20
+
+
+class Stream(NamedTuple):
+    """An array that arrives as consecutive runs of rows, so that it never has to exist whole."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    chunks: Iterable[np.ndarray]
+
+    @classmethod
+    def of(cls, array: np.ndarray) -> "Stream":
+        return cls(array.shape, array.dtype, [array])
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Source(ABC):
+    """Saved arrays by name, and the JSON `content` that says what they are."""
+
+    kind: str
+    content: dict[str, Any]
+
+    @abstractmethod
+    def names(self) -> list[str]: ...
+
+    @abstractmethod
+    def shape(self, name: str) -> tuple[int, ...]: ...
+
+    @abstractmethod
+    def dtype(self, name: str) -> np.dtype: ...
+
+    @abstractmethod
+    def _copy(self, name: str, out: np.ndarray) -> None: ...
+
+    def read_into(self, name: str, out: np.ndarray) -> None:
+        """Fill the contiguous array `out`, which must have the saved shape and dtype."""
+        if (out.shape, out.dtype) != (self.shape(name), self.dtype(name)):
+            raise ValueError(f"the array {name!r} should be {out.dtype} {out.shape}")
+        self._copy(name, out)
+
+    def read(
+        self, name: str, shape: tuple[int | None, ...] | None = None, dtype: Any = None
+    ) -> np.ndarray:
+        """The whole array. It must have `shape`, where None is any size, and `dtype`."""
+        saved = self.shape(name)
+        if shape is not None and (
+            len(shape) != len(saved)
+            or any(size not in (None, found) for size, found in zip(shape, saved, strict=True))
+        ):
+            raise ValueError(f"the array {name!r} has shape {saved}, not {shape}")
+        out = np.empty(saved, self.dtype(name) if dtype is None else dtype)
+        self.read_into(name, out)
+        return out
+
+
+def raw(array: np.ndarray) -> memoryview:
+    """The bytes of a contiguous array."""
+    return array.reshape(-1).view(np.uint8).data

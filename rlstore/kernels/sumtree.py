@@ -1,0 +1,76 @@
+"""The compiled sum tree.
+
+`leaves` has a mass for each slot. Each column of `nodes` has the sum, the least positive mass and
+the largest mass of 16 children; level k has the columns from `levels[k]`, and the last is the root.
+A node is always recomputed from its children, so rounding errors never build up.
+"""
+
+import numpy as np
+
+from rlstore.kernels.jit import compiled
+
+FANOUT = 16
+
+
+@compiled
+def assign(
+    leaves: np.ndarray, nodes: np.ndarray, levels: np.ndarray, slots: np.ndarray, masses: np.ndarray
+) -> None:
+    """Set leaves in order, so that the last of duplicates wins. Negative slots are skipped."""
+    for i in range(len(slots)):
+        if slots[i] >= 0:
+            leaves[slots[i]] = masses[i]
+    for level in range(len(levels) - 1):
+        first, width = levels[level], levels[level + 1] - levels[level]
+        # A narrow level is cheaper to redo whole than once for each slot.
+        whole = width <= len(slots)
+        previous = -1
+        for i in range(width if whole else len(slots)):
+            node = i if whole else slots[i] >> (4 * level + 4)
+            if node < 0 or node == previous:
+                continue
+            previous = node
+            total, least, most = 0.0, np.inf, 0.0
+            if level == 0:
+                for child in range(node * FANOUT, (node + 1) * FANOUT):
+                    mass = leaves[np.uint64(child)]
+                    positive = mass if mass > 0.0 else np.inf
+                    total += mass
+                    least = positive if positive < least else least
+                    most = mass if mass > most else most
+            else:
+                start = levels[level - 1] + node * FANOUT
+                for child in range(start, min(start + FANOUT, first)):
+                    row = np.uint64(child)
+                    # A node that was never set is all zeros.
+                    positive = nodes[1, row] if nodes[1, row] > 0.0 else np.inf
+                    total += nodes[0, row]
+                    least = positive if positive < least else least
+                    most = nodes[2, row] if nodes[2, row] > most else most
+            nodes[0, first + node] = total
+            nodes[1, first + node] = least
+            nodes[2, first + node] = most
+
+
+@compiled
+def descend(
+    leaves: np.ndarray, sums: np.ndarray, levels: np.ndarray, targets: np.ndarray, out: np.ndarray
+) -> None:
+    """For each of `targets` in [0, total], find the leaf with positive mass that covers it.
+
+    `out` starts as zeros. The whole batch goes down one level at a time, without branches, so
+    that its cache misses overlap.
+    """
+    for level in range(len(levels) - 2, -1, -1):
+        children = leaves if level == 0 else sums[levels[level - 1] : levels[level]]
+        for i in range(len(out)):
+            start = out[i] * FANOUT
+            target, before, chosen, skipped = targets[i], 0.0, start, 0.0
+            for child in range(start, min(start + FANOUT, len(children))):
+                mass = children[np.uint64(child)]
+                # The last child with mass that starts at or before the target.
+                covers = (mass > 0.0) & (before <= target)
+                chosen = child if covers else chosen
+                skipped = before if covers else skipped
+                before += mass
+            out[i], targets[i] = chosen, target - skipped

@@ -1,0 +1,1 @@
+"""Which rows to draw. A sampler sees slots and links, never data."""

@@ -1,0 +1,118 @@
+"""The way forward from each step, worked out from the stored links to predecessors."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from rlstore.columns.memory import Memory
+from rlstore.columns.ring import BACK, FAILED, TRIED, Ring
+
+MIN_TRIED = 100
+
+_FIRST, _NEXT, _SOUND = range(3)
+
+
+class Change(NamedTuple):
+    """What has happened to the ring. Steps are given by their numbers."""
+
+    anew: bool  # everything known before is void, and all stored steps are in `new`
+    gone: np.ndarray
+    new: np.ndarray
+    heads: np.ndarray  # stored steps that newly have no stored predecessor
+
+
+class Chains:
+    """`after[slot]` is how many items later the step's successor came, or 0 if it has none.
+
+    `links` returns the storage's column of links, and is called only while there are items.
+    """
+
+    def __init__(self, ring: Ring, memory: Memory, links: Callable[[], np.ndarray]) -> None:
+        self.ring, self.links = ring, links
+        self._after = memory.block("after", (ring.capacity,), torch.int64)
+        self._state = memoryview(memory.block("chains", (3,), torch.int64))
+
+    def catch_up(self, react: Callable[[Change], None] | None = None) -> None:
+        """Take note of the writes since the last call, and tell `react` of them.
+
+        If this or `react` is cut short, the next call starts from nothing.
+        """
+        ring, state, after = self.ring, self._state, self._after
+        first, stop, capacity = ring.first, ring.next, ring.capacity
+        anew = not state[_SOUND]
+        if not anew and state[_NEXT] == stop and state[_FIRST] == first:
+            return
+        state[_SOUND] = 0
+        old_first, old_stop = (first, first) if anew else (state[_FIRST], state[_NEXT])
+        gone = np.arange(old_first, min(first, old_stop))
+        successors = gone + after[gone % capacity]
+        heads = successors[successors >= first]
+        new = np.arange(max(old_stop, first), stop)
+        if len(new):
+            slots = new % capacity
+            back = self.links()[slots, BACK]
+            linked = (back > 0) & (back <= new - first)
+            after[slots] = 0
+            after[(new - back)[linked] % capacity] = back[linked]
+            heads = np.concatenate([heads, new[~linked]])
+        if react is not None:
+            react(Change(anew, gone, new, heads))
+        state[_FIRST], state[_NEXT], state[_SOUND] = first, stop, 1
+
+    def forget(self) -> None:
+        self._state[_SOUND] = 0
+
+    def fault(self) -> str | None:
+        """Why the links can't be trusted, if most have failed."""
+        tried, failed = self.ring.state[TRIED], self.ring.state[FAILED]
+        if tried < MIN_TRIED or 2 * failed <= tried:
+            return None
+        return (
+            f"{failed} of the last {tried} steps don't continue the step before them: their "
+            '"observation" isn\'t that step\'s ("next", "observation").\n'
+            'If several environments write to this buffer, give each step an integer "stream" '
+            'that says which one. Otherwise write steps in order, and set ("next", "done") on '
+            "the last one before a reset."
+        )
+
+    def back(self, numbers: np.ndarray, steps: int) -> np.ndarray:
+        """The stored steps that lie `steps` before `numbers`; if -1, their episodes' starts."""
+        numbers = numbers.copy()
+        if len(numbers):
+            _kernels().walk_back(self.links(), self.ring.first, numbers, steps)
+        return numbers[numbers >= 0]
+
+    def follow(self, starts: np.ndarray, length: int) -> np.ndarray:
+        """The slots of `length` steps from each of `starts`, with -1 past the end of a chain."""
+        slots = np.empty((len(starts), length), np.int64)
+        _kernels().follow(self._after, starts, slots)
+        return slots
+
+    def lengths(self, starts: np.ndarray) -> np.ndarray:
+        """The number of steps from each of `starts` to the end of its chain."""
+        lengths = np.empty_like(starts)
+        _kernels().unroll(self._after, starts, lengths, starts[:0])
+        return lengths
+
+    def unroll(self, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The slots of the whole chains from `starts`, end to end, and the length of each."""
+        lengths = self.lengths(starts)
+        slots = np.empty(lengths.sum(), np.int64)
+        _kernels().unroll(self._after, starts, lengths, slots)
+        return slots, lengths
+
+    def longest(self) -> int:
+        """The number of steps in the longest stored chain."""
+        ring = self.ring
+        slots = ring.slots()
+        back = self.links()[slots, BACK]
+        heads = slots[(back <= 0) | (back > np.arange(len(slots)))]
+        return int(self.lengths(heads).max(initial=0))
+
+
+def _kernels() -> Any:
+    from rlstore.kernels import chains
+
+    return chains

@@ -1,0 +1,173 @@
+"""What the prioritized samplers have in common: priorities in, masses and weights out."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlstore.arguments import real
+from rlstore.columns.memory import Memory
+from rlstore.columns.ring import Ring
+from rlstore.disk.streams import Source, Stream
+from rlstore.errors import ArgumentError, RangeError
+from rlstore.samplers.base import Sampler
+from rlstore.samplers.tree import MassTree
+from rlstore.schema.arrays import Array
+from rlstore.schema.parts import beside, on_host
+
+MAX_MASS = 1e290  # so that the sum over any storage stays finite
+
+
+class Prioritized(Sampler):
+    """A slot's mass is `q = (priority + eps) ** alpha`."""
+
+    adds: tuple[str, ...] = ("index", "priority_weight", "index_generation")
+    tree: MassTree
+
+    def __init__(self, alpha: float, beta: float, eps: float, reduction: str | float) -> None:
+        self._alpha, self._eps = real("alpha", alpha, 0, 100), real("eps", eps, 0, 100)
+        self.beta = beta
+        if isinstance(reduction, str) and reduction not in ("max", "mean"):
+            raise ArgumentError(
+                f'reduction must be "max", "mean" or a number from 0 to 1, but is {reduction!r}.'
+            )
+        self._reduction = reduction if isinstance(reduction, str) else real("reduction", reduction, 0, 1)
+        self._limit = MAX_MASS ** (1 / max(self._alpha, 1)) - self._eps
+        self._first_mass = (1 + self._eps) ** self._alpha
+        self._can_vanish = self._eps**self._alpha == 0
+
+    @property
+    def alpha(self) -> float:
+        return self._alpha
+
+    @property
+    def eps(self) -> float:
+        return self._eps
+
+    @property
+    def beta(self) -> float:
+        """The exponent of the importance weights. It can be reassigned, to anneal it."""
+        return self._beta
+
+    @beta.setter
+    def beta(self, value: float) -> None:
+        self._beta = real("beta", value)
+
+    @property
+    def max_share(self) -> float:
+        """The weight of the maximum, against the mean, when several errors make one priority."""
+        return {"max": 1.0, "mean": 0.0}.get(self._reduction, self._reduction)  # type: ignore[arg-type,return-value]
+
+    def _bind_peak(self, memory: Memory) -> None:
+        # The largest mass so far; 0 stands for that of a priority of 1.
+        self._peak = memory.block("peak", (1,), torch.float64, self.tree.on_host)
+
+    def _new_mass(self) -> Array:
+        """The mass of an item that comes without a priority, as an array of one."""
+        return _backend(self._peak).clip(self._peak, self._first_mass, None)
+
+    def checked(self, priorities: Array) -> Array:
+        """Flat float64 `priorities` beside the tree, if they are all valid."""
+        priorities = beside(priorities, self.tree.leaves)
+        if not self._valid(priorities).all():
+            self._refuse(priorities)
+        return priorities
+
+    def _valid(self, priorities: Array) -> Array:
+        return (priorities >= 0) & (priorities <= self._limit)
+
+    def _refuse(self, priorities: Array) -> None:
+        values = on_host(priorities)
+        for position in np.flatnonzero(~self._valid(values))[:1]:
+            raise ArgumentError(
+                f"A priority must be a number from 0 to {self._limit:.3g}, but the one at position "
+                f"{position} is {values[position]}. Nothing was changed.\n"
+                "Pass the absolute error, and look for what made it NaN or infinite."
+            )
+
+    def update(self, slots: Array, priorities: Array, generations: Array | None) -> None:
+        """Set the priorities of `slots`, all or none. The arguments are flat."""
+        ring, leaves = self.ring, self.tree.leaves
+        slots, priorities = beside(slots, leaves), beside(priorities, leaves)
+        inside = (slots >= 0) & (slots < ring.capacity)
+        fresh = allowed = inside if len(ring) == ring.capacity else inside & ring.holds(slots)
+        if generations is not None:
+            fresh, allowed = fresh & (beside(generations, leaves) == ring.generation(slots)), inside
+        allowed = allowed | (slots == -1)
+        if not (allowed & self._valid(priorities)).all():  # on a device, the only wait
+            self._refuse(priorities)
+            raise RangeError(
+                f"Slot {int(slots[~allowed][0])} holds no item: the buffer has {len(ring)}. Nothing "
+                'was changed.\nPass the "index" of a sample, or what add() or extend() returned.'
+            )
+        self.assign(_backend(slots).where(fresh, slots, -1), priorities)
+
+    def assign(self, slots: Array, priorities: Array) -> None:
+        """`update` for checked arguments. Slot -1 is skipped."""
+        if len(slots):
+            slots, masses = beside(slots, priorities), (priorities + self._eps) ** self._alpha
+            self.catch_up()
+            self._set_masses(slots, masses)
+            _backend(masses).maximum(self._peak, (masses * (slots >= 0)).max(), out=self._peak)
+
+    @abstractmethod
+    def _set_masses(self, slots: Array, masses: Array) -> None: ...
+
+    def _vanished(self) -> str | None:
+        if self._can_vanish and not self.tree.total > 0:
+            return "Every stored priority is 0. Set a positive one, or make eps positive."
+        return None
+
+    def _weights(self, slots: Array) -> Array:
+        # As a power of a ratio that is at most 1, this can't overflow.
+        weights = (self.tree.least / self.tree.leaves.take(slots)) ** self._beta
+        return weights.float() if isinstance(weights, Tensor) else weights.astype(np.float32)
+
+    def arguments(self) -> dict[str, Any]:
+        return {
+            "alpha": self._alpha,
+            "beta": self._beta,
+            "eps": self._eps,
+            "reduction": self._reduction,
+        }
+
+    def _export(self, masses: Array) -> dict[str, Stream]:
+        arrays = {"masses": masses[: self.ring.filled], "peak": self._peak}
+        return {name: Stream.of(on_host(array)) for name, array in arrays.items()}
+
+    def _read(
+        self, source: Source, ring: Ring, least: float, adopt: Callable[[np.ndarray], None]
+    ) -> Callable[[], None]:
+        masses = source.read("masses", (ring.filled,), np.float64)
+        peak = source.read("peak", (1,), np.float64)
+        if not all(((a >= least) & (a <= 2 * MAX_MASS)).all() for a in (masses, peak)):
+            raise ValueError("its priorities are impossible")
+
+        def take_over() -> None:
+            self._peak[:] = beside(peak, self._peak)
+            adopt(masses)
+
+        return take_over
+
+
+def reduce_errors(values: Tensor, real_steps: Tensor | None, max_share: float) -> Tensor:
+    """One priority for each row of float64 `[n, k]` errors. A negative error makes it negative."""
+    count: Any = values.shape[1]
+    if real_steps is not None:
+        values, count = values.where(real_steps, 0.0), real_steps.sum(1).clamp_min(1)
+    if not values.shape[1]:
+        return values.sum(1)
+    return mixed(values.amax(1), values.sum(1) / count, values.amin(1), max_share)
+
+
+def mixed(most: Tensor, mean: Tensor, least: Tensor, max_share: float) -> Tensor:
+    mix = most if math.isclose(max_share, 1) else max_share * most + (1 - max_share) * mean
+    return least.where(least < 0, mix)
+
+
+def _backend(array: Array) -> Any:
+    return torch if isinstance(array, Tensor) else np

@@ -1,0 +1,62 @@
+"""A buffer's own random numbers."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from rlstore.schema.arrays import Array
+
+
+class Random:
+    """Draws on `device`, or in NumPy if that is None. `host` always draws in NumPy."""
+
+    def __init__(self, seed: int, device: torch.device | None) -> None:
+        self.seed, self.device = seed, device
+        self.split(0)
+
+    def split(self, process: int) -> None:
+        """Start the stream of numbers that belongs to this process."""
+        self.host = np.random.Generator(np.random.PCG64([self.seed, process]))
+        if self.device is not None:
+            self._generator = torch.Generator(self.device)
+            self._generator.manual_seed(int(self.host.integers(2**63)))
+
+    def uniforms(self, count: int) -> Array:
+        """Float64 numbers in [0, 1)."""
+        if self.device is None:
+            return self.host.random(count)
+        return torch.rand(count, dtype=torch.float64, device=self.device, generator=self._generator)
+
+    def integers(self, high: int, count: int) -> Array:
+        if self.device is None:
+            # A third of the time of `integers`. The product never rounds up to `high`, and no
+            # value's chance is off by more than 2**-53.
+            numbers = self.host.random(count)
+            numbers *= high
+            return numbers.astype(np.int64)
+        return torch.randint(high, (count,), device=self.device, generator=self._generator)
+
+    def state(self) -> dict[str, Any]:
+        """Where the streams stand, as JSON values."""
+        host = self.host.bit_generator.state
+        # Hexadecimal, since most JSON readers would round these 128-bit integers.
+        state = {name: hex(value) for name, value in host["state"].items()}
+        state |= {"has_uint32": host["has_uint32"], "uinteger": host["uinteger"]}
+        if self.device is not None:
+            state[self.device.type] = self._generator.get_state().numpy().tobytes().hex()
+        return state
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.host.bit_generator.state = {
+            "bit_generator": "PCG64",
+            "state": {"state": int(state["state"], 16), "inc": int(state["inc"], 16)},
+            "has_uint32": state["has_uint32"],
+            "uinteger": state["uinteger"],
+        }
+        if self.device is not None and self.device.type in state:
+            saved = bytearray.fromhex(state[self.device.type])
+            try:
+                self._generator.set_state(torch.frombuffer(saved, dtype=torch.uint8))
+            except RuntimeError as error:
+                raise ValueError("its random state is malformed") from error

@@ -1,0 +1,157 @@
+"""Sampling of consecutive steps of one episode."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from rlstore.arguments import flag, whole
+from rlstore.columns.memory import Memory
+from rlstore.columns.ring import Ring
+from rlstore.disk.streams import Source, Stream
+from rlstore.errors import ArgumentError
+from rlstore.samplers.base import Draw
+from rlstore.samplers.chains import Chains, Change
+from rlstore.samplers.priorities import Prioritized
+from rlstore.samplers.random import Random
+from rlstore.samplers.windows import STREAM_HINT, WindowSampler
+from rlstore.schema.arrays import Array
+
+_UNSET = -1.0
+
+
+class SliceSampler(WindowSampler):
+    """Draws batches of size `[n, slice_len]`, uniformly over all the stored windows.
+
+    Args:
+        slice_len: the number of consecutive steps.
+        strict_length: if False, an episode of which fewer steps are stored is a window too. It is
+            padded at the end with zeros and index -1, and `"step_mask"` marks the real steps.
+    """
+
+    name = "SliceSampler"
+
+    def __init__(self, *, slice_len: int, strict_length: bool = True) -> None:
+        self._slice_len = whole("slice_len", slice_len)
+        self._strict = flag("strict_length", strict_length)
+        if not strict_length:
+            self.adds = (*self.adds, "step_mask")
+
+    @property
+    def slice_len(self) -> int:
+        return self._slice_len
+
+    def check(self, capacity: int, batch_size: int | None) -> None:
+        if self._strict and self._slice_len > capacity:
+            raise ArgumentError(
+                f"A storage of {capacity} items never holds a slice of {self._slice_len} steps. "
+                "Lower slice_len, or raise max_size."
+            )
+
+    def _opened(self, change: Change) -> np.ndarray:
+        starts = self.chains.back(change.new, self._slice_len - 1)
+        return starts if self._strict else np.concatenate([starts, change.heads])
+
+    def shortage(self, count: int) -> str | None:
+        if self.tree.total > 0:
+            return None
+        return (
+            f"No episode has {self._slice_len} consecutive steps stored: the longest has "
+            f"{self.chains.longest()}.\nAdd more, lower slice_len, or pass strict_length=False. "
+            + STREAM_HINT
+        )
+
+    def draw(self, count: int, random: Random) -> Draw:
+        starts = self.tree.draw(random.host.random(count))
+        index = self.chains.follow(starts, self._slice_len)
+        info, slots, padding = {"index": index}, index, None
+        if not self._strict:
+            info["step_mask"] = real = index >= 0
+            if not real.all():
+                slots, padding = np.where(real, index, starts[:, None]), ~real.ravel()
+        return Draw(slots.ravel(), index.shape, info, padding, [None, "time"])
+
+    def arguments(self) -> dict[str, Any]:
+        return {"slice_len": self._slice_len, "strict_length": self._strict}
+
+
+class PrioritizedSliceSampler(Prioritized, SliceSampler):
+    """A `SliceSampler` that draws windows by priority (Kapturowski et al., 2019).
+
+    A priority belongs to a window and is kept at its first step. The weight is constant along time.
+
+    Args:
+        slice_len, strict_length: as for `SliceSampler`.
+        alpha, beta, eps: as for `PrioritizedSampler`.
+        reduction: how the errors of a window's real steps make its priority: `"max"`, `"mean"`, or
+            a number η for η·max + (1−η)·mean.
+    """
+
+    name = "PrioritizedSliceSampler"
+
+    def __init__(
+        self,
+        *,
+        slice_len: int,
+        alpha: float = 0.6,
+        beta: float = 0.4,
+        eps: float = 1e-8,
+        reduction: str | float = "max",
+        strict_length: bool = True,
+    ) -> None:
+        Prioritized.__init__(self, alpha, beta, eps, reduction)
+        SliceSampler.__init__(self, slice_len=slice_len, strict_length=strict_length)
+
+    def bind(self, ring: Ring, memory: Memory, chains: Chains | None) -> None:
+        super().bind(ring, memory, chains)
+        self._bind_peak(memory)
+        # A step can get its priority before its window is complete, so these are kept apart.
+        self._given = memory.block("given", (ring.capacity,), torch.float64)
+        self._open = memory.block("open", (ring.capacity,), torch.bool)
+        self._given_to = memoryview(memory.block("given.to", (1,), torch.int64))
+
+    def _masses(self, change: Change, opened: np.ndarray) -> np.ndarray:
+        self._given[self.ring.slots(self._given_to[0])] = _UNSET
+        self._given_to[0] = self.ring.next
+        self._open[slice(None) if change.anew else change.gone % self.ring.capacity] = False
+        self._open[opened] = True
+        masses = self._given[opened]
+        self._given[opened] = masses = np.where(masses < 0, self._new_mass(), masses)
+        return masses
+
+    def _set_masses(self, slots: Array, masses: Array) -> None:
+        backwards = np.flatnonzero(slots >= 0)[::-1]
+        slots, last = np.unique(slots[backwards], return_index=True)
+        self._given[slots] = masses = masses[backwards[last]]
+        self.tree.assign(np.where(self._open[slots], slots, -1), masses)
+
+    def shortage(self, count: int) -> str | None:
+        if self.tree.total > 0:
+            return None
+        return self._vanished() if self._open.any() else SliceSampler.shortage(self, count)
+
+    def draw(self, count: int, random: Random) -> Draw:
+        draw = SliceSampler.draw(self, count, random)
+        index = draw.info["index"]
+        weights = self._weights(index[:, :1]).repeat(index.shape[1], 1)
+        generations = np.where(index >= 0, self.ring.generation(index), -1)
+        draw.info.update(priority_weight=weights, index_generation=generations)
+        return draw
+
+    def reset(self) -> None:
+        self._peak[:] = 0
+        self._given_to[0] = self.ring.first
+
+    def arguments(self) -> dict[str, Any]:
+        return {**SliceSampler.arguments(self), **Prioritized.arguments(self)}
+
+    def export(self) -> dict[str, Stream]:
+        return self._export(self._given)
+
+    def read(self, source: Source, ring: Ring) -> Callable[[], None]:
+        def adopt(masses: np.ndarray) -> None:
+            self._given[: len(masses)] = masses
+            self._given_to[0] = ring.next
+
+        return self._read(source, ring, _UNSET, adopt)

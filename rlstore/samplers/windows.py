@@ -1,0 +1,46 @@
+"""What the samplers of consecutive steps have in common: a tree of the places to start from."""
+
+from abc import abstractmethod
+
+import numpy as np
+
+from rlstore.columns.memory import Memory
+from rlstore.columns.ring import Ring
+from rlstore.samplers.base import Sampler
+from rlstore.samplers.chains import Chains, Change
+from rlstore.samplers.tree import MassTree
+
+STREAM_HINT = (
+    'If several environments write to this buffer, give each step an integer "stream" that says '
+    "which one."
+)
+
+
+class WindowSampler(Sampler):
+    """A slot has mass while a window starts there, so a draw never has to be tried again."""
+
+    linked = True
+
+    def bind(self, ring: Ring, memory: Memory, chains: Chains | None) -> None:
+        assert chains is not None
+        self.chains = chains
+        self.tree = MassTree(memory, ring.capacity, on_host=True)
+        super().bind(ring, memory, chains)
+
+    def catch_up(self) -> None:
+        self.chains.catch_up(self._react)
+
+    def _react(self, change: Change) -> None:
+        if change.anew:
+            self.tree.replace(np.zeros(0))
+        capacity = self.ring.capacity
+        gone, opened = change.gone % capacity, self._opened(change) % capacity
+        masses = np.concatenate([np.zeros(len(gone)), self._masses(change, opened)])
+        self.tree.assign(np.concatenate([gone, opened]), masses)
+
+    @abstractmethod
+    def _opened(self, change: Change) -> np.ndarray:
+        """The numbers of the steps at which a window now starts."""
+
+    def _masses(self, change: Change, opened: np.ndarray) -> np.ndarray:
+        return np.ones(len(opened))

@@ -1,0 +1,94 @@
+"""Entries whose shape never changes."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlstore.schema.arrays import NATIVE, to_numpy
+from rlstore.schema.field import Field, Output, Spec, flat_batch
+from rlstore.schema.keys import Key
+from rlstore.schema.leaves import Leaf
+from rlstore.schema.parts import Part, Payload
+
+
+class DenseField(Field):
+    """One fixed part."""
+
+    def __init__(self, spec: Spec, device: torch.device | None) -> None:
+        super().__init__(spec, device)
+        self.shape = tuple(size or 0 for size in spec.shape)
+        self.parts = (Part(self.shape, spec.dtype),)
+        self._native = NATIVE.get(spec.dtype) if device is None else None
+        self._floats = self._native is not None and self._native.kind == "f"
+        self._largest = float(torch.finfo(spec.dtype).max) if self._floats else 0.0
+        self._scalars = _safe_scalars(self._native) if not self.shape else {}
+
+    @classmethod
+    def infer(cls, key: Key, leaf: Leaf, dims: tuple[int, ...] | None) -> Spec:
+        return Spec(key, "dense", leaf.dtype(key), leaf.shapes().pop())
+
+    def encode(self, leaf: Leaf, payload: Payload) -> None:
+        self._expect(leaf, "dense", "ragged")
+        shapes = leaf.shapes()
+        if shapes != {self.shape}:
+            self._check_shapes(shapes)
+        values = torch.empty(*leaf.batch, 0, dtype=self.dtype) if leaf.data is None else leaf.dense()
+        payload.append(self._array(flat_batch(values, leaf.batch), self.dtype))
+
+    def encode_one(self, value: Any, payload: Payload) -> None:
+        # Values that plainly fit skip torch, which would cost ten times the write.
+        kind = type(value)
+        if kind is np.ndarray:
+            fits = value.shape == self.shape and (
+                value.dtype is self._native or self._rounds(value)
+            )
+        elif kind is Tensor:
+            fits = (
+                value.dtype is self.dtype
+                and self.device is None
+                and value.is_cpu
+                and value.layout is torch.strided
+                and not value.is_nested
+                and value.shape == self.shape
+            )
+            if fits:
+                value = to_numpy(value)
+        else:
+            span = self._scalars.get(kind)
+            fits = span is not None and (span is _ALL or span[0] <= value <= span[1])
+        if fits:
+            payload.append(value)
+        else:
+            super().encode_one(value, payload)
+
+    def _rounds(self, value: np.ndarray) -> bool:
+        """Whether `value` has floats that stay finite in this field's float type."""
+        if not (self._floats and value.dtype.char in "efd" and value.size):
+            return False
+        return float(np.abs(value).max()) <= self._largest
+
+    def decode(self, parts: Iterator[Any], batch: torch.Size, output: Output) -> Any:
+        values = output.tensor(next(parts), self.dtype)
+        return values if len(batch) == 1 else values.view((*batch, *self.shape))
+
+
+_ALL = (-math.inf, math.inf)
+
+
+def _safe_scalars(dtype: np.dtype | None) -> dict[type, tuple[float, float]]:
+    """For each common scalar type, the values that `dtype` is sure to hold."""
+    if dtype is None:
+        return {}
+    spans: dict[type, tuple[float, float]] = {bool: _ALL, np.bool_: _ALL}
+    if dtype.kind == "f":
+        limits = np.finfo(dtype)
+        largest, exact = float(limits.max), 2 ** (limits.nmant + 1)
+        spans[float] = spans[np.float64] = (-largest, largest)
+        spans[int] = (-exact, exact)
+    elif dtype.kind in "iu":
+        spans[int] = (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return {**spans, dtype.type: _ALL}

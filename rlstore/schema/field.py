@@ -1,0 +1,124 @@
+"""What every kind of entry provides: checks on the way in, and a value on the way out."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlstore.errors import DtypeError, ShapeError
+from rlstore.schema.arrays import Array, to_numpy, to_tensor
+from rlstore.schema.cast import exact_cast
+from rlstore.schema.keys import Key, declaration
+from rlstore.schema.leaves import Leaf, as_leaf
+from rlstore.schema.parts import Part, Payload
+
+
+class Spec(NamedTuple):
+    """What the first write fixed about one entry."""
+
+    key: Key
+    kind: str
+    dtype: torch.dtype
+    shape: tuple[int | None, ...]  # None where the size varies
+    sparse_dim: int = 0
+
+    @property
+    def varying(self) -> tuple[int, ...]:
+        return tuple(dim for dim, size in enumerate(self.shape) if size is None)
+
+    @property
+    def shape_text(self) -> str:
+        return str(self.shape).replace("None", "*")
+
+
+class Output:
+    """Makes the tensors of one sample. This one leaves them where the storage has them."""
+
+    __slots__ = ("device", "offsets")
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        # Jagged entries with equal lengths must share one offsets object to be added.
+        self.offsets: dict[bytes, tuple[Tensor, int, int]] = {}
+
+    tensor = staticmethod(to_tensor)
+
+    def numbers(self, array: np.ndarray) -> Tensor:
+        """Host bookkeeping, such as offsets, as a tensor beside the values."""
+        return torch.from_numpy(array)
+
+
+class Field(ABC):
+    """One entry of an item. A new kind of entry is a subclass, listed in `gate.KINDS`.
+
+    `device` is where parts go: a torch device, or None for NumPy arrays.
+    """
+
+    parts: tuple[Part, ...]
+
+    def __init__(self, spec: Spec, device: torch.device | None) -> None:
+        self.spec = spec
+        self.dtype = spec.dtype
+        self.device = device
+
+    @classmethod
+    @abstractmethod
+    def infer(cls, key: Key, leaf: Leaf, dims: tuple[int, ...] | None) -> Spec:
+        """The spec that a first write fixes. `dims` is the key's `ragged=` declaration."""
+
+    @abstractmethod
+    def encode(self, leaf: Leaf, payload: Payload) -> None:
+        """Check `leaf` against the spec, and append its parts, with one flat batch dimension."""
+
+    @abstractmethod
+    def decode(self, parts: Iterator[Any], batch: torch.Size, output: Output) -> Any:
+        """Consume this field's parts, which nothing else refers to, and build the entry."""
+
+    def encode_one(self, value: Any, payload: Payload) -> None:
+        """`encode` for the raw value of one item. Fixed parts have no batch dimension."""
+        parts: Payload = []
+        self.encode(as_leaf(value, 0), parts)
+        payload.extend(
+            part if layout.rank else part[0] for part, layout in zip(parts, self.parts, strict=True)
+        )
+
+    def _array(self, values: Tensor, dtype: torch.dtype) -> Array:
+        values = exact_cast(values.detach() if values.requires_grad else values, dtype)
+        if self.device is None:
+            return to_numpy(values)
+        return values.to(self.device).resolve_conj().resolve_neg()
+
+    def _expect(self, leaf: Leaf, *kinds: str) -> None:
+        if leaf.kind not in kinds:
+            raise DtypeError(
+                f"is {leaf.kind}, but this storage holds it as {self.spec.kind}.\n"
+                "Convert it to the form that the first write had."
+            )
+
+    def _check_shapes(self, shapes: set[tuple[int, ...]]) -> None:
+        """Refuse any of `shapes` that the spec doesn't allow."""
+        spec = self.spec
+        for shape in sorted(shapes):
+            fault = f"has shape {shape}, but this storage holds {spec.shape_text}."
+            if len(shape) != len(spec.shape):
+                raise ShapeError(
+                    f"{fault}\nThe first write fixed its rank, and nothing is broadcast: "
+                    "reshape it. add() takes one item, and extend() a batch."
+                )
+            dims = {dim for dim, size in enumerate(shape) if size != spec.shape[dim]}
+            if dims - set(spec.varying):
+                raise ShapeError(
+                    f"{fault}\nIf its size varies, declare it when you make the storage: "
+                    f"{declaration(spec.key, dims)}."
+                )
+
+
+def flat_batch(values: Tensor, batch: tuple[int, ...]) -> Tensor:
+    """`[*batch, *rest]` as `[n, *rest]`."""
+    if len(batch) == 1:
+        return values
+    return values.reshape(math.prod(batch), *values.shape[len(batch) :])

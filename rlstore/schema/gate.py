@@ -1,0 +1,242 @@
+"""The schema of an item: its keys and their fields, as fixed by the first write."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+
+from rlstore.errors import ArgumentError, EntryError, Error, ShapeError
+from rlstore.schema.arrays import dtype_name, torch_dtype
+from rlstore.schema.dense import DenseField
+from rlstore.schema.field import Field, Output, Spec
+from rlstore.schema.keys import MAX_KEYS, Declared, Key, about, as_key, declare_ragged, listed, show
+from rlstore.schema.leaves import Leaf, as_leaf
+from rlstore.schema.parts import Payload
+from rlstore.schema.ragged import RaggedField
+from rlstore.schema.sparse import SparseField
+from rlstore.schema.tensordicts import entries_of, new_tensordict
+from rlstore.schema.text import TextField
+from rlstore.schema.tree import flatten, is_absent, nest
+
+KINDS: dict[str, type[Field]] = {
+    "dense": DenseField,
+    "ragged": RaggedField,
+    "sparse": SparseField,
+    "text": TextField,
+}
+
+Leaves = dict[Key, Leaf]
+
+
+def read_leaves(data: Any, ndim: int, ignored: Collection[str] = ()) -> Leaves:
+    """Take `data` apart, and check that its leaves agree on their `ndim` batch dimensions."""
+    leaves: Leaves = {}
+    for key, value in flatten(data, ndim).items():
+        if key and key[0] in ignored:
+            continue
+        try:
+            leaf = as_leaf(value, ndim)
+            leaves[key] = replace(leaf, absent=True) if leaf.data is None and is_absent(value) else leaf
+        except Error as error:
+            raise about(key, error) from None
+        first = next(iter(leaves))
+        if leaves[key].batch != leaves[first].batch:
+            raise ShapeError(
+                f"{show(key)} has batch size {leaves[key].batch}, but {show(first)} has "
+                f"{leaves[first].batch}. Nothing was written.\n"
+                "Give every key one value for each item, or use add() for a single item."
+            )
+    return leaves
+
+
+class Rules:
+    """The `ragged=` and `dtypes=` of a storage, which steer what the first write fixes."""
+
+    def __init__(self, ragged: object, dtypes: object) -> None:
+        if dtypes is not None and not isinstance(dtypes, Mapping):
+            raise ArgumentError(f"dtypes must be a dict from keys to dtypes, but is {dtypes!r}.")
+        self.ragged = declare_ragged(ragged)
+        self.dtypes = Declared("dtypes", {k: torch_dtype(v) for k, v in (dtypes or {}).items()})
+
+    def infer(self, leaves: Leaves) -> list[Spec]:
+        leaves = {key: leaf for key, leaf in leaves.items() if not leaf.absent}
+        if not leaves:
+            raise EntryError("The item has no entries. Nothing was written.")
+        self.ragged.check_used(leaves)
+        self.dtypes.check_used(leaves)
+        return [self._infer(key, leaf) for key, leaf in leaves.items()]
+
+    def _infer(self, key: Key, leaf: Leaf) -> Spec:
+        dims, dtype = self.ragged.get(key), self.dtypes.get(key)
+        kind = "ragged" if leaf.kind == "dense" and dims is not None else leaf.kind
+        try:
+            spec = KINDS[kind].infer(key, leaf, dims)
+        except Error as error:
+            raise about(key, error) from None
+        return spec if dtype is None or kind == "text" else spec._replace(dtype=dtype)
+
+    def check(self, specs: Sequence[Spec]) -> None:
+        """Refuse stored specs that these declarations couldn't have given."""
+        for spec in specs:
+            dims, dtype = self.ragged.get(spec.key), self.dtypes.get(spec.key)
+            fits = dims is None or (dims == spec.varying if dims else bool(spec.varying))
+            if spec.kind != "text" and not (fits and dtype in (None, spec.dtype)):
+                raise ArgumentError(
+                    f"{show(spec.key)} is stored as {dtype_name(spec.dtype)} {spec.shape_text}, "
+                    "which isn't what ragged= and dtypes= ask for. Leave them out, or give the "
+                    "ones that the data was written with."
+                )
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "ragged": [[list(key), list(dims)] for key, dims in self.ragged.values.items()],
+            "dtypes": [[list(key), dtype_name(kind)] for key, kind in self.dtypes.values.items()],
+        }
+
+    @classmethod
+    def restore(cls, described: Mapping[str, Any]) -> "Rules":
+        rules = cls(None, {tuple(key): getattr(torch, name) for key, name in described["dtypes"]})
+        dims = {tuple(key): tuple(map(int, dims)) for key, dims in described["ragged"]}
+        rules.ragged = Declared("ragged", dims)
+        return rules
+
+
+class Schema:
+    """Turns items into checked payloads, and payloads into TensorDicts.
+
+    `device` is where parts go: a torch device, or None for NumPy arrays.
+    """
+
+    def __init__(self, specs: Sequence[Spec], device: torch.device | None) -> None:
+        self.specs = list(specs)
+        self.fields = {spec.key: KINDS[spec.kind](spec, device) for spec in specs}
+        self.parts = [part for field in self.fields.values() for part in field.parts]
+        self.positions: dict[Key, range] = {}  # of each field's parts in a payload
+        stop = 0
+        for key, field in self.fields.items():
+            self.positions[key] = range(stop, stop := stop + len(field.parts))
+        self._bare = self.fields.get(())
+        self._tree = {} if self._bare else nest(self.fields)
+
+    def encode(self, leaves: Leaves) -> Payload:
+        """The payload of a batch."""
+        self._check_keys([k for k, leaf in leaves.items() if k in self.fields or not leaf.absent])
+        payload: Payload = []
+        for key, field in self.fields.items():
+            try:
+                field.encode(leaves[key], payload)
+            except Error as error:
+                raise about(key, error) from None
+        return payload
+
+    def encode_one(self, item: Any) -> Payload:
+        """The payload of one item, whose fixed parts have no batch dimension."""
+        values: list[Any] = []
+        if self._bare or not _collect(self._tree, item, values):
+            raw = flatten(item, 0)
+            self._check_keys([k for k, v in raw.items() if k in self.fields or not is_absent(v)])
+            values = [raw[key] for key in self.fields]
+        payload: Payload = []
+        for field, value in zip(self.fields.values(), values, strict=True):
+            try:
+                field.encode_one(value, payload)
+            except Error as error:
+                raise about(field.spec.key, error) from None
+        return payload
+
+    def decode(
+        self,
+        payload: Payload,
+        batch: torch.Size,
+        output: Output,
+        names: list[str | None] | None = None,
+    ) -> Any:
+        """A TensorDict of batch size `batch`, or a bare value if that is what was written."""
+        if self._bare:
+            value = self._bare.decode(iter(payload), batch, output)
+            return value.tolist() if self._bare.spec.kind == "text" else value
+        return _build(self._tree, iter(payload), batch, output, names)
+
+    def _check_keys(self, keys: Collection[Key]) -> None:
+        missing = [key for key in self.fields if key not in keys]
+        new = [key for key in keys if key not in self.fields]
+        faults = [f"lacks {listed(missing)}"] if missing else []
+        faults += [f"has the new key {listed(new)}"] if new else []
+        if faults:
+            raise EntryError(
+                f"The item {' and '.join(faults)}. Nothing was written.\n"
+                f"Give every item the keys that the first write fixed: {listed(self.fields)}."
+            )
+
+    def describe(self) -> list[dict[str, Any]]:
+        """The specs as JSON values."""
+        return [
+            {
+                "key": list(spec.key),
+                "kind": spec.kind,
+                "dtype": dtype_name(spec.dtype),
+                "shape": list(spec.shape),
+                "sparse_dim": spec.sparse_dim,
+            }
+            for spec in self.specs
+        ]
+
+
+def restore_specs(described: Sequence[Mapping[str, Any]]) -> list[Spec]:
+    """Undo `Schema.describe`. Nonsense raises a KeyError, TypeError or ValueError."""
+    specs = []
+    for entry in described:
+        key = as_key(tuple(entry["key"])) if entry["key"] or len(described) > 1 else ()
+        dtype = torch_dtype(getattr(torch, entry["dtype"], None))
+        spec = Spec(key, entry["kind"], dtype, tuple(entry["shape"]), entry["sparse_dim"])
+        sizes = [size for size in (*spec.shape, spec.sparse_dim) if size is not None]
+        varies = {"dense": False, "text": False, "ragged": True}.get(spec.kind, bool(spec.varying))
+        if (
+            any(type(size) is not int or size < 0 for size in sizes)
+            or spec.kind not in KINDS
+            or spec.sparse_dim > len(spec.shape)
+            or varies != bool(spec.varying)
+        ):
+            raise ValueError(f"the entry {show(key)} is malformed")
+        specs.append(spec)
+    keys = [spec.key for spec in specs]
+    if not 0 < len(keys) <= MAX_KEYS or keys != list(flatten(_nested(keys), 0)):
+        raise ValueError("its keys don't form a tree")
+    return specs
+
+
+def _nested(keys: list[Key]) -> Any:
+    return 0 if keys == [()] else nest(dict.fromkeys(keys, 0))
+
+
+def _collect(tree: dict[str, Any], value: Any, values: list[Any]) -> bool:
+    """Append the leaves of `value` in the order of `tree`, if it plainly has that structure."""
+    if type(value) is not dict:
+        if type(value) is not TensorDict:
+            return False
+        value = entries_of(value)
+    if len(value) != len(tree):
+        return False
+    for name, child in tree.items():
+        entry = value.get(name)
+        if entry is None:
+            return False
+        if type(child) is not dict:
+            values.append(entry)
+        elif not _collect(child, entry, values):
+            return False
+    return True
+
+
+def _build(
+    tree: dict[str, Any], parts: Any, batch: torch.Size, output: Output, names: Any
+) -> TensorDict:
+    entries = {}
+    for name, child in tree.items():
+        if type(child) is dict:
+            entries[name] = _build(child, parts, batch, output, names)
+        else:
+            entries[name] = child.decode(parts, batch, output)
+    return new_tensordict(entries, batch, output.device, names and list(names))

@@ -1,0 +1,115 @@
+"""The two physical forms that every kind of entry is stored in, and operations on them.
+
+A fixed part is an array `[n, *shape]`. A pooled part is `Rows`. The parts of all the entries of
+n items, in order, are a payload. Everything here works on NumPy arrays and on device tensors.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlstore.kernels.rows import put_rows, take_rows, upload
+from rlstore.schema.arrays import Array
+
+
+class Part(NamedTuple):
+    """The layout of one part."""
+
+    shape: tuple[int, ...]  # of a row if fixed, else of one unit of a row
+    dtype: torch.dtype
+    rank: int = 0  # the number of extents that a pooled row has; 0 for a fixed part
+    on_host: bool = False  # stays in host memory when the storage is on a device
+
+
+class Rows(NamedTuple):
+    """Rows end to end. Row i has `prod(extents[i])` units."""
+
+    values: Array  # [units, *Part.shape]
+    extents: np.ndarray  # int64 [n, Part.rank], always on the host
+
+
+Payload = list[Any]
+
+
+def sizes_of(extents: np.ndarray) -> np.ndarray:
+    """The number of units in each row."""
+    return extents[..., 0] if extents.shape[-1] == 1 else extents.prod(-1)
+
+
+def starts_of(sizes: np.ndarray) -> np.ndarray:
+    """Where each row starts when rows of these sizes lie end to end."""
+    return sizes.cumsum() - sizes
+
+
+def unit_index(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """The position of every unit of the rows at `starts`."""
+    index = (starts - starts_of(sizes)).repeat(sizes)
+    index += np.arange(len(index))
+    return index
+
+
+def beside(index: Array, array: Array) -> Array:
+    """`index`, moved to where `array` lives. An upload doesn't wait for the device."""
+    if not isinstance(array, Tensor):
+        return on_host(index)
+    if isinstance(index, Tensor):
+        return index
+    return upload(index, array.device)
+
+
+def on_host(array: Array) -> np.ndarray:
+    """`array` in NumPy. For a device tensor, this waits for the device."""
+    return array.numpy(force=True) if isinstance(array, Tensor) else array
+
+
+def select(part: Any, index: np.ndarray) -> Any:
+    """A copy of the rows of `part` at `index`."""
+    if not isinstance(part, Rows):
+        return take_rows(part, beside(index, part))
+    sizes = sizes_of(part.extents)
+    units = unit_index(starts_of(sizes)[index], sizes[index])
+    return Rows(select(part.values, units), part.extents[index])
+
+
+def blank(part: Any, mask: np.ndarray) -> Any:
+    """`part` with zeros, or empty rows, where `mask` is set. A fixed part is changed in place."""
+    if not isinstance(part, Rows):
+        zeros = part.new_zeros if isinstance(part, Tensor) else partial(np.zeros, dtype=part.dtype)
+        index = np.flatnonzero(mask)
+        put_rows(part, beside(index, part), zeros((len(index), *part.shape[1:])))
+        return part
+    kept = np.flatnonzero(~mask.repeat(sizes_of(part.extents)))
+    return Rows(select(part.values, kept), part.extents * ~mask[:, None])
+
+
+def as_batch(part: Any, dtype: np.dtype) -> Any:
+    """The part of one item as that of a batch of one."""
+    if isinstance(part, Rows):
+        return part
+    return part[None] if isinstance(part, Tensor) else np.asarray(part, dtype)[None]
+
+
+def same_rows(a: Any, b: Any) -> np.ndarray:
+    """For each i, whether row i of `a` and row i of `b` have the same shape and bytes."""
+    if not isinstance(a, Rows):
+        return on_host((_bytes(a) == _bytes(b)).all(1))
+    same = (a.extents == b.extents).all(1)
+    pairs = np.flatnonzero(same)
+    if len(pairs) < len(same):
+        a, b = select(a, pairs), select(b, pairs)
+    differing = np.flatnonzero(~same_rows(a.values, b.values))
+    same[pairs[sizes_of(a.extents).cumsum().searchsorted(differing, "right")]] = False
+    return same
+
+
+def _bytes(array: Array) -> Array:
+    """A fixed part as `[n, words]` integers, so that NaN equals NaN and 0.0 isn't -0.0."""
+    count = len(array)
+    width = array.nbytes // count if count else 0
+    word = next(size for size in (8, 4, 2, 1) if width % size == 0)
+    if isinstance(array, Tensor):
+        return array.reshape(-1).contiguous().view(torch.uint8).reshape(count, width)
+    return np.ascontiguousarray(array).reshape(-1).view(f"u{word}").reshape(count, width // word)

@@ -1,0 +1,100 @@
+"""Entries whose size varies in some dimensions."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlstore.errors import ShapeError
+from rlstore.ragged.jagged import make_jagged
+from rlstore.ragged.packed import Packed
+from rlstore.ragged.tensor import Ragged
+from rlstore.schema.arrays import NATIVE, to_numpy
+from rlstore.schema.field import Field, Output, Spec
+from rlstore.schema.keys import Key
+from rlstore.schema.leaves import Leaf, Varying
+from rlstore.schema.parts import Part, Payload, Rows
+
+
+class RaggedField(Field):
+    """One pooled part. A row is stored with its varying dimensions first, as in `Packed`."""
+
+    def __init__(self, spec: Spec, device: torch.device | None) -> None:
+        super().__init__(spec, device)
+        self.dims = spec.varying
+        self.unit = tuple(size for size in spec.shape if size is not None)
+        self.parts = (Part(self.unit, spec.dtype, len(self.dims)),)
+        self._order = (*self.dims, *(d for d in range(len(spec.shape)) if d not in self.dims))
+        self._native = NATIVE.get(spec.dtype) if device is None else None
+
+    @classmethod
+    def infer(cls, key: Key, leaf: Leaf, dims: tuple[int, ...] | None) -> Spec:
+        dtype, shape = leaf.dtype(key), min(leaf.shapes())
+        # A key declared without dimensions varies in 0, unless the value names its own.
+        if not dims and isinstance(leaf.data, Packed) and (dims is None or leaf.carried):
+            dims = leaf.data.dims
+        dims = dims or (0,)
+        if max(dims) >= len(shape):
+            raise ShapeError(
+                f"has shape {shape}, so its dimension {max(dims)} can't vary.\n"
+                "In ragged=, name only the keys that vary, and count dimensions within one item."
+            )
+        sizes = tuple(None if dim in dims else size for dim, size in enumerate(shape))
+        return Spec(key, "ragged", dtype, sizes)
+
+    def encode(self, leaf: Leaf, payload: Payload) -> None:
+        self._expect(leaf, "dense", "ragged")
+        rows = leaf.data
+        if rows is None:
+            extents = torch.zeros(math.prod(leaf.batch), len(self.dims), dtype=torch.int64)
+            rows = Packed(torch.empty(0, *self.unit, dtype=self.dtype), extents, self.dims)
+        elif not (
+            isinstance(rows, Packed)
+            and rows.dims == self.dims
+            and rows.values.shape[1:] == self.unit
+        ):
+            self._check_shapes(leaf.shapes())
+            rows = leaf.packed(self.dims)
+        payload.append(Rows(self._array(rows.values, self.dtype), to_numpy(rows.extents)))
+
+    def encode_one(self, value: Any, payload: Payload) -> None:
+        row = value.value if type(value) is Varying else value
+        plain = type(row) is Tensor and row.layout is torch.strided and not row.is_nested
+        if plain and row.is_cpu and row.dtype in NATIVE:
+            row = to_numpy(row)
+        if type(row) is np.ndarray and row.dtype is self._native and row.ndim == len(self._order):
+            row = row.transpose(self._order)
+            extents = row.shape[: len(self.dims)]
+            if row.shape[len(self.dims) :] == self.unit:
+                values = row.reshape(math.prod(extents), *self.unit)
+                payload.append(Rows(values, np.array([extents], np.int64)))
+                return
+        super().encode_one(value, payload)
+
+    def decode(self, parts: Iterator[Any], batch: torch.Size, output: Output) -> Any:
+        rows: Rows = next(parts)
+        values = output.tensor(rows.values, self.dtype)
+        if not batch:
+            row = values.view((*rows.extents[0].tolist(), *self.unit))
+            return row.movedim(tuple(range(len(self.dims))), self.dims).contiguous()
+        if len(batch) > 1 or len(self.dims) > 1:
+            packed = Packed(values, output.numbers(rows.extents), self.dims)
+            return Ragged._from_packed(packed, batch)
+        dim = self.dims[0]
+        offsets, shortest, longest = _offsets(rows.extents[:, 0], output)
+        if dim:
+            values = values.movedim(0, dim).contiguous()
+        return make_jagged(values, offsets, dim, shortest, longest)
+
+
+def _offsets(lengths: np.ndarray, output: Output) -> tuple[Tensor, int, int]:
+    signature = lengths.tobytes()
+    if signature not in output.offsets:
+        offsets = np.zeros(len(lengths) + 1, np.int64)
+        np.add.accumulate(lengths, out=offsets[1:])
+        span = (int(lengths.min()), int(lengths.max())) if len(lengths) else (0, 0)
+        output.offsets[signature] = (output.numbers(offsets), *span)
+    return output.offsets[signature]

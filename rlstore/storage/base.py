@@ -1,0 +1,282 @@
+"""The storage behind the three presets."""
+
+import weakref
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from rlstore.arguments import whole
+from rlstore.columns.column import Column
+from rlstore.columns.memory import Memory
+from rlstore.columns.pool import Pool
+from rlstore.columns.ring import BASE, FIRST, STATE_SIZE, Ring
+from rlstore.columns.table import Table
+from rlstore.devices import CPU
+from rlstore.disk.streams import Source, Stream
+from rlstore.errors import ArgumentError, StateError
+from rlstore.schema.gate import Leaves, Rules, Schema, restore_specs
+from rlstore.schema.parts import Part, Payload
+from rlstore.storage import journal
+from rlstore.storage.contents import Contents, bytes_needed
+from rlstore.storage.repeats import Repeats, matched
+
+MAX_SIZE = 2**40
+
+
+class Storage:
+    """A ring of `max_size` slots over some memory. It takes no lock: its buffer does."""
+
+    name: str  # of the preset, as checkpoints record it
+
+    def __init__(self, max_size: int, rules: Rules, repeats: Repeats) -> None:
+        self._max_size = whole("max_size", max_size, 1, MAX_SIZE)
+        self.ring = Ring(self._max_size)
+        self.memory = Memory()
+        self.contents: Contents | None = None
+        self.linked = bool(repeats)
+        self._rules, self._repeats = rules, repeats
+        self._owner: weakref.ref[Any] | None = None
+
+    @property
+    def max_size(self) -> int:
+        """The number of items that fit."""
+        return self._max_size
+
+    @property
+    def device(self) -> torch.device:
+        """Where the values are."""
+        return self.memory.device or CPU
+
+    def __len__(self) -> int:
+        return len(self.ring)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.max_size})"
+
+    def check_free(self, linked: bool, reserved: Collection[str]) -> None:
+        """Refuse to serve a new buffer that needs links if `linked`, and adds the keys `reserved`."""
+        if self.memory.closed:
+            raise StateError(
+                "This storage was closed, or was made by the parent of this process. Make a new one."
+            )
+        if self._owner is not None and self._owner() is not None:
+            raise ArgumentError(
+                "This storage belongs to another buffer. Give each buffer a storage of its own."
+            )
+        if self.contents is not None:
+            check_fit(self.contents, linked, reserved)
+
+    def attach(self, owner: object, linked: bool, shared: bool) -> None:
+        if shared:
+            if self.contents is not None and not self.memory.is_mapped:
+                raise ArgumentError("Only a new storage can be shared. This one was written to.")
+            self.memory = self.memory.shared()
+            self._keep_ring()
+        self.linked |= linked
+        self._owner = weakref.ref(owner)
+
+    def schema_for(self, leaves: Leaves) -> Schema:
+        """The schema, or before the first write the one that `leaves` would fix."""
+        if self.contents is not None:
+            return self.contents.schema
+        specs = self._rules.infer(leaves)
+        return Schema(matched(specs) if self.linked else specs, self.memory.device)
+
+    def write(self, schema: Schema, payload: Payload, streams: np.ndarray) -> int:
+        """Write an item for each of `streams`, and return the slot of the first one kept."""
+        if self.contents is not None:
+            return self.contents.write(self.contents.prepare(payload, streams))
+        try:
+            with self.memory.change():
+                contents = self._contents(schema, self.ring, self._repeats, self.linked, new=True)
+                prepared = contents.prepare(payload, streams)
+                self.memory.document = {"storage": self._describe(schema)}
+        except BaseException:
+            self.refresh()
+            raise
+        self.contents = contents
+        return contents.write(prepared)
+
+    def _make_column(self, memory: Memory, name: str, capacity: int, part: Part) -> Column:
+        return (Pool if part.rank else Table)(memory, name, capacity, part)
+
+    def _check_room(self, nbytes: int) -> None:
+        self.memory.check_room(nbytes)
+
+    def _contents(
+        self, schema: Schema, ring: Ring, repeats: Repeats, linked: bool, new: bool
+    ) -> Contents:
+        groups = repeats.groups(schema.specs)
+        if new:
+            self._check_room(bytes_needed(schema, groups, self.max_size))
+        return Contents(self.memory, ring, schema, self._make_column, groups, linked)
+
+    def _keep_ring(self) -> None:
+        """Move the ring's counters into memory that others can see."""
+        if "ring" not in self.memory.blocks and (self.contents or self.memory.document is None):
+            self.memory.create("ring", (STATE_SIZE,), torch.int64)[:] = self.ring.state
+        self.ring.bind(self.memory.block("ring", (STATE_SIZE,), torch.int64))
+
+    def refresh(self) -> None:
+        """Take over what another process has left in durable memory."""
+        if not self.memory.durable:
+            return
+        self.memory.refresh()
+        if self.contents is not None and self.ring.state.obj is self.memory.blocks["ring"]:
+            for column in self.contents.columns:
+                column.rebind()
+            return
+        self._keep_ring()
+        self.contents = None
+        if self.memory.document is not None:
+            self.contents = self._opened(self.memory.document["storage"], self.ring, new=False)
+            self._adopt(self.memory.document["storage"])
+
+    def recover(self) -> None:
+        """`refresh`, after a writer may have died at any point."""
+        self.refresh()
+        _check_ring(self.ring, self.contents)
+        if self.contents is not None:
+            self.contents.recover(self.memory.blocks.get(journal.NAME))
+
+    def describe(self) -> dict[str, Any]:
+        return self._describe(self.contents and self.contents.schema)
+
+    def _describe(self, schema: Schema | None) -> dict[str, Any]:
+        return {
+            "type": self.name,
+            "max_size": self.max_size,
+            "device": str(self.device),
+            **self._rules.describe(),
+            **self._repeats.describe(),
+            "linked": self.linked,
+            "entries": schema and schema.describe(),
+        }
+
+    def _opened(self, described: Mapping[str, Any], ring: Ring, new: bool) -> Contents | None:
+        if described["entries"] is None:
+            return None
+        schema = Schema(restore_specs(described["entries"]), self.memory.device)
+        return self._contents(schema, ring, Repeats.restore(described), described["linked"], new)
+
+    def _adopt(self, described: Mapping[str, Any]) -> None:
+        self._rules, self._repeats = Rules.restore(described), Repeats.restore(described)
+        self.linked = bool(described["linked"])
+
+    def check_saved(self, described: Mapping[str, Any]) -> None:
+        """Refuse saved items that contradict this storage's arguments."""
+        if described["max_size"] != self.max_size:
+            raise ArgumentError(
+                f"The saved storage has max_size={described['max_size']!r}, but this one has "
+                f"{self.max_size}. Give it the same max_size."
+            )
+        saved = Repeats.restore(described)
+        if self._repeats and self._repeats.describe() != saved.describe():
+            raise ArgumentError(
+                f"The saved storage has {saved.describe()}. Leave dedupe= and frame_stack= out, or "
+                "give the ones that it was written with."
+            )
+        if described["entries"] is not None:
+            self._rules.check(restore_specs(described["entries"]))
+
+    def export(self) -> dict[str, Stream]:
+        """The arrays that a checkpoint holds."""
+        arrays = {"ring": Stream.of(np.array(self.ring.state))}
+        if self.contents is not None:
+            for column in self.contents.columns:
+                arrays |= column.export(self.ring)
+            if linker := self.contents.linker:
+                linker.catch_up(self.contents.links.array)
+                tails = np.array(list(linker.tails.items()), np.int64).reshape(-1, 2)
+                arrays["tails"] = Stream.of(tails)
+        return arrays
+
+    def restore(
+        self, source: Source, ring: Ring, linked: bool, reserved: Collection[str]
+    ) -> None:
+        """Replace everything with a copy of `source`, or else change nothing."""
+        described, memory = source.content["storage"], self.memory
+        try:
+            with memory.change():
+                memory.blocks = {}
+                state = memory.create("ring", (STATE_SIZE,), torch.int64)
+                state[:] = ring.state
+                ring.bind(state)
+                contents = self._opened(described, ring, new=True)
+                _check_ring(ring, contents)
+                if contents is not None:
+                    check_fit(contents, linked, reserved)
+                    _fill(contents, source)
+                    Rules.restore(described)
+                here = {"type": self.name, "device": str(self.device)}
+                memory.document = contents and {"storage": {**described, **here}}
+        except BaseException:
+            self.refresh()
+            raise
+        self.contents = contents
+        self.ring.bind(state)
+        if contents is not None:
+            self._adopt(described)
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes held, slack included."""
+        return sum(column.nbytes for column in self.contents.columns) if self.contents else 0
+
+    def close(self) -> None:
+        """Give up the memory. A `scratch_dir` keeps its items, and can be resumed."""
+        self.contents = None
+        self.ring.bind(np.zeros(STATE_SIZE, np.int64))
+        self.memory.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        if not self.memory.is_shared:
+            raise StateError("A storage can't be copied alone. Pickle or save its buffer.")
+        return {**vars(self), "ring": None, "contents": None, "_owner": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.ring = Ring(self.max_size)
+
+
+def saved_ring(source: Source, capacity: int) -> Ring:
+    ring = Ring(capacity)
+    ring.bind(source.read("ring", (STATE_SIZE,), np.int64))
+    _check_ring(ring, True)
+    return ring
+
+
+def _check_ring(ring: Ring, contents: object) -> None:
+    ring.repair()
+    most = ring.capacity if contents else 0
+    if not (0 <= ring.state[BASE] <= ring.state[FIRST] < 2**62 and len(ring) <= most):
+        raise ValueError("the counters in the array 'ring' are impossible")
+
+
+def _fill(contents: Contents, source: Source) -> None:
+    for column in contents.columns:
+        column.restore(source, contents.ring)
+    names = source.names()
+    contents.recover(source.read(journal.NAME, (None,), np.uint8) if journal.NAME in names else None)
+    if contents.linker and "tails" in names:
+        contents.linker.tails = dict(source.read("tails", (None, 2), np.int64).tolist())
+        contents.linker.seen = contents.ring.next
+        if any(step >= contents.ring.next for step in contents.linker.tails.values()):
+            raise ValueError("the array 'tails' names a step that was never written")
+
+
+def check_fit(contents: Contents, linked: bool, reserved: Collection[str]) -> None:
+    """Refuse stored items to a buffer that needs links if `linked`, and adds the keys `reserved`."""
+    if linked and contents.linker is None:
+        raise ArgumentError(
+            "These items were written without links, which slices, episodes and n_step need. "
+            "Open them with a plain sampler, and extend the new buffer with them, oldest first."
+        )
+    for key in contents.schema.fields:
+        if key and key[0] in reserved:
+            raise ArgumentError(
+                f'The stored items have the key "{key[0]}", which this buffer adds to its samples. '
+                "Open them with the sampler that they were written with."
+            )

@@ -1,0 +1,71 @@
+"""Makes `rb[i] = item` whole or absent in memory that outlives its writer.
+
+The new rows go to the array "journal" first. While its first 8 bytes, their number, aren't zero,
+whoever opens the memory writes them to their slots again.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from rlstore.columns.memory import Memory
+from rlstore.schema.arrays import numpy_dtype
+from rlstore.schema.parts import Part, Payload, Rows, sizes_of
+
+NAME = "journal"
+_ALIGN = 16
+
+
+def record(memory: Memory, slots: np.ndarray, payload: Payload) -> None:
+    arrays = [slots]
+    for part in payload:
+        arrays += [part.extents, part.values] if isinstance(part, Rows) else [part]
+    needed = _ALIGN + sum(_padded(array.nbytes) for array in arrays)
+    if NAME not in memory.blocks or len(memory.blocks[NAME]) < needed:
+        memory.create(NAME, (2 * needed,), torch.uint8)
+    journal, offset = memory.blocks[NAME], _ALIGN
+    for array in arrays:
+        np.ndarray(array.shape, array.dtype, journal, offset)[...] = array
+        offset += _padded(array.nbytes)
+    _count(journal)[0] = len(slots)
+
+
+def clear(memory: Memory) -> None:
+    if NAME in memory.blocks:
+        _count(memory.blocks[NAME])[0] = 0
+
+
+def pending(journal: np.ndarray | None, parts: Sequence[Part]) -> tuple[np.ndarray, Payload] | None:
+    """The slots and payload of an assignment that may not have finished."""
+    count = 0 if journal is None else _count(journal)[0]
+    if journal is None or not count:
+        return None
+    offset = _ALIGN
+
+    def read(shape: tuple[int, ...], dtype: torch.dtype) -> np.ndarray:
+        nonlocal offset
+        array = np.ndarray(shape, numpy_dtype(dtype), journal, offset)
+        offset += _padded(math.prod(shape) * dtype.itemsize)
+        return array
+
+    slots = read((count,), torch.int64)
+    payload: Payload = []
+    for part in parts:
+        if not part.rank:
+            payload.append(read((count, *part.shape), part.dtype))
+            continue
+        extents = read((count, part.rank), torch.int64)
+        if (extents < 0).any():
+            raise ValueError("the journal has a negative size")
+        payload.append(Rows(read((int(sizes_of(extents).sum()), *part.shape), part.dtype), extents))
+    return slots, payload
+
+
+def _count(journal: np.ndarray) -> memoryview:
+    return journal[:8].view(np.int64).data
+
+
+def _padded(nbytes: int) -> int:
+    return -(-nbytes // _ALIGN) * _ALIGN

@@ -1,0 +1,138 @@
+"""The three storages."""
+
+import os
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+
+from rlstore.arguments import flag
+from rlstore.columns.column import Column
+from rlstore.columns.lists import ListPool, ListTable
+from rlstore.columns.memory import DeviceMemory, Memory
+from rlstore.devices import CPU, as_device
+from rlstore.errors import ArgumentError
+from rlstore.schema.gate import Rules
+from rlstore.schema.parts import Part
+from rlstore.storage.base import Storage
+from rlstore.storage.repeats import Repeats
+
+NestedKey = str | tuple[str, ...]
+RaggedKeys = Collection[NestedKey] | Mapping[Any, int | tuple[int, ...]]
+
+
+class ListStorage(Storage):
+    """Keeps each entry of each item as an object of its own, and allocates nothing up front.
+
+    Args:
+        max_size: the number of items. The oldest leave first.
+        ragged: keys whose size varies, as `["nodes"]` (dimension 0) or `{"edge_index": 1}`.
+        dtypes: the dtype to store a key as, in place of that of the first write.
+    """
+
+    name = "ListStorage"
+
+    def __init__(
+        self,
+        max_size: int,
+        *,
+        ragged: RaggedKeys | None = None,
+        dtypes: Mapping[Any, Any] | None = None,
+    ) -> None:
+        super().__init__(max_size, Rules(ragged, dtypes), Repeats(None, None))
+
+    def attach(self, owner: object, linked: bool, shared: bool) -> None:
+        if shared:
+            raise ArgumentError(
+                "A ListStorage can't be shared between processes. Use a LazyTensorStorage or a "
+                "LazyMemmapStorage."
+            )
+        super().attach(owner, linked, shared)
+
+    def _make_column(self, memory: Memory, name: str, capacity: int, part: Part) -> Column:
+        return (ListPool if part.rank else ListTable)(memory, name, capacity, part)
+
+    def _check_room(self, nbytes: int) -> None:
+        """Nothing is allocated up front."""
+
+
+class LazyTensorStorage(Storage):
+    """Keeps a column for each entry, allocated at the first write. Ragged rows are packed.
+
+    Args:
+        max_size: the number of items. The oldest leave first.
+        device: where the columns are, and with them the index draws and the priorities.
+        ragged: keys whose size varies, as `["nodes"]` (dimension 0) or `{"edge_index": 1}`.
+        dtypes: the dtype to store a key as, in place of that of the first write.
+        dedupe: keys to store once for both the root and "next".
+        frame_stack: keys that are stacks of so many frames, each of which is stored once.
+    """
+
+    name = "LazyTensorStorage"
+
+    def __init__(
+        self,
+        max_size: int,
+        *,
+        device: torch.device | str | int = "cpu",
+        ragged: RaggedKeys | None = None,
+        dtypes: Mapping[Any, Any] | None = None,
+        dedupe: Collection[NestedKey] | None = None,
+        frame_stack: Mapping[Any, int] | None = None,
+    ) -> None:
+        super().__init__(max_size, Rules(ragged, dtypes), Repeats(dedupe, frame_stack))
+        place = as_device(device)
+        if place != CPU:
+            self.memory = DeviceMemory(place)
+
+
+class LazyMemmapStorage(Storage):
+    """A `LazyTensorStorage` in mapped files, so that it can be larger than memory.
+
+    Args:
+        max_size: the number of items. The oldest leave first.
+        scratch_dir: a folder that keeps the items even if the process is killed. Without one, the
+            file is in the temporary folder, has no name, and is gone when the process ends.
+        resume: go on with the items that `scratch_dir` holds, if any.
+        ragged, dtypes, dedupe, frame_stack: as for `LazyTensorStorage`.
+    """
+
+    name = "LazyMemmapStorage"
+
+    def __init__(
+        self,
+        max_size: int,
+        *,
+        scratch_dir: str | os.PathLike[str] | None = None,
+        resume: bool = False,
+        ragged: RaggedKeys | None = None,
+        dtypes: Mapping[Any, Any] | None = None,
+        dedupe: Collection[NestedKey] | None = None,
+        frame_stack: Mapping[Any, int] | None = None,
+    ) -> None:
+        super().__init__(max_size, Rules(ragged, dtypes), Repeats(dedupe, frame_stack))
+        if flag("resume", resume) and scratch_dir is None:
+            raise ArgumentError("resume=True needs the scratch_dir to resume from.")
+        if scratch_dir is None:
+            from rlstore.columns.arena import Arena
+
+            self.memory = Arena(on_disk=True)
+        else:
+            self._open(scratch_dir, resume)
+
+    def _open(self, scratch_dir: object, resume: bool) -> None:
+        from rlstore.columns.live import LiveFolder
+        from rlstore.disk.folder import as_path
+        from rlstore.disk.manifest import NAME, distrusted, malformed
+
+        path = as_path("scratch_dir", scratch_dir)
+        self.memory = LiveFolder.open(path, resume)
+        try:
+            with malformed(str(path / NAME)):
+                if self.memory.document is not None:
+                    self.check_saved(self.memory.document["storage"])
+                with distrusted():
+                    self.recover()
+        except BaseException:
+            self.close()
+            raise
