@@ -1,12 +1,14 @@
 """A variable whose elements all have one shape."""
 
+from ctypes import memmove
 from typing import Any
 
 import torch
+from numpy import ndarray
 from torch import Tensor
 
 from rlstore.errors import CapacityError
-from rlstore.schema.arrays import dtype_name
+from rlstore.schema.arrays import NATIVE, dtype_name
 from rlstore.schema.leaves import Leaf
 from rlstore.workspace.form import sizes_text
 from rlstore.workspace.snapshot import DENSE, Snapshot
@@ -24,23 +26,26 @@ class Dense(Numeric):
         data = snapshot.leaf.dense()
         self.values = Tape(data)
         self.shape, self.dtype, self.device = data.shape[1:], data.dtype, data.device
+        self.numpy_dtypes = [NATIVE[data.dtype]] if data.is_cpu and data.dtype in NATIVE else []
+        # A contiguous host tensor is its bytes, unless it is lazily conjugated or negated.
+        self.step_bytes = self.values.nbytes(1) if data.is_cpu and not data.is_complex() else 0
 
     def ready(self, t: int, value: Any) -> bool:
         """Whether `copy_in` can take this raw value as it is. If so, room has been made.
 
         These two are the path of nearly every write. All else goes through the gate.
         """
+        if type(value) is Tensor:
+            plain = (
+                value.dtype is self.dtype
+                and not (value.requires_grad or value.is_nested)
+                and value.layout is _STRIDED
+                and (value.is_cpu if self.step_bytes else value.device == self.device)
+            )
+        else:
+            plain = type(value) is ndarray and value.dtype in self.numpy_dtypes
         tape = self.values
-        if not (
-            type(value) is Tensor
-            and value.dtype is self.dtype
-            and not (value.requires_grad or value.is_nested)
-            and value.shape == self.shape
-            and value.layout is _STRIDED
-            and value.device == self.device
-            and t <= tape.length
-            and t not in self.live
-        ):
+        if not (plain and value.shape == self.shape and t <= tape.length) or t in self.live:
             return False
         if t == tape.capacity or tape.low <= t < tape.high:
             try:
@@ -50,9 +55,14 @@ class Dense(Numeric):
             return t not in self.live
         return True
 
-    def copy_in(self, t: int, value: Tensor) -> None:
-        tape = self.values
-        tape.alias[t] = value
+    def copy_in(self, t: int, value: Any) -> None:
+        tape, size = self.values, self.step_bytes
+        if type(value) is ndarray:
+            tape.array[t] = value
+        elif size and value.is_contiguous() and not value.is_neg() and (source := value.data_ptr()):
+            memmove(tape.address + t * size, source, size)  # a third of the time of the next line
+        else:
+            tape.alias[t] = value
         if t == tape.length:
             tape.length = t + 1
             self.marks.append(DENSE)

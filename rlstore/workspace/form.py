@@ -136,6 +136,6 @@ def sizes_text(sizes: Sequence[int | None]) -> str:
 
 def first_cast(leaf: Leaf, key: tuple[str, ...]) -> Leaf:
     """The first value of a variable, with Python numbers in the dtype that they stand for."""
-    if leaf.kind == "text":
+    if leaf.data is not None and not leaf.python:
         return leaf
     return replace(cast_leaf(leaf, leaf.dtype(key)), python=False)

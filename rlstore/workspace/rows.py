@@ -79,8 +79,8 @@ class Rows(Numeric):
             order = row_order(self.dims, len(self.form.sizes))
             stored = values.reshape(self.batch, *extents[0].tolist(), *values.shape[1:])
             return Leaf(stored.permute(0, *(dim + 1 for dim in order)), (self.batch,))
-        indices = self.indices and self.indices.read(*span)
-        shapes = self.shapes and self.shapes.peek(*rows).clone()
+        indices = self.indices.read(*span) if self.indices else None
+        shapes = self.shapes.peek(*rows).clone() if self.shapes else None
         packed = Packed(values, extents.clone(), self.dims, indices, shapes)
         return Leaf(packed, (self.batch,), carried=self.carried)
 
@@ -100,8 +100,8 @@ class Rows(Numeric):
             self.values.read(0, units),
             self.extents.read(*rows),
             self.dims,
-            self.indices and self.indices.read(0, units),
-            self.shapes and self.shapes.read(*rows),
+            self.indices.read(0, units) if self.indices else None,
+            self.shapes.read(*rows) if self.shapes else None,
         )
         return Ragged._from_pool(pool, self.starts.read(*rows), (stop - start, self.batch))
 
@@ -138,7 +138,7 @@ class Rows(Numeric):
 
     def describe(self) -> tuple[str, str, int]:
         rows = self.starts.length
-        shapes = self.shapes and self.shapes.peek(0, rows)
+        shapes = self.shapes.peek(0, rows) if self.shapes else None
         sizes = Packed(self.values.peek(0, 0), self.extents.peek(0, rows), self.dims, None, shapes)
         nbytes = sum(pool.nbytes(self.used) for pool in (self.values, self.indices) if pool)
         dtype = dtype_name(self.form.dtype) + (" sparse" if self.shapes else "")

@@ -108,7 +108,7 @@ def _snapshot(described: dict[str, Any], parts: dict[str, Any]) -> Snapshot:
     for name, part in parts.items():
         plain = type(part) is Tensor and part.layout is torch.strided and not part.is_nested
         _require(plain and not part.is_meta and part.dim(), f"its {name} are missing")
-    marks, values, width = parts["marks"], parts["values"], described.get("batch")
+    marks, values, width = parts["marks"], parts["values"], described.get("batch", -1)
     _require(marks.dtype is torch.uint8 and marks.dim() == 1, "its marks aren't bytes")
     marks = to_numpy(marks).copy()
     _require(np.isin(marks, _MARKS).all(), "a step has an unknown mark")

@@ -2,11 +2,14 @@
 
 import math
 import sys
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from rlstore.errors import CapacityError
+from rlstore.schema.arrays import to_numpy, to_tensor
 
 _FIRST_BYTES = 1 << 16  # small tapes start with room to spare, which saves the early doublings
 _FIRST_LENGTH = 256
@@ -18,14 +21,21 @@ class Tape:
 
     That is sound because positions `low` to `high`, which cover all that was lent, are never
     written: `reserve` moves the tape to fresh memory first.
+
+    Host memory that the tape allocated is also `array`, and each read of it has a storage object
+    of its own. A plain view would pickle the whole tape. Worse, a torch.multiprocessing queue
+    would move the tape to shared memory from another thread, and lose the writes made meanwhile.
     """
 
-    __slots__ = ("alias", "capacity", "data", "high", "length", "low")
+    __slots__ = ("address", "alias", "array", "capacity", "data", "high", "last", "length", "low")
 
     def __init__(self, data: Tensor) -> None:
         """Hold `data` without a copy. All of it counts as lent, so it is never written."""
         self.data = data if torch.is_grad_enabled() else data.detach()
         self.alias = data.detach()
+        self.array: Any = None
+        self.address = 0
+        self.last: tuple[int, int, Tensor] | None = None
         self.length = self.capacity = data.shape[0]
         self.low, self.high = 0, self.length
 
@@ -34,14 +44,36 @@ class Tape:
             self.low = start
         if stop > self.high:
             self.high = stop
-        return self.data[start:stop]
+        if self.array is None:
+            return self.data[start:stop]
+        # Torch only notices that `x[1:] = y[:-1]` overlaps if the two have one storage.
+        last = self.last
+        if last and last[1] == stop and last[0] == start and not last[2].is_shared():
+            return self._as_view(last[2])
+        host = self._wrap(self.array[start:stop])
+        self.last = start, stop, host
+        return self._as_view(host)
 
     def read_one(self, position: int) -> Tensor:
         if position < self.low:
             self.low = position
         if position >= self.high:
             self.high = position + 1
-        return self.data[position]
+        if self.array is None:
+            return self.data[position]
+        return self._as_view(self._wrap(self.array[position]))
+
+    def _wrap(self, array: np.ndarray) -> Tensor:
+        if torch.is_inference_mode_enabled():  # a read may be learned from afterwards
+            with torch.inference_mode(False):
+                return self._wrap(array)
+        return to_tensor(array, self.data.dtype)
+
+    def _as_view(self, host: Tensor) -> Tensor:
+        """`host` under the version counter of all reads, so autograd notices in-place edits."""
+        view = self.data.detach()
+        view.data = host
+        return view
 
     def peek(self, start: int, stop: int) -> Tensor:
         """A view that a later write may change, so the caller must not keep it."""
@@ -79,5 +111,7 @@ class Tape:
                 ) from error
             if self.length:
                 data[: self.length] = old[: self.length]
-            self.data, self.alias = data, data.data
+            self.data, self.alias, self.last = data, data.data, None
+            if data.is_cpu:
+                self.array, self.address = to_numpy(data), data.data_ptr()
         self.capacity, self.low, self.high = capacity, sys.maxsize, 0

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import TensorDict
+from torch import Tensor
 
 from rlstore.errors import EntryError, Error, RangeError, ShapeError
 from rlstore.schema.keys import MAX_KEYS, Key, about, as_key, listed, show
@@ -162,15 +163,13 @@ class Variables:
 
     def _begin(self, key: Key, leaf: Leaf) -> Variable:
         """A variable for values like `leaf`, still without it."""
-        with torch.no_grad():
-            data = leaf.dense()[None] if leaf.kind == "dense" else leaf.data
-            step = Leaf(data, (1, *leaf.batch), carried=leaf.carried)
+        data = leaf.data[None] if isinstance(leaf.data, Tensor) else leaf.data
+        step = Leaf(data, (1, *leaf.batch), carried=leaf.carried)
+        if self.pins is not None:
             step = settle(key, Snapshot.of(step), self.pins).leaf
-            nothing = Leaf([], (0, *leaf.batch))
-            if leaf.kind != "text":
-                none = map_tensors(step, lambda tensor: tensor[:0].clone()).data
-                nothing = Leaf(none, nothing.batch, carried=step.carried)
-            return variable_of(self.edgeless(key, step) or Snapshot.of(nothing))
+        none = map_tensors(step, lambda x: x.new_empty((0, *x.shape[1:]))).data
+        nothing = Leaf([] if leaf.kind == "text" else none, (0, *leaf.batch), carried=step.carried)
+        return variable_of(self.edgeless(key, step) or Snapshot.of(nothing))
 
     def batch(self) -> int | None:
         return next((variable.batch for variable in self.by_key.values()), None)
