@@ -252,7 +252,7 @@ class Workspace:
 
     def select_batch_n(self, n: int) -> Self:
         """n batch elements, drawn with replacement."""
-        n = whole("n", n)
+        n = whole("n", n, high=selections.MAX_DRAWS)
         return self.select_batch(torch.randint(self._batch_to_draw(), (n,), device="cpu"))
 
     def select_subtime(self, t: Any, window_size: int) -> Self:

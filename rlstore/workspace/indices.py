@@ -60,7 +60,12 @@ def as_vector(name: str, given: Any, kinds: str = "iu") -> np.ndarray:
 def as_columns(given: Any, batch: int) -> np.ndarray:
     """Batch elements, given as indices (negative from the end), a mask or a slice."""
     if isinstance(given, slice):
-        return np.arange(batch)[given]
+        try:
+            return np.arange(batch)[given]
+        except (TypeError, ValueError):
+            raise ArgumentError(
+                f"A slice of the batch needs integers and a step other than 0, but is {given!r}."
+            ) from None
     array = as_vector("batch_indexes", given, "iub")
     if array.dtype == bool:
         if len(array) != batch:

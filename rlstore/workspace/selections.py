@@ -16,6 +16,9 @@ from rlstore.workspace.snapshot import SKIPPED, Snapshot
 from rlstore.workspace.variable import Variable
 from rlstore.workspace.variables import Variables
 
+MAX_DRAWS = 100_000_000
+"""How many batch elements one random selection may have."""
+
 Elements = tuple[np.ndarray, np.ndarray]
 """The time and the column that each element of a new `[T, B]` comes from. They broadcast."""
 
@@ -44,8 +47,8 @@ def windows(t: Any, window_size: Any, length: int, batch: int) -> Elements:
 
 def random_windows(draws: Any, elements: Any, steps: Any, length: int, batch: int) -> Elements:
     """`draws` times: one window, in `elements` distinct columns."""
-    draws = whole("n_times", draws)
     elements = whole("n_batch_elements", elements, high=batch)
+    draws = whole("n_times", draws, high=MAX_DRAWS // elements)
     steps = whole("n_timesteps", steps, high=length)
     starts = torch.randint(length - steps + 1, (draws,), device="cpu").numpy().repeat(elements)
     columns = np.tile(np.arange(batch), draws)

@@ -351,3 +351,12 @@ def test_an_empty_workspace():
     assert ws.to_tensordict().batch_size == (0, 0)
     ws.set("dense", 0, torch.zeros(7, dtype=torch.int8))
     assert ws.batch_size() == 7
+
+
+def test_one_huge_row_pads_no_other():
+    ws = Workspace()
+    for t in range(20):
+        ws.set("x", t, [torch.zeros(10_000 if (t, b) == (7, 3) else 1, 16) for b in range(50)])
+    payload = (10_000 + 999) * 16 * 4
+    for each in (ws, ws.select_batch(slice(None)), ws.select_subtime([0] * 50, 20)):
+        assert payload <= each._variables.by_key["x",].values.data.nbytes <= 2 * payload
