@@ -34,6 +34,11 @@ def is_watched() -> bool:
     )
 
 
+def plain(x: Tensor) -> Tensor:
+    """The values of `x` in the form that `launch` takes, copied only if they must be."""
+    return (x.detach() if x.requires_grad else x).contiguous()
+
+
 @cache
 def _loop(name: str) -> Any:
     return getattr(importlib.import_module("rlstore.kernels.scan"), name)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlstore.kernels.scan_launch import is_transformed, launch
+from rlstore.kernels.scan_launch import is_transformed, launch, plain
 
 Rate = Tensor | float
 
@@ -70,7 +70,7 @@ class _Scan(torch.autograd.Function):
 
 def _scan_values(a: Tensor, c: Tensor, dim: int) -> Tensor:
     if a.is_cpu:
-        a, c = a.detach().contiguous(), c.detach().contiguous()
+        a, c = plain(a), plain(c)
         if results := launch("scan", (a, c), "tt", a, dim, 1):
             return results[0]
     return scan_by_doubling(a, c, dim)

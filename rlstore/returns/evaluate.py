@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rlstore.errors import DtypeError
 from rlstore.kernels import scan_torch
-from rlstore.kernels.scan_launch import is_watched, launch
+from rlstore.kernels.scan_launch import is_watched, launch, plain
 from rlstore.returns import checks
 from rlstore.returns.episodes import Episodes, is_ragged, mismatch
 
@@ -120,12 +120,8 @@ def _run(method: Method, inputs: tuple[Any, ...], dim: int | None) -> list[Tenso
         isinstance(x, Tensor) and x.requires_grad for x in inputs
     )
     if inputs[at].is_cpu and not (needs_graph or is_watched()):
-        plain = tuple(_plain(x) if isinstance(x, Tensor) else x for x in inputs)
-        results = launch(method.loop, plain, method.kinds, plain[at], dim, method.outputs)
+        values = tuple(plain(x) if isinstance(x, Tensor) else x for x in inputs)
+        results = launch(method.loop, values, method.kinds, values[at], dim, method.outputs)
         if results is not None:
             return results
     return getattr(scan_torch, method.loop)(*inputs, dim)
-
-
-def _plain(x: Tensor) -> Tensor:
-    return (x.detach() if x.requires_grad else x).contiguous()

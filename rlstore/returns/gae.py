@@ -1,6 +1,7 @@
 """`GAE`: advantages and value targets, written into a Workspace or a TensorDict."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -69,8 +70,7 @@ class GAE(torch.nn.Module):
         steps, write = _open(data)
         with torch.set_grad_enabled(self.differentiable and torch.is_grad_enabled()):
             results = self._estimate(steps)
-        for key, result in zip(_RESULTS, results, strict=True):
-            write(key, result)
+        write(dict(zip(_RESULTS, results, strict=True)))
         return data
 
     def _estimate(self, steps: TensorDictBase) -> tuple[Tensor, Tensor]:
@@ -137,6 +137,11 @@ class GAE(torch.nn.Module):
                     if part.get(needed, None) is None:
                         path = (*key[:-1], *((needed,) if isinstance(needed, str) else needed))
                         raise _missing(steps, path, "value_network reads it.") from error
+                if not inputs:
+                    error.add_note(
+                        "GAE calls value_network with a TensorDict. Wrap a network of tensors: "
+                        'TensorDictModule(network, ["observation"], ["state_value"]).'
+                    )
                 raise
             value = result.get(written, None) if isinstance(result, TensorDictBase) else result
             if not isinstance(value, Tensor):
@@ -148,12 +153,12 @@ class GAE(torch.nn.Module):
         return values
 
 
-def _open(data: Any) -> tuple[TensorDictBase, Callable[[str, Tensor], object]]:
-    """The steps as a TensorDict, and the way to write a result."""
+def _open(data: Any) -> tuple[TensorDictBase, Callable[[Any], object]]:
+    """The steps as a TensorDict, and the way to write a dict of results, all or none."""
     if isinstance(data, TensorDictBase):
         if data.is_locked:
             raise StateError("GAE can't write into a locked TensorDict. Pass data.copy().")
-        return data, data.set
+        return data, data.update
     if not isinstance(data, Workspace):
         raise DtypeError(
             f"GAE takes a Workspace or a TensorDict, but got a {type(data).__name__}. "
@@ -166,12 +171,12 @@ def _open(data: Any) -> tuple[TensorDictBase, Callable[[str, Tensor], object]]:
         for key in earlier:
             inputs.remove_variable(key)
     inputs._require_complete("GAE")
-    return inputs.to_tensordict(), data.set_full
+    return inputs.to_tensordict(), partial(data._variables.write_whole, (), copy=True)
 
 
 def _missing(steps: TensorDictBase, key: Key, fix: str) -> EntryError:
     keys = [(k,) if isinstance(k, str) else k for k in steps.keys(True, True)]
-    return EntryError(f"GAE needs {show(key)}, but the keys are: {listed(keys)}. {fix}")
+    return EntryError(f"GAE needs {show(key)}, but the keys are: {listed(keys) or 'none'}. {fix}")
 
 
 def _entry(steps: TensorDictBase, key: Key, fix: str) -> Tensor:

@@ -131,6 +131,11 @@ def test_a_stored_value_is_not_taken_for_the_networks():
         gae(value_network=lambda step: step)(data)
 
 
+def test_a_bare_network_gets_a_hint():
+    with pytest.raises(TypeError, match="Wrap a network of tensors"):
+        gae(value_network=torch.nn.Linear(1, 1))(rollout(1)[0])
+
+
 def test_gradients_only_on_request():
     data, _ = rollout(1)
     linear = torch.nn.Linear(1, 1)
@@ -266,3 +271,11 @@ def test_a_workspace_with_a_skipped_step():
         workspace.set(REWARD, t, data[REWARD][t])
     with pytest.raises(rlstore.Error, match=r'"reward"\).*\b2\b'):
         gae()(workspace)
+
+
+def test_a_workspace_takes_both_results_or_neither():
+    workspace = filled(rollout(1)[0], range(6))
+    workspace["value_target"] = torch.zeros(6, 6, 1, dtype=torch.int64)
+    with pytest.raises(DtypeError, match='"value_target"'):
+        gae()(workspace)
+    assert "advantage" not in workspace

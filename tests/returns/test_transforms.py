@@ -141,6 +141,8 @@ def test_func_grad_forward_mode_and_tracing_see_the_scan():
 
     ones = torch.ones(3)
     assert torch.func.grad(lambda r: discounted(r)[0])(ones).tolist() == [1, 0.5, 0.25]
+    jacobian = torch.autograd.functional.jacobian(discounted, ones, vectorize=True)
+    assert jacobian.tolist() == [[1, 0.5, 0.25], [0, 1, 0.5], [0, 0, 1]]
     with forward_ad.dual_level():
         dual = discounted(forward_ad.make_dual(ones, ones))
         assert forward_ad.unpack_dual(dual).tangent.tolist() == [1.75, 1.5, 1]
