@@ -89,7 +89,10 @@ def as_number(name: str, value: object, high: float = 1.0) -> float:
 def as_rate(name: str, rate: object, like: Tensor, high: float = 1.0) -> Rate:
     """A number in [0, high], or a tensor of such numbers with the shape and type of `like`."""
     if not isinstance(rate, Tensor):
-        return as_number(name, rate, high)
+        number = as_number(name, rate, high)
+        # A product keeps a float that changes between calls an input of the compiled graph. Most
+        # other operations bake it in, and torch's graph cache then serves the old value unguarded.
+        return like.new_ones(()) * number if torch.compiler.is_compiling() else number
     if rate.dtype is torch.bool or rate.is_complex() or rate.layout is not torch.strided:
         raise DtypeError(
             f"{name} must be a dense tensor of real numbers, but is {rate.dtype}, {rate.layout}."

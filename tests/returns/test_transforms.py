@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -124,6 +125,24 @@ def test_compiled_code_follows_new_lengths_and_rates_and_still_checks(compiler):
         assert_close(compiled(steps, 1), expected(GAE, steps, 1))
     with pytest.raises(RuntimeError, match="gamma must be a number from 0 to 1"):
         compiled(steps | {"gamma": gamma + 1}, 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [
+        ("td_lambda_return_estimate", ("gamma", "lmbda")),
+        ("vtrace_advantage_estimate", ("gamma", "rho_thresh", "c_thresh")),
+    ],
+)
+def test_a_rate_that_changes_is_never_baked_into_a_graph(name, keys):
+    # Torch's cache of Inductor graphs loses the guard on a baked float, and gives stale results.
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled, steps = torch.compile(bound(name), backend=counter), random_steps(2, 3, 1)
+    for rate in (0.9, 0.7, 0.5, 0.3):
+        steps |= {key: rate - i / 10 for i, key in enumerate(keys)}
+        assert_close(compiled(steps, 1), expected(name, steps, 1))
+    assert counter.frame_count <= 2
 
 
 @each_estimator
