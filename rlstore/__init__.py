@@ -11,48 +11,72 @@ TYPE_CHECKING = False  # type checkers take this as True; `typing` is slow to im
 if TYPE_CHECKING:
     from typing import Any
 
-    from rlstore import errors, ragged
+    from rlstore import errors, losses, ragged, returns
     from rlstore.buffer.presets import TensorDictPrioritizedReplayBuffer, TensorDictReplayBuffer
     from rlstore.buffer.replay import ReplayBuffer
+    from rlstore.collect import Collector, rollout
     from rlstore.errors import Error
+    from rlstore.loading import load
     from rlstore.ragged.tensor import Ragged
+    from rlstore.returns.gae import GAE
+    from rlstore.returns.step import step_mdp
+    from rlstore.samplers.episodes import EpisodeSampler
     from rlstore.samplers.passes import SamplerWithoutReplacement
     from rlstore.samplers.prioritized import PrioritizedSampler
+    from rlstore.samplers.slices import PrioritizedSliceSampler, SliceSampler
     from rlstore.samplers.uniform import RandomSampler
     from rlstore.storage.presets import LazyMemmapStorage, LazyTensorStorage, ListStorage
     from rlstore.workspace.core import Workspace
 
-_SUBMODULES = ("errors", "ragged")
+_SUBMODULES = ("errors", "losses", "ragged", "returns")
 _HOMES = {
+    "Collector": "collect",
+    "EpisodeSampler": "samplers.episodes",
     "Error": "errors",
+    "GAE": "returns.gae",
     "LazyMemmapStorage": "storage.presets",
     "LazyTensorStorage": "storage.presets",
     "ListStorage": "storage.presets",
     "PrioritizedSampler": "samplers.prioritized",
+    "PrioritizedSliceSampler": "samplers.slices",
     "Ragged": "ragged.tensor",
     "RandomSampler": "samplers.uniform",
     "ReplayBuffer": "buffer.replay",
     "SamplerWithoutReplacement": "samplers.passes",
+    "SliceSampler": "samplers.slices",
     "TensorDictPrioritizedReplayBuffer": "buffer.presets",
     "TensorDictReplayBuffer": "buffer.presets",
     "Workspace": "workspace.core",
+    "load": "loading",
+    "rollout": "collect",
+    "step_mdp": "returns.step",
 }
 
 __all__ = [
+    "GAE",
+    "Collector",
+    "EpisodeSampler",
     "Error",
     "LazyMemmapStorage",
     "LazyTensorStorage",
     "ListStorage",
     "PrioritizedSampler",
+    "PrioritizedSliceSampler",
     "Ragged",
     "RandomSampler",
     "ReplayBuffer",
     "SamplerWithoutReplacement",
+    "SliceSampler",
     "TensorDictPrioritizedReplayBuffer",
     "TensorDictReplayBuffer",
     "Workspace",
     "errors",
+    "load",
+    "losses",
     "ragged",
+    "returns",
+    "rollout",
+    "step_mdp",
 ]
 
 

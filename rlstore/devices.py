@@ -19,3 +19,13 @@ def as_device(value: object) -> torch.device:
     if device.type == "meta":
         raise ArgumentError("device='meta' holds no values. Name a real device.")
     return device
+
+
+def saved_device(name: object) -> torch.device:
+    """`as_device` for the device that a checkpoint names."""
+    try:
+        return as_device(name)
+    except ArgumentError:
+        raise ArgumentError(
+            f'This was saved for the device {name!r}, which isn\'t here. Pass load(device="cpu").'
+        ) from None

@@ -8,10 +8,12 @@ __all__ = [
     "EmptyError",
     "EntryError",
     "Error",
+    "ExtraError",
     "RangeError",
     "ShapeError",
     "StateError",
     "UnsupportedError",
+    "WaitError",
 ]
 
 
@@ -47,6 +49,10 @@ class EmptyError(Error, RuntimeError, ValueError):
     """There is nothing to sample or read."""
 
 
+class WaitError(Error, TimeoutError):
+    """The time to wait for a batch ran out."""
+
+
 class StateError(Error, RuntimeError):
     """The object can't do this now: it is closed, say, or belongs to another process."""
 
@@ -57,6 +63,10 @@ class CapacityError(Error, MemoryError):
 
 class DiskError(Error, OSError):
     """A folder or a file can't be used, or the disk is too small."""
+
+
+class ExtraError(Error, ImportError):
+    """An optional dependency isn't installed."""
 
 
 class UnsupportedError(Error, TypeError, NotImplementedError):

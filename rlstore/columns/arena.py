@@ -54,7 +54,9 @@ class Arena(MappedMemory):
     def refresh(self) -> None:
         if self.is_shared and (pointer := self._pointer()):
             directory, document = json.loads(os.pread(self._descriptor, pointer[1], pointer[0]))
-            places = {name: (at, tuple(shape), kind) for name, (at, shape, kind) in directory.items()}
+            places = {
+                name: (at, tuple(shape), kind) for name, (at, shape, kind) in directory.items()
+            }
             self._adopt(places, document)
 
     def _allocate(self, name: str, shape: Shape, dtype: torch.dtype, on_host: bool) -> Array:

@@ -47,6 +47,10 @@ class FramePool(Pool):
         frames = self._frames(spans.reshape(-1, spans.shape[-1]))
         return frames if self.part.rank else frames.reshape(len(slots), *self._item_shape)
 
+    def extents(self, slots: np.ndarray) -> np.ndarray:
+        """Those of both sides."""
+        return self.spans[slots, :, 1:].reshape(-1, self.part.rank)
+
     def _frames(self, spans: np.ndarray) -> Any:
         if self.part.rank:
             return self.read(spans)
@@ -104,7 +108,7 @@ class FramePool(Pool):
         joined = select(_joined(parts), np.argsort(np.argsort(side, kind="stable")))
         rows = joined if self.part.rank else Rows(joined, np.zeros((len(new), 0), np.int64))
         numbers = is_end.cumsum() - 1
-        return Plan(*rows, numbers[ends[: source.size]].reshape(source.shape), borrowed)
+        return Plan(rows[0], rows[1], numbers[ends[: source.size]].reshape(source.shape), borrowed)
 
     def make_room(self, rows: Any, kept: np.ndarray, leaving: np.ndarray) -> None:
         lending = np.isin(leaving, rows.borrowed // self.spans.shape[1])

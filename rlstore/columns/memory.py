@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlstore.errors import ArgumentError, CapacityError
+from rlstore.errors import CapacityError
 from rlstore.schema.arrays import Array, numpy_dtype
 
 Shape = tuple[int, ...]
@@ -118,12 +118,6 @@ class DeviceMemory(Memory):
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self.device = device
-
-    def shared(self) -> Memory:
-        raise ArgumentError(
-            f"A storage on {self.device} can't be shared between processes. Keep the storage on "
-            f'the CPU, and pass ReplayBuffer(device="{self.device}").'
-        )
 
     def check_room(self, nbytes: int) -> None:
         """The device's allocator commits at once, so it refuses by itself."""

@@ -25,7 +25,7 @@ class Ring:
         self.bind(np.zeros(STATE_SIZE, np.int64))
 
     def bind(self, state: np.ndarray) -> None:
-        self.state = memoryview(state)  # reads and writes Python ints, five times faster
+        self.state = state.data  # reads and writes Python ints, five times faster
 
     @property
     def first(self) -> int:

@@ -143,7 +143,9 @@ class Checkpoint(Source):
     def verify(self, name: str) -> None:
         """Check the array's file without keeping it."""
         record = self._arrays[name]
-        sizes = (min(CHUNK_BYTES, record.nbytes - at) for at in range(0, record.nbytes, CHUNK_BYTES))
+        sizes = (
+            min(CHUNK_BYTES, record.nbytes - at) for at in range(0, record.nbytes, CHUNK_BYTES)
+        )
         self._read(record, (memoryview(bytearray(size)) for size in sizes))
 
     def _read(self, record: Record, pieces: Iterator[memoryview]) -> None:

@@ -25,6 +25,14 @@ class Stream(NamedTuple):
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    def collect(self) -> np.ndarray:
+        """A copy of the whole array."""
+        out, start = np.empty(self.shape, self.dtype), 0
+        for chunk in self.chunks:
+            out[start : start + len(chunk)] = chunk
+            start += len(chunk)
+        return out
+
 
 class Source(ABC):
     """Saved arrays by name, and the JSON `content` that says what they are."""
@@ -63,6 +71,25 @@ class Source(ABC):
         out = np.empty(saved, self.dtype(name) if dtype is None else dtype)
         self.read_into(name, out)
         return out
+
+
+class Arrays(Source):
+    """A source in memory."""
+
+    def __init__(self, kind: str, content: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
+        self.kind, self.content, self._arrays = kind, content, arrays
+
+    def names(self) -> list[str]:
+        return list(self._arrays)
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._arrays[name].shape
+
+    def dtype(self, name: str) -> np.dtype:
+        return self._arrays[name].dtype
+
+    def _copy(self, name: str, out: np.ndarray) -> None:
+        out[...] = self._arrays[name]
 
 
 def raw(array: np.ndarray) -> memoryview:

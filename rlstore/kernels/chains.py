@@ -1,4 +1,4 @@
-"""Compiled walks along the links between steps. A link is a distance in items, so it is positive."""
+"""Compiled walks along the links between steps. A link is a positive distance in items."""
 
 import numpy as np
 

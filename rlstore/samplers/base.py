@@ -46,9 +46,13 @@ class Sampler(ABC):
     def catch_up(self) -> None:  # noqa: B027
         """Take note of the writes since the last call."""
 
-    def shortage(self, count: int) -> str | None:
-        """Why a batch of `count` can't be drawn from a ring that has items, if it can't."""
-        return None
+    def ready(self, count: int) -> bool:
+        """Whether a batch of `count` can be drawn from a ring that has items."""
+        return True
+
+    def shortage(self, count: int) -> str:
+        """Why this isn't `ready`."""
+        raise NotImplementedError
 
     @abstractmethod
     def draw(self, count: int, random: Random) -> Draw | None:

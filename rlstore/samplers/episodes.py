@@ -24,9 +24,7 @@ class EpisodeSampler(WindowSampler):
         done = self.chains.links()[change.new % self.ring.capacity, DONE] != 0
         return self.chains.back(change.new[done], -1)
 
-    def shortage(self, count: int) -> str | None:
-        if self.tree.total > 0:
-            return None
+    def shortage(self, count: int) -> str:
         return (
             "No episode is stored whole, from its first step to one that is done: the longest "
             f"part of one has {self.chains.longest()} steps.\nAdd more, or raise max_size. "

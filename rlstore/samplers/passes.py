@@ -36,13 +36,14 @@ class SamplerWithoutReplacement(Sampler):
                 f"{batch_size}. Lower batch_size, or raise max_size."
             )
 
-    def shortage(self, count: int) -> str | None:
-        if self._drop_last and len(self.ring) < count:
-            return (
-                f"The buffer has {len(self.ring)} items, and drop_last=True drops any batch of "
-                f"fewer than {count}. Add more, or lower batch_size."
-            )
-        return None
+    def ready(self, count: int) -> bool:
+        return not self._drop_last or len(self.ring) >= count
+
+    def shortage(self, count: int) -> str:
+        return (
+            f"The buffer has {len(self.ring)} items, and drop_last=True drops any batch of "
+            f"fewer than {count}. Add more, or lower batch_size."
+        )
 
     def begin_pass(self, random: Random) -> None:
         order = np.arange(self.ring.first, self.ring.next)

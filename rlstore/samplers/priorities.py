@@ -20,6 +20,7 @@ from rlstore.schema.arrays import Array
 from rlstore.schema.parts import beside, on_host
 
 MAX_MASS = 1e290  # so that the sum over any storage stays finite
+VANISHED = "Every stored priority is 0. Set a positive one, or make eps positive."
 
 
 class Prioritized(Sampler):
@@ -35,10 +36,11 @@ class Prioritized(Sampler):
             raise ArgumentError(
                 f'reduction must be "max", "mean" or a number from 0 to 1, but is {reduction!r}.'
             )
-        self._reduction = reduction if isinstance(reduction, str) else real("reduction", reduction, 0, 1)
+        self._reduction = (
+            reduction if isinstance(reduction, str) else real("reduction", reduction, 0, 1)
+        )
         self._limit = MAX_MASS ** (1 / max(self._alpha, 1)) - self._eps
         self._first_mass = (1 + self._eps) ** self._alpha
-        self._can_vanish = self._eps**self._alpha == 0
 
     @property
     def alpha(self) -> float:
@@ -101,8 +103,8 @@ class Prioritized(Sampler):
         if not (allowed & self._valid(priorities)).all():  # on a device, the only wait
             self._refuse(priorities)
             raise RangeError(
-                f"Slot {int(slots[~allowed][0])} holds no item: the buffer has {len(ring)}. Nothing "
-                'was changed.\nPass the "index" of a sample, or what add() or extend() returned.'
+                f"Slot {int(slots[~allowed][0])} holds no item: the buffer has {len(ring)}. "
+                'Nothing was changed.\nPass a sample\'s "index", or what a write returned.'
             )
         self.assign(_backend(slots).where(fresh, slots, -1), priorities)
 
@@ -116,11 +118,6 @@ class Prioritized(Sampler):
 
     @abstractmethod
     def _set_masses(self, slots: Array, masses: Array) -> None: ...
-
-    def _vanished(self) -> str | None:
-        if self._can_vanish and not self.tree.total > 0:
-            return "Every stored priority is 0. Set a positive one, or make eps positive."
-        return None
 
     def _weights(self, slots: Array) -> Array:
         # As a power of a ratio that is at most 1, this can't overflow.

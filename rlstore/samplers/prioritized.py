@@ -13,7 +13,7 @@ from rlstore.disk.streams import Source, Stream
 from rlstore.errors import ArgumentError
 from rlstore.samplers.base import Draw
 from rlstore.samplers.chains import Chains
-from rlstore.samplers.priorities import Prioritized
+from rlstore.samplers.priorities import VANISHED, Prioritized
 from rlstore.samplers.random import Random
 from rlstore.samplers.tree import MassTree
 from rlstore.schema.arrays import Array
@@ -49,6 +49,7 @@ class PrioritizedSampler(Prioritized):
         super().__init__(alpha, beta, eps, reduction)
         self._max_capacity = None if max_capacity is None else whole("max_capacity", max_capacity)
         self._within = flag("max_priority_within_buffer", max_priority_within_buffer)
+        self._always_positive = self._eps**self._alpha > 0  # which saves waiting for a device
 
     def check(self, capacity: int, batch_size: int | None) -> None:
         if self._max_capacity is not None and self._max_capacity < capacity:
@@ -86,8 +87,11 @@ class PrioritizedSampler(Prioritized):
     def _set_masses(self, slots: Array, masses: Array) -> None:
         self.tree.assign(slots, masses)
 
-    def shortage(self, count: int) -> str | None:
-        return self._vanished()
+    def ready(self, count: int) -> bool:
+        return self._always_positive or bool(self.tree.total > 0)
+
+    def shortage(self, count: int) -> str:
+        return VANISHED
 
     def draw(self, count: int, random: Random) -> Draw:
         slots = self.tree.draw(random.uniforms(count))

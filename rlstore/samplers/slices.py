@@ -13,7 +13,7 @@ from rlstore.disk.streams import Source, Stream
 from rlstore.errors import ArgumentError
 from rlstore.samplers.base import Draw
 from rlstore.samplers.chains import Chains, Change
-from rlstore.samplers.priorities import Prioritized
+from rlstore.samplers.priorities import VANISHED, Prioritized
 from rlstore.samplers.random import Random
 from rlstore.samplers.windows import STREAM_HINT, WindowSampler
 from rlstore.schema.arrays import Array
@@ -53,9 +53,7 @@ class SliceSampler(WindowSampler):
         starts = self.chains.back(change.new, self._slice_len - 1)
         return starts if self._strict else np.concatenate([starts, change.heads])
 
-    def shortage(self, count: int) -> str | None:
-        if self.tree.total > 0:
-            return None
+    def shortage(self, count: int) -> str:
         return (
             f"No episode has {self._slice_len} consecutive steps stored: the longest has "
             f"{self.chains.longest()}.\nAdd more, lower slice_len, or pass strict_length=False. "
@@ -126,10 +124,8 @@ class PrioritizedSliceSampler(Prioritized, SliceSampler):
         self._given[slots] = masses = masses[backwards[last]]
         self.tree.assign(np.where(self._open[slots], slots, -1), masses)
 
-    def shortage(self, count: int) -> str | None:
-        if self.tree.total > 0:
-            return None
-        return self._vanished() if self._open.any() else SliceSampler.shortage(self, count)
+    def shortage(self, count: int) -> str:
+        return VANISHED if self._open.any() else SliceSampler.shortage(self, count)
 
     def draw(self, count: int, random: Random) -> Draw:
         draw = SliceSampler.draw(self, count, random)

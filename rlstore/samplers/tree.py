@@ -59,7 +59,7 @@ class MassTree:
         self.assign(np.arange(len(masses)), masses)
 
     def draw(self, uniforms: Array) -> Array:
-        """A slot with positive mass for each of `uniforms` in [0, 1]. The total must be positive."""
+        """A slot with positive mass for each of `uniforms` in [0, 1]. The total must not be 0."""
         targets, descend = uniforms * self.total, _kernels(self.on_host).descend
         if not self.on_host:
             return descend(self.leaves, self._sums, self._levels, targets)

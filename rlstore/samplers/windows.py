@@ -30,6 +30,9 @@ class WindowSampler(Sampler):
     def catch_up(self) -> None:
         self.chains.catch_up(self._react)
 
+    def ready(self, count: int) -> bool:
+        return self.tree.total > 0
+
     def _react(self, change: Change) -> None:
         if change.anew:
             self.tree.replace(np.zeros(0))

@@ -36,7 +36,9 @@ class DenseField(Field):
         shapes = leaf.shapes()
         if shapes != {self.shape}:
             self._check_shapes(shapes)
-        values = torch.empty(*leaf.batch, 0, dtype=self.dtype) if leaf.data is None else leaf.dense()
+        values = (
+            torch.empty(*leaf.batch, 0, dtype=self.dtype) if leaf.data is None else leaf.dense()
+        )
         payload.append(self._array(flat_batch(values, leaf.batch), self.dtype))
 
     def encode_one(self, value: Any, payload: Payload) -> None:

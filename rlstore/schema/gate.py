@@ -38,7 +38,9 @@ def read_leaves(data: Any, ndim: int, ignored: Collection[str] = ()) -> Leaves:
             continue
         try:
             leaf = as_leaf(value, ndim)
-            leaves[key] = replace(leaf, absent=True) if leaf.data is None and is_absent(value) else leaf
+            leaves[key] = (
+                replace(leaf, absent=True) if leaf.data is None and is_absent(value) else leaf
+            )
         except Error as error:
             raise about(key, error) from None
         first = next(iter(leaves))
@@ -179,6 +181,7 @@ class Schema:
                 "dtype": dtype_name(spec.dtype),
                 "shape": list(spec.shape),
                 "sparse_dim": spec.sparse_dim,
+                "parts": list(self.positions[spec.key]),
             }
             for spec in self.specs
         ]

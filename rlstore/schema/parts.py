@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rlstore.kernels.rows import put_rows, take_rows, upload
-from rlstore.schema.arrays import Array
+from rlstore.schema.arrays import Array, numpy_dtype
 
 
 class Part(NamedTuple):
@@ -85,11 +85,15 @@ def blank(part: Any, mask: np.ndarray) -> Any:
     return Rows(select(part.values, kept), part.extents * ~mask[:, None])
 
 
-def as_batch(part: Any, dtype: np.dtype) -> Any:
+def as_batch(part: Any, layout: Part) -> Any:
     """The part of one item as that of a batch of one."""
     if isinstance(part, Rows):
         return part
-    return part[None] if isinstance(part, Tensor) else np.asarray(part, dtype)[None]
+    return (
+        part[None]
+        if isinstance(part, Tensor)
+        else np.asarray(part, numpy_dtype(layout.dtype))[None]
+    )
 
 
 def same_rows(a: Any, b: Any) -> np.ndarray:

@@ -78,8 +78,10 @@ class SparseField(Field):
         if self.spec.varying:
             return Ragged._from_packed(rows, batch)
         if not len(shapes):
-            size = (*batch, *(size or 0 for size in self.spec.shape))
-            return torch.zeros(size, dtype=self.dtype, layout=torch.sparse_coo, device=output.device)
+            shape = (*batch, *(size or 0 for size in self.spec.shape))
+            return torch.zeros(
+                shape, dtype=self.dtype, layout=torch.sparse_coo, device=output.device
+            )
         return to_sparse(rows, batch)
 
 

@@ -29,6 +29,11 @@ def entries_of(data: TensorDictBase) -> Mapping[str, Any]:
     return {name: data.get(name) for name in data.keys()}  # noqa: SIM118
 
 
+def put_entries(data: TensorDict, entries: dict[str, Any]) -> None:
+    """Set entries of a TensorDict from `new_tensordict`, again without checking them."""
+    data._tensordict.update(entries)
+
+
 def time_dim_of(data: TensorDictBase) -> int | None:
     """The batch dimension named "time", if there is one."""
     if not data._has_names():

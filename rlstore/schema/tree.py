@@ -137,6 +137,7 @@ def _graph(graph: _Graph, ndim: int) -> Mapping[str, Any]:
         links = np.zeros((0, 2), np.int64)
     if np.ndim(links) != 2 or np.shape(links)[1] != 2:
         raise ShapeError(f"has edge_links of shape {tuple(np.shape(links))}, not (E, 2).")
+    edge_index: Any
     if isinstance(links, np.ndarray) and np.can_cast(links.dtype, np.int64):
         edge_index = links.T.astype(np.int64, copy=False)
     else:

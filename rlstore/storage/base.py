@@ -1,7 +1,7 @@
 """The storage behind the three presets."""
 
 import weakref
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -49,29 +49,38 @@ class Storage:
         """Where the values are."""
         return self.memory.device or CPU
 
+    @property
+    def links(self) -> np.ndarray:
+        """The column of links, of a linked storage that has been written to."""
+        assert self.contents is not None
+        return self.contents.links.array
+
     def __len__(self) -> int:
         return len(self.ring)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.max_size})"
 
-    def check_free(self, linked: bool, reserved: Collection[str]) -> None:
-        """Refuse to serve a new buffer that needs links if `linked`, and adds the keys `reserved`."""
+    def check_free(self, shared: bool) -> None:
+        """Refuse to serve a new buffer, if this can't."""
         if self.memory.closed:
             raise StateError(
-                "This storage was closed, or was made by the parent of this process. Make a new one."
+                "This storage was closed, or belongs to the parent of this process. Make a new one."
             )
         if self._owner is not None and self._owner() is not None:
             raise ArgumentError(
                 "This storage belongs to another buffer. Give each buffer a storage of its own."
             )
-        if self.contents is not None:
-            check_fit(self.contents, linked, reserved)
+        if shared and self.memory.device is not None:
+            raise ArgumentError(
+                f"A storage on {self.device} can't be shared between processes. Keep the storage "
+                f'on the CPU, and pass ReplayBuffer(device="{self.device}").'
+            )
+        if shared and self.contents is not None and not self.memory.is_mapped:
+            raise ArgumentError("Only a new storage can be shared. This one was written to.")
 
     def attach(self, owner: object, linked: bool, shared: bool) -> None:
         if shared:
-            if self.contents is not None and not self.memory.is_mapped:
-                raise ArgumentError("Only a new storage can be shared. This one was written to.")
             self.memory = self.memory.shared()
             self._keep_ring()
         self.linked |= linked
@@ -132,7 +141,7 @@ class Storage:
         self.contents = None
         if self.memory.document is not None:
             self.contents = self._opened(self.memory.document["storage"], self.ring, new=False)
-            self._adopt(self.memory.document["storage"])
+            self.adopt(self.memory.document["storage"])
 
     def recover(self) -> None:
         """`refresh`, after a writer may have died at any point."""
@@ -142,7 +151,7 @@ class Storage:
             self.contents.recover(self.memory.blocks.get(journal.NAME))
 
     def describe(self) -> dict[str, Any]:
-        return self._describe(self.contents and self.contents.schema)
+        return self._describe(self.contents.schema if self.contents else None)
 
     def _describe(self, schema: Schema | None) -> dict[str, Any]:
         return {
@@ -161,7 +170,8 @@ class Storage:
         schema = Schema(restore_specs(described["entries"]), self.memory.device)
         return self._contents(schema, ring, Repeats.restore(described), described["linked"], new)
 
-    def _adopt(self, described: Mapping[str, Any]) -> None:
+    def adopt(self, described: Mapping[str, Any]) -> None:
+        """Take over the arguments of a saved storage."""
         self._rules, self._repeats = Rules.restore(described), Repeats.restore(described)
         self.linked = bool(described["linked"])
 
@@ -193,9 +203,7 @@ class Storage:
                 arrays["tails"] = Stream.of(tails)
         return arrays
 
-    def restore(
-        self, source: Source, ring: Ring, linked: bool, reserved: Collection[str]
-    ) -> None:
+    def restore(self, source: Source, ring: Ring, check: Callable[[Contents], None]) -> None:
         """Replace everything with a copy of `source`, or else change nothing."""
         described, memory = source.content["storage"], self.memory
         try:
@@ -207,18 +215,18 @@ class Storage:
                 contents = self._opened(described, ring, new=True)
                 _check_ring(ring, contents)
                 if contents is not None:
-                    check_fit(contents, linked, reserved)
+                    check(contents)
                     _fill(contents, source)
                     Rules.restore(described)
                 here = {"type": self.name, "device": str(self.device)}
-                memory.document = contents and {"storage": {**described, **here}}
+                memory.document = {"storage": {**described, **here}} if contents else None
         except BaseException:
             self.refresh()
             raise
         self.contents = contents
         self.ring.bind(state)
         if contents is not None:
-            self._adopt(described)
+            self.adopt(described)
 
     @property
     def nbytes(self) -> int:
@@ -259,24 +267,11 @@ def _fill(contents: Contents, source: Source) -> None:
     for column in contents.columns:
         column.restore(source, contents.ring)
     names = source.names()
-    contents.recover(source.read(journal.NAME, (None,), np.uint8) if journal.NAME in names else None)
+    contents.recover(
+        source.read(journal.NAME, (None,), np.uint8) if journal.NAME in names else None
+    )
     if contents.linker and "tails" in names:
         contents.linker.tails = dict(source.read("tails", (None, 2), np.int64).tolist())
         contents.linker.seen = contents.ring.next
         if any(step >= contents.ring.next for step in contents.linker.tails.values()):
             raise ValueError("the array 'tails' names a step that was never written")
-
-
-def check_fit(contents: Contents, linked: bool, reserved: Collection[str]) -> None:
-    """Refuse stored items to a buffer that needs links if `linked`, and adds the keys `reserved`."""
-    if linked and contents.linker is None:
-        raise ArgumentError(
-            "These items were written without links, which slices, episodes and n_step need. "
-            "Open them with a plain sampler, and extend the new buffer with them, oldest first."
-        )
-    for key in contents.schema.fields:
-        if key and key[0] in reserved:
-            raise ArgumentError(
-                f'The stored items have the key "{key[0]}", which this buffer adds to its samples. '
-                "Open them with the sampler that they were written with."
-            )

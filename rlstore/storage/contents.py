@@ -13,7 +13,7 @@ from rlstore.columns.memory import Memory
 from rlstore.columns.ring import Ring
 from rlstore.columns.table import Table
 from rlstore.errors import UnsupportedError
-from rlstore.schema.arrays import Array, numpy_dtype
+from rlstore.schema.arrays import Array
 from rlstore.schema.gate import Schema
 from rlstore.schema.keys import show
 from rlstore.schema.parts import Part, Payload, as_batch, blank, on_host, same_rows, select
@@ -33,7 +33,7 @@ class Write(NamedTuple):
 
 
 class Contents:
-    """Every method that writes first makes sure that it can finish, so a refusal changes nothing."""
+    """Every write first makes sure that it can finish, so a refusal changes nothing."""
 
     def __init__(
         self,
@@ -54,7 +54,9 @@ class Contents:
         for key, twin, depth in groups:
             alone = [(position,) for position in schema.positions[key]]
             for sides in links.twins(schema, [key]) if twin else alone:
-                pool = FramePool(memory, str(sides[0]), capacity, parts[sides[0]], len(sides), depth)
+                pool = FramePool(
+                    memory, str(sides[0]), capacity, parts[sides[0]], len(sides), depth
+                )
                 self._frames.append((sides, pool))
                 for side, position in enumerate(sides):
                     readers[position], self.owners[position] = partial(pool.read_side, side), pool
@@ -93,8 +95,7 @@ class Contents:
         """Write one item, and return its slot."""
         ring = self.ring
         if self.linker:
-            dtypes = (numpy_dtype(part.dtype) for part in self.schema.parts)
-            batch = list(map(as_batch, payload, dtypes))
+            batch = list(map(as_batch, payload, self.schema.parts))
             return self.write(self.prepare(batch, np.zeros(1, np.int64)))
         if self._pools:
             self._make_room(payload, 1)
@@ -144,7 +145,9 @@ class Contents:
         for position, pool in self._pools:
             if not pool.fits(rows[position]):
                 oldest = self.ring.next + count - self.ring.capacity
-                pool.make_room(rows[position], self.ring.slots(oldest), self.ring.slots(stop=oldest))
+                pool.make_room(
+                    rows[position], self.ring.slots(oldest), self.ring.slots(stop=oldest)
+                )
 
     def assign(self, slots: np.ndarray, payload: Payload) -> None:
         """Replace the stored items at `slots`. Among duplicates the last wins."""
@@ -207,7 +210,7 @@ class Contents:
 
 def bytes_needed(schema: Schema, groups: Sequence[Group], capacity: int) -> int:
     """About what the columns will allocate at once."""
-    shares = {key: 1.0 for key in schema.fields}
+    shares = dict.fromkeys(schema.fields, 1.0)
     for key, twin, depth in groups:
         shares |= {key: 1 / (depth or 1), **({("next", *key): 0.0} if twin else {})}
     total = 0.0

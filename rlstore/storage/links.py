@@ -61,7 +61,7 @@ class Linker:
 
     def __init__(self, schema: Schema, ring: Ring) -> None:
         self._ring = ring
-        self._flags = [_scalar(schema, key) for key in _FLAGS if key in schema.fields]
+        self._flags = [p for key in _FLAGS if (p := _scalar(schema, key)) is not None]
         if not self._flags:
             raise EntryError(
                 'Slices, episodes, n_step, dedupe and frame_stack need ("next", "done") to see '
@@ -73,7 +73,9 @@ class Linker:
             dtype = schema.parts[self._stream].dtype
             if dtype.is_floating_point or dtype.is_complex:
                 raise DtypeError(f'"stream" must be an integer, but is {dtype_name(dtype)}.')
-        guards = [k for k in schema.fields if k[0] == "observation" and ("next", *k) in schema.fields]
+        guards = [
+            k for k in schema.fields if k[0] == "observation" and ("next", *k) in schema.fields
+        ]
         self._guards = twins(schema, guards)
         # The parts that links are made from.
         self.positions = {p for p in (*self._flags, self._stream, self._is_init) if p is not None}

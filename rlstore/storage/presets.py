@@ -41,13 +41,13 @@ class ListStorage(Storage):
     ) -> None:
         super().__init__(max_size, Rules(ragged, dtypes), Repeats(None, None))
 
-    def attach(self, owner: object, linked: bool, shared: bool) -> None:
+    def check_free(self, shared: bool) -> None:
         if shared:
             raise ArgumentError(
                 "A ListStorage can't be shared between processes. Use a LazyTensorStorage or a "
                 "LazyMemmapStorage."
             )
-        super().attach(owner, linked, shared)
+        super().check_free(shared)
 
     def _make_column(self, memory: Memory, name: str, capacity: int, part: Part) -> Column:
         return (ListPool if part.rank else ListTable)(memory, name, capacity, part)

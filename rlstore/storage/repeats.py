@@ -24,7 +24,9 @@ class Repeats:
                 'frame_stack must be a dict, as in frame_stack={"observation": 4}, but is '
                 f"{frame_stack!r}."
             )
-        depths = {k: whole(f"frame_stack[{k!r}]", v, 1, 256) for k, v in (frame_stack or {}).items()}
+        depths = {
+            k: whole(f"frame_stack[{k!r}]", v, 1, 256) for k, v in (frame_stack or {}).items()
+        }
         self.dedupe = Declared("dedupe", {as_key(k): True for k in key_list("dedupe", dedupe)})
         self.frame_stack = Declared("frame_stack", depths)
 

@@ -1,5 +1,6 @@
 """`Workspace`: named variables, indexed by time and batch."""
 
+import os
 from collections.abc import Iterable
 from typing import Any, Self
 
@@ -313,6 +314,12 @@ class Workspace:
         return workspace
 
     # Saving and sending.
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a checkpoint to the folder `path`, atomically. `rlstore.load` opens it."""
+        from rlstore.workspace.saving import write
+
+        write(self._variables, path)
 
     def _state(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """All but the graphs: a JSON-able dict, and strided tensors with generated names."""

@@ -1,0 +1,5 @@
+"""`python -m rlstore`."""
+
+from rlstore.cli import main
+
+raise SystemExit(main())

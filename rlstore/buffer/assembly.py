@@ -1,0 +1,72 @@
+"""Joins a storage and a sampler: for a new buffer, or in a process that is handed a shared one."""
+
+from typing import Any
+
+from rlstore.buffer.core import Core
+from rlstore.buffer.guard import Guard
+from rlstore.buffer.options import Options
+from rlstore.columns.memory import DeviceMemory, Memory
+from rlstore.errors import ArgumentError
+from rlstore.samplers.base import Sampler
+from rlstore.samplers.uniform import RandomSampler
+from rlstore.storage.base import Storage
+
+
+def check_parts(storage: object, sampler: object, options: Options) -> Sampler:
+    """Refuse parts that can't make a buffer, and return the sampler to use."""
+    if not isinstance(storage, Storage):
+        raise ArgumentError(
+            "storage must be rlstore's ListStorage, LazyTensorStorage or LazyMemmapStorage, such "
+            f"as LazyTensorStorage(100_000), but is {_named(storage)}."
+        )
+    sampler = RandomSampler() if sampler is None else sampler
+    if not isinstance(sampler, Sampler):
+        raise ArgumentError(
+            f"sampler must be one of rlstore's, such as RandomSampler(), but is {_named(sampler)}."
+        )
+    if sampler.bound:
+        raise ArgumentError(
+            "This sampler belongs to another buffer. Give each buffer a sampler of its own."
+        )
+    storage.check_free(options.shared)
+    sampler.check(storage.max_size, options.batch_size)
+    return sampler
+
+
+def _named(value: object) -> str:
+    kind = value if isinstance(value, type) else type(value)
+    return f"{'the class' if kind is value else 'a'} {kind.__module__}.{kind.__qualname__}"
+
+
+def join(storage: Storage, sampler: Sampler, options: Options, seed: int) -> Guard:
+    device = storage.memory.device
+    memory = Memory() if device is None else DeviceMemory(device)
+    core = Core(storage, sampler, options, seed, memory.shared() if options.shared else memory)
+    if storage.contents is not None:
+        core.check_stored(storage.contents)
+    with core.memory.change():
+        core.bind()
+        if options.shared:
+            from rlstore.buffer.sharing import SharedGuard
+
+        guard = SharedGuard(core) if options.shared else Guard(core)
+    storage.attach(core, core.linked, options.shared)
+    return guard
+
+
+def handle(guard: Any) -> tuple[Any, ...]:
+    """What `rejoin` needs. It holds descriptors of the shared memory, and no items."""
+    core, anchor = guard.core, guard.send()
+    sampler = (type(core.sampler), core.sampler.arguments())
+    return core.storage, sampler, core.options, core.random.seed, core.memory, anchor
+
+
+def rejoin(
+    storage: Storage, sampler: Any, options: Options, seed: int, memory: Memory, anchor: Any
+) -> Guard:
+    from rlstore.buffer.sharing import SharedGuard
+
+    memory.refresh()
+    core = Core(storage, sampler[0](**sampler[1]), options, seed, memory)
+    core.bind()
+    return SharedGuard(core, anchor.detach())

@@ -1,0 +1,209 @@
+"""A storage joined to a sampler. Nothing here locks: the buffer calls it through its guard."""
+
+from enum import Enum
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from rlstore.buffer import inputs
+from rlstore.buffer.nstep import STEPS, NStep, Sums
+from rlstore.buffer.options import Options
+from rlstore.buffer.updates import written_priorities
+from rlstore.columns.memory import Memory
+from rlstore.errors import ArgumentError, EmptyError, EntryError, StateError
+from rlstore.samplers.base import Draw, Sampler
+from rlstore.samplers.chains import Chains
+from rlstore.samplers.priorities import Prioritized
+from rlstore.samplers.random import Random
+from rlstore.schema.gate import Schema
+from rlstore.schema.parts import Payload, as_batch, blank, select
+from rlstore.storage.base import Storage
+from rlstore.storage.contents import Contents
+
+_EMPTY = "The buffer is empty. Write to it first; can_sample() says when a batch can be drawn."
+
+
+class Drawn(NamedTuple):
+    """A copy of some items, which is turned into tensors once the lock is released."""
+
+    schema: Schema
+    payload: Payload
+    draw: Draw
+    sums: Sums | None = None
+
+
+class NoBatch(Enum):
+    NOT_YET = "too little is stored"
+    END = "the pass is over"
+
+
+class Core:
+    """`memory` has what the sampler knows, apart from the items so that it isn't resumed."""
+
+    def __init__(
+        self, storage: Storage, sampler: Sampler, options: Options, seed: int, memory: Memory
+    ) -> None:
+        self.storage, self.sampler, self.options, self.memory = storage, sampler, options, memory
+        self.ring = storage.ring
+        self.random = Random(seed, storage.memory.device)
+        self.linked = sampler.linked or options.n_step > 1
+        self.prioritized = sampler if isinstance(sampler, Prioritized) else None
+        self.nstep = None if options.gamma is None else NStep(options.n_step, options.gamma)
+        self.reserved = (*sampler.adds, STEPS) if self.nstep else sampler.adds
+        self.chains: Chains | None = None
+
+    def bind(self) -> None:
+        """Find the sampler's arrays in `memory`, or make them if that is being changed."""
+        storage = self.storage
+        if self.linked:
+            self.chains = Chains(self.ring, self.memory, lambda: storage.links)
+        # How often the items were all replaced, and the limiter's samples owed.
+        self.epoch = memoryview(self.memory.block("epoch", (1,), torch.int64))
+        self.balance: Any = memoryview(self.memory.block("balance", (1,), torch.float64))
+        self.sampler.bind(self.ring, self.memory, self.chains)
+
+    def check_stored(self, contents: Contents) -> None:
+        """Refuse items that were written for a buffer with other needs."""
+        if self.linked and contents.linker is None:
+            raise ArgumentError(
+                "These items were written without links, which slices, episodes and n_step need. "
+                "Open them with a plain sampler, and extend the new buffer with them, oldest first."
+            )
+        for key in contents.schema.fields:
+            if key and key[0] in self.reserved:
+                raise ArgumentError(
+                    f'The stored items have the key "{key[0]}", which this buffer adds to its '
+                    "samples. Open them with the sampler that they were written with."
+                )
+        if self.nstep:
+            self.nstep.check(contents.schema)
+
+    # Writing.
+
+    def add(self, item: Any) -> int:
+        contents = self.storage.contents
+        if contents is not None:
+            schema = contents.schema
+            try:
+                payload = schema.encode_one(item)
+            except EntryError:
+                pass  # the long way explains a reserved key, and takes a Workspace
+            else:
+                if self.prioritized is None or self.options.priority_key not in schema.fields:
+                    return contents.put(payload)
+                batch = list(map(as_batch, payload, schema.parts))
+                return int(self._write(schema, batch, np.zeros(1, np.int64))[0])
+        return int(self.extend(inputs.one_item(item))[0])
+
+    def extend(self, items: inputs.Items) -> np.ndarray:
+        leaves, streams, order = items
+        if not len(streams):
+            return streams
+        for key in leaves:
+            if key and key[0] in self.reserved:
+                raise EntryError(
+                    f'"{key[0]}" is reserved: this buffer adds it to its samples. Nothing was '
+                    f'written.\nRename it, or leave it out with .exclude("{key[0]}").'
+                )
+        schema = self.storage.schema_for(leaves)
+        if self.nstep and self.storage.contents is None:
+            self.nstep.check(schema)
+        payload = schema.encode(leaves)
+        if order is None:
+            return self._write(schema, payload, streams)
+        slots = np.empty_like(order)
+        slots[order] = self._write(schema, [select(part, order) for part in payload], streams)
+        return slots
+
+    def _write(self, schema: Schema, payload: Payload, streams: np.ndarray) -> np.ndarray:
+        sampler, capacity = self.prioritized, self.ring.capacity
+        priorities = sampler and written_priorities(
+            sampler, self.options.priority_key, schema, payload
+        )
+        dropped = max(len(streams) - capacity, 0)
+        start = self.storage.write(schema, payload, streams) - dropped
+        slots = np.arange(start, start + len(streams))
+        if start + len(streams) > capacity:
+            slots %= capacity
+        slots[:dropped] = -1
+        if sampler and priorities is not None:
+            sampler.assign(slots, priorities)
+        return slots
+
+    def assign(self, index: Any, data: Any) -> None:
+        slots = inputs.slots_at(index, self.ring)
+        contents = self.storage.contents
+        if contents is not None and slots.size:
+            leaves = inputs.replacements(data, slots.shape, self.reserved)
+            contents.assign(slots.ravel(), contents.schema.encode(leaves))
+
+    def empty(self) -> None:
+        self.epoch[0] += 1
+        self.balance[0] = 0.0
+        self.ring.clear()
+        self.sampler.reset()
+        if self.chains:
+            self.chains.forget()
+
+    # Reading.
+
+    def read(self, index: Any) -> Drawn:
+        slots = inputs.slots_at(index, self.ring)
+        contents = self.storage.contents
+        if contents is None:
+            raise EmptyError("Nothing was ever written to the buffer, so it has no keys to show.")
+        return Drawn(contents.schema, contents.read(slots.ravel()), Draw(slots, slots.shape, {}))
+
+    def ready(self, count: int) -> bool:
+        """Whether a batch of `count` can be drawn. Links that can't be trusted are an error."""
+        if not len(self.ring):
+            return False
+        self.sampler.catch_up()
+        if self.chains:
+            self.chains.catch_up()
+            if fault := self.chains.fault():
+                raise StateError(fault)
+        return self.sampler.ready(count)
+
+    def shortage(self, count: int) -> str:
+        """Why the buffer isn't `ready`."""
+        self.sampler.catch_up()
+        return self.sampler.shortage(count) if len(self.ring) else _EMPTY
+
+    def begin_pass(self, count: int) -> int | NoBatch:
+        """Start a pass, and return its number, which is 0 if the sampler makes none."""
+        if not self.ready(count):
+            return NoBatch.NOT_YET
+        self.sampler.begin_pass(self.random)
+        return self.sampler.passes
+
+    def draw(self, count: int, within: int | None) -> Drawn | NoBatch:
+        """A batch from the pass numbered `within`, or with None from this pass or the next."""
+        sampler = self.sampler
+        if not self.ready(count):
+            return NoBatch.END if within else NoBatch.NOT_YET
+        if within is not None and within != sampler.passes:
+            return NoBatch.END
+        draw = sampler.draw(count, self.random)
+        if draw is None and within is None:
+            sampler.begin_pass(self.random)
+            draw = sampler.draw(count, self.random)
+        if draw is None:
+            return NoBatch.END
+        contents: Any = self.storage.contents
+        if self.nstep:
+            payload, sums = self.nstep.read(contents, self.chains, draw.slots, draw.padding)
+        else:
+            payload, sums = contents.read(draw.slots), None
+        if draw.padding is not None:
+            payload = [blank(part, draw.padding) for part in payload]
+        return Drawn(contents.schema, payload, draw, sums)
+
+    def nbytes(self) -> int:
+        return self.storage.nbytes + sum(block.nbytes for block in self.memory.blocks.values())
+
+    def recover(self) -> None:
+        """Repair what a process left when it died in the middle of a call."""
+        self.storage.recover()
+        self.sampler.recover()

@@ -1,0 +1,152 @@
+"""Reads the arguments of a buffer's methods: batches of items, and slots."""
+
+import math
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase, is_tensorclass
+from torch import Tensor
+
+from rlstore.columns.ring import Ring
+from rlstore.errors import ArgumentError, EntryError, RangeError, ShapeError
+from rlstore.schema.arrays import Array
+from rlstore.schema.gate import Leaves, read_leaves
+from rlstore.schema.leaves import Stacked
+from rlstore.schema.tensordicts import time_dim_of
+
+
+class Items(NamedTuple):
+    """A batch that is ready to be checked against a schema."""
+
+    leaves: Leaves
+    streams: np.ndarray  # of each item, in the order of writing, for items that name none
+    order: np.ndarray | None = None  # the row-major position of each; None if that is the order
+
+
+def one_item(item: Any) -> Items:
+    if _is_workspace(item):
+        item = _steps_of(item, "add")
+    return Items(_some(read_leaves(item, 0)), np.zeros(1, np.int64))
+
+
+def many_items(data: Any) -> Items:
+    """The items of an `extend`. Steps are written in order of time, and a column is a stream."""
+    if _is_workspace(data):
+        data = _steps_of(data, "extend")
+    time = None
+    if isinstance(data, TensorDictBase) or is_tensorclass(data):
+        if not data.batch_size:
+            raise ShapeError(
+                "extend needs a leading batch dimension, but this TensorDict has batch size []. "
+                "Nothing was written.\nSet its batch_size, or use add() for a single item."
+            )
+        if not data.batch_size[0]:
+            return _no_items()
+        # A lazy stack of episodes of unequal length has a size of -1, and is a list of items.
+        time = None if -1 in data.batch_size else time_dim_of(data)
+    elif isinstance(data, (list, tuple)) and not data:
+        return _no_items()
+    if time is None:
+        leaves = _some(read_leaves(_stacked(data), 1))
+        return Items(leaves, np.zeros(next(iter(leaves.values())).batch[0], np.int64))
+    shape = tuple(data.batch_size)
+    count, steps = math.prod(shape), shape[time]
+    if not count:
+        return _no_items()
+    order = np.moveaxis(np.arange(count).reshape(shape), time, 0).ravel() if time else None
+    return Items(_some(read_leaves(data, len(shape))), np.arange(count) % (count // steps), order)
+
+
+def replacements(data: Any, shape: tuple[int, ...], ignored: Collection[str]) -> Leaves:
+    """The items of `rb[index] = data`, where the index has `shape`."""
+    leaves = _some(read_leaves(_stacked(data) if shape else data, len(shape), ignored))
+    batch = next(iter(leaves.values())).batch
+    if batch != shape:
+        raise ShapeError(
+            f"The index has shape {shape}, but the items have batch size {batch}. "
+            "Nothing was written.\nGive one item for each slot."
+        )
+    return leaves
+
+
+def _no_items() -> Items:
+    return Items({}, np.zeros(0, np.int64))
+
+
+def _is_workspace(data: Any) -> bool:
+    return hasattr(type(data), "_require_complete")  # without importing it
+
+
+def _steps_of(workspace: Any, action: str) -> TensorDictBase:
+    workspace._require_complete(action)
+    return workspace.to_tensordict()
+
+
+def _stacked(data: Any) -> Any:
+    """A list of items is dense where their sizes agree, unlike a list of rows under a key."""
+    return Stacked(data) if type(data) in (list, tuple) else data
+
+
+def _some(leaves: Leaves) -> Leaves:
+    if not leaves:
+        raise EntryError("The item has no entries. Nothing was written.")
+    return leaves
+
+
+def integers(name: str, value: Any) -> Array:
+    """`value` as an int64 array. A tensor stays a tensor, on its device."""
+    if isinstance(value, Tensor):
+        if type(value) is Tensor and value.layout is torch.strided and not value.is_nested:
+            if value.dtype is torch.int64:
+                return value
+            if not (value.is_floating_point() or value.is_complex() or value.dtype is torch.bool):
+                return value.long()
+        found = f"a {value.dtype} {type(value).__name__}"
+    else:
+        try:
+            array = np.asarray(value)
+        except (ValueError, TypeError, RuntimeError):
+            array = np.asarray(None)
+        if not array.size or (array.dtype.kind in "iu" and array.max() < 2**63):
+            return array.astype(np.int64)
+        found = repr(value)[:80]
+    raise ArgumentError(f"{name} must be an integer or an array of integers, but is {found}.")
+
+
+def slots_at(index: Any, ring: Ring) -> np.ndarray:
+    """The slots that `rb[index]` names, in its shape. Each holds an item."""
+    if isinstance(index, slice):
+        return _sliced(index, ring)
+    if isinstance(index, (str, tuple)):
+        raise ArgumentError(
+            f"A buffer is indexed by slots, not by {index!r}. For an entry of every item, "
+            "use rb[:][key]; for several slots, a list."
+        )
+    slots = integers("The index of a buffer", index)
+    slots = slots.numpy(force=True) if isinstance(slots, Tensor) else slots
+    absent = (slots < 0) | (slots >= ring.capacity) | ~ring.holds(slots)
+    if absent.any():
+        raise _absent(int(slots[absent].flat[0]), ring)
+    return slots
+
+
+def _sliced(index: slice, ring: Ring) -> np.ndarray:
+    try:
+        slots = np.arange(*index.indices(ring.filled))
+    except (TypeError, ValueError) as error:
+        raise ArgumentError(f"A buffer can't be indexed by {index!r}: {error}.") from None
+    for end in (index.start, index.stop):
+        if end is not None and end < 0:
+            raise _absent(int(end), ring)
+    return slots[ring.holds(slots)]
+
+
+def _absent(slot: int, ring: Ring) -> RangeError:
+    if slot < 0:
+        return RangeError(
+            f"The index {slot} is negative, but an index is a slot, not an age.\n"
+            "To reach the newest item, keep the slot that add() or extend() returned."
+        )
+    return RangeError(f"Slot {slot} holds no item: the buffer has {len(ring)}.")

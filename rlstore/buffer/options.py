@@ -1,0 +1,97 @@
+"""The plain arguments of a buffer, checked."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+
+from rlstore.arguments import flag, real, whole
+from rlstore.devices import as_device
+from rlstore.errors import ArgumentError
+from rlstore.schema.keys import Key, as_key
+
+Transform = Callable[[Any], Any]
+
+MAX_BATCH = 2**31
+MAX_PREFETCH = 1024
+MAX_N_STEP = 10_000
+
+
+@dataclass
+class Options:
+    """Those of `ReplayBuffer` that a checkpoint holds."""
+
+    batch_size: int | None
+    device: Any
+    pin_memory: bool
+    prefetch: int | None
+    priority_key: Any
+    n_step: int
+    gamma: float | None
+    shared: bool
+    samples_per_insert: float | None
+
+    def __post_init__(self) -> None:
+        if self.batch_size is not None:
+            self.batch_size = whole("batch_size", self.batch_size, 1, MAX_BATCH)
+        if self.device is not None:
+            self.device = as_device(self.device)
+        if flag("pin_memory", self.pin_memory) and not torch.cuda.is_available():
+            warnings.warn("pin_memory=True does nothing without a CUDA device.", stacklevel=4)
+        if self.prefetch is not None:
+            self.prefetch = whole("prefetch", self.prefetch, 0, MAX_PREFETCH)
+        self.priority_key = _key(self.priority_key)
+        self.n_step = whole("n_step", self.n_step, 1, MAX_N_STEP)
+        if self.gamma is not None:
+            self.gamma = real("gamma", self.gamma, 0, 1)
+        elif self.n_step > 1:
+            raise ArgumentError(
+                f"n_step={self.n_step} needs the discount of its sum. Pass gamma too, such as 0.99."
+            )
+        flag("shared", self.shared)
+        if self.samples_per_insert is not None:
+            self._check_ratio()
+
+    def _check_ratio(self) -> None:
+        self.samples_per_insert = real("samples_per_insert", self.samples_per_insert, 0, 1e12)
+        if not self.samples_per_insert:
+            raise ArgumentError(
+                "With samples_per_insert=0, sample() would wait forever. Make it positive, or None."
+            )
+        if self.batch_size is None:
+            raise ArgumentError(
+                "samples_per_insert lets writers run a few batches ahead, so it needs batch_size."
+            )
+
+    def count(self, batch_size: object) -> int:
+        """The size of one batch, given the argument of `sample`."""
+        if batch_size is not None:
+            return whole("batch_size", batch_size, 1, MAX_BATCH)
+        if self.batch_size is None:
+            raise ArgumentError(
+                "The batch size is missing. Pass ReplayBuffer(batch_size=...), or sample(n)."
+            )
+        return self.batch_size
+
+    def describe(self) -> dict[str, Any]:
+        """The options as JSON values."""
+        device = None if self.device is None else str(self.device)
+        return {**asdict(self), "device": device, "priority_key": list(self.priority_key)}
+
+
+def _key(key: object) -> Key:
+    try:
+        return as_key(key)
+    except KeyError:
+        raise ArgumentError(
+            f"priority_key must be a string or a tuple of strings, but is {key!r}."
+        ) from None
+
+
+def seed_from(generator: object) -> int:
+    if generator is not None and not isinstance(generator, torch.Generator):
+        raise ArgumentError(f"generator must be a torch.Generator, but is {generator!r}.")
+    device = "cpu" if generator is None else generator.device
+    return int(torch.randint(2**62, (), generator=generator, device=device))

@@ -1,0 +1,95 @@
+"""Turns drawn items into what the caller gets: tensors on the right device, transformed."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from rlstore.buffer.core import Drawn
+from rlstore.buffer.nstep import STEPS
+from rlstore.buffer.options import Options, Transform
+from rlstore.devices import CPU
+from rlstore.errors import ArgumentError
+from rlstore.kernels.rows import upload
+from rlstore.schema.arrays import Array, to_tensor
+from rlstore.schema.field import Output
+from rlstore.schema.tensordicts import put_entries
+
+Info = dict[str, Tensor]
+
+
+class Finisher:
+    """`home` is the storage's device, or None if its values are NumPy arrays."""
+
+    def __init__(
+        self, options: Options, home: torch.device | None, transform: Transform | None
+    ) -> None:
+        if transform is not None and not callable(transform):
+            raise ArgumentError(f"transform must be callable, but is {transform!r}.")
+        self.transform = transform
+        self._device = options.device or home or CPU
+        self._pin = options.pin_memory and torch.cuda.is_available()
+        self._plain = home is None and self._device == CPU and not self._pin
+        self._stream: Any = None
+
+    def items(self, drawn: Drawn, ahead: bool = False) -> tuple[Any, Info]:
+        """The items and what the sampler says of them. `ahead` is set on the prefetch thread."""
+        schema, payload, draw, sums = drawn
+        output = Output(CPU) if self._plain else self._placed(ahead)
+        shape = torch.Size(draw.shape)
+        batch = schema.decode(payload, shape, output, draw.names)
+        info = {name: output.numbers(array) for name, array in draw.info.items()}
+        if sums is not None:
+            size = (*shape, *sums.steps.shape[1:])
+            info[STEPS] = output.numbers(sums.steps).view(size)
+            if sums.reward is not None:
+                reward = output.tensor(sums.reward, sums.reward.dtype).view(size)
+                put_entries(batch.get("next"), {"reward": reward})
+        if type(batch) is TensorDict:
+            put_entries(batch, info)
+        return batch, info
+
+    def sample(self, drawn: Drawn, ahead: bool = False) -> tuple[Any, Info]:
+        batch, info = self.items(drawn, ahead)
+        if self.transform is not None:
+            batch = self.transform(batch)
+            if batch is None:
+                raise ArgumentError("The transform returned None. Have it return the batch.")
+        return batch, info
+
+    def _placed(self, ahead: bool) -> Output:
+        if ahead and self._pin and self._device.type == "cuda" and self._stream is None:
+            self._stream = torch.cuda.Stream(self._device)
+        return _Placed(self._device, self._pin, self._stream if ahead else None)
+
+
+class _Placed(Output):
+    """Moves each tensor to `device`: through pinned memory if `pin`, and on `stream` if given."""
+
+    __slots__ = ("_pin", "_stream")
+
+    def __init__(self, device: torch.device, pin: bool, stream: Any) -> None:
+        super().__init__(device)
+        self._pin, self._stream = pin, stream
+
+    def tensor(self, array: Array, dtype: torch.dtype) -> Tensor:  # type: ignore[override]
+        tensor = to_tensor(array, dtype)
+        if not (self._pin and tensor.is_cpu):
+            return tensor.to(self.device)
+        pinned = tensor.pin_memory()
+        if self._stream is None:
+            return pinned.to(self.device, non_blocking=True)
+        # The copy overlaps the learner's kernels, and only the prefetch thread waits for it.
+        with torch.cuda.stream(self._stream):
+            moved = pinned.to(self.device, non_blocking=True)
+        self._stream.synchronize()
+        moved.record_stream(torch.cuda.default_stream(self.device))
+        return moved
+
+    def numbers(self, array: Array) -> Tensor:
+        if isinstance(array, np.ndarray) and not self._pin:
+            return upload(array, self.device)
+        tensor = torch.as_tensor(array, device=array.device if isinstance(array, Tensor) else CPU)
+        return self.tensor(tensor, tensor.dtype)

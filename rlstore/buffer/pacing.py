@@ -1,0 +1,117 @@
+"""Waiting: for enough data, and for the other side to keep to `samples_per_insert`.
+
+Waiters poll. A queue of them would have to be repaired whenever a process in it was killed.
+"""
+
+import math
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from rlstore.buffer.core import NoBatch
+from rlstore.buffer.guard import Guard
+from rlstore.buffer.prefetch import THREAD_NAME, Batch, Prefetcher
+from rlstore.errors import EmptyError, StateError, WaitError
+
+T = TypeVar("T")
+
+BATCHES_AHEAD = 4  # how far writers may lead
+_FIRST_NAP, _LONGEST_NAP = 5e-5, 5e-3
+
+
+class Pacer:
+    """`core.balance` is the number of samples that the items written so far still call for.
+
+    A reader waits unless it is positive, and a writer only while it is several batches and the
+    reader could sample. So the two never both wait.
+    """
+
+    def __init__(self, guard: Guard, prefetcher: Prefetcher) -> None:
+        self._guard, self._prefetcher, self._core = guard, prefetcher, guard.core
+        self._ratio = self._core.options.samples_per_insert
+
+    def write(self, function: Callable[[Any], T], data: Any, count: int) -> T:
+        """Call `function(data)`, which writes `count` items, once the readers have caught up."""
+        nap = _FIRST_NAP
+        while (result := self._guard.run(self._try_write, function, data, count)) is None:
+            self._refuse_if_alone("Writing", "sampled")
+            nap = _sleep(nap, math.inf)
+        return result
+
+    def _try_write(self, function: Callable[[Any], T], data: Any, count: int) -> T | None:
+        core = self._core
+        size = core.options.count(None)
+        if count and core.balance[0] > BATCHES_AHEAD * size and core.ready(size):
+            return None
+        result = function(data)
+        core.balance[0] += count * (self._ratio or 0.0)
+        return result
+
+    def can_read(self, count: int) -> bool:
+        return self._core.ready(count) and (not self._ratio or self._core.balance[0] > 0)
+
+    def read(self, count: int, within: int | None, timeout: float | None) -> Batch | NoBatch:
+        """The next batch, or the end of the pass `within`."""
+        return self.until(lambda: self._try_read(count, within), count, timeout)
+
+    def _try_read(self, count: int, within: int | None) -> Batch | NoBatch:
+        if not self._ratio:
+            return self._prefetcher.next(count, within)
+        if not self._guard.run(self._take, count):
+            return NoBatch.NOT_YET
+        unused = count
+        try:
+            batch = self._prefetcher.next(count, within)
+            if isinstance(batch, Batch):
+                unused = max(count - batch.rows, 0)
+        finally:
+            if unused:
+                self._guard.run(self._give_back, unused)
+        return batch
+
+    def _take(self, count: int) -> bool:
+        allowed = self._core.balance[0] > 0
+        self._core.balance[0] -= count * allowed
+        return allowed
+
+    def _give_back(self, count: int) -> None:
+        self._core.balance[0] += count
+
+    def until(self, attempt: Callable[[], T], count: int, timeout: float | None) -> T:
+        """Repeat `attempt` while it says that a batch of `count` can't be drawn yet."""
+        deadline, nap = math.inf if timeout is None else time.monotonic() + timeout, _FIRST_NAP
+        while (result := attempt()) is NoBatch.NOT_YET:
+            if timeout is None and self._ratio:
+                self._refuse_if_alone("Sampling", "written")
+            elif timeout is None or time.monotonic() >= deadline:
+                reason = self._guard.run(self._reason, count)
+                if reason is None:  # a write has just come
+                    continue
+                if timeout is None:
+                    raise EmptyError(reason)
+                raise WaitError(f"No batch could be drawn in {timeout:g} s. {reason}")
+            nap = _sleep(nap, deadline)
+        return result
+
+    def _reason(self, count: int) -> str | None:
+        if not self._core.ready(count):
+            return self._core.shortage(count)
+        if self.can_read(count):
+            return None
+        return f"samples_per_insert={self._ratio:g} allows no more until more is written."
+
+    def _refuse_if_alone(self, action: str, needed: str) -> None:
+        threads = [t for t in threading.enumerate() if not t.name.startswith(THREAD_NAME)]
+        if len(threads) == 1 and not self._guard.handed:
+            raise StateError(
+                f"{action} must wait until more is {needed}, to keep samples_per_insert="
+                f"{self._ratio:g}, but no other thread or process has this buffer.\n"
+                "In a single loop, sample while can_sample(), or leave samples_per_insert out."
+            )
+
+
+def _sleep(nap: float, deadline: float) -> float:
+    """Sleep, and return how long to sleep next time."""
+    time.sleep(max(min(nap, deadline - time.monotonic()), 0))
+    return min(nap * 1.5, _LONGEST_NAP)

@@ -1,0 +1,45 @@
+"""`rlstore.load`: opens whatever was saved."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from rlstore.devices import as_device
+from rlstore.disk import checkpoint
+from rlstore.disk.folder import as_path
+from rlstore.errors import ArgumentError
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    transform: Callable[[Any], Any] | None = None,
+    scratch_dir: str | os.PathLike[str] | None = None,
+    device: torch.device | str | int | None = None,
+) -> Any:
+    """A copy of the `Workspace` or `ReplayBuffer` saved at `path`, or of a `scratch_dir`'s items.
+
+    Args:
+        transform: the buffer's, which is code and isn't saved.
+        scratch_dir: copy the buffer into a memmap storage in this new folder.
+        device: where the workspace or the buffer's samples go, in place of the saved device. A
+            storage that wasn't on the CPU goes there too.
+    """
+    place = None if device is None else as_device(device)
+    if transform is not None and not callable(transform):
+        raise ArgumentError(f"transform must be callable, but is {transform!r}.")
+    if scratch_dir is not None:
+        as_path("scratch_dir", scratch_dir)
+    with checkpoint.opened(path) as source:
+        if source.kind != "workspace":
+            from rlstore.buffer.replay import ReplayBuffer
+
+            return ReplayBuffer._open(source, transform, scratch_dir, place)
+        if transform is not None or scratch_dir is not None:
+            raise ArgumentError(f"{path} is a workspace, which takes no transform or scratch_dir.")
+        from rlstore.workspace.core import Workspace
+        from rlstore.workspace.saving import read
+
+        return Workspace._over(read(source, place))
