@@ -94,21 +94,20 @@ def pack_sparse(x: Tensor, batch_ndim: int) -> Packed:
     return Packed(values.contiguous(), extents, (), indices.contiguous(), shapes)
 
 
-def to_sparse(packed: Packed, batch_size: Sequence[int]) -> Tensor:
-    """Sparse rows of one shape as one uncoalesced COO tensor, `[*batch_size, *row]`."""
+def to_sparse(
+    packed: Packed, batch_size: Sequence[int], sizes: Sequence[int] | None = None
+) -> Tensor:
+    """Sparse rows of one shape as one uncoalesced COO tensor, `[*batch_size, *row]`.
+
+    Given the `sizes` of the sparse dimensions, this doesn't wait for a device to read them.
+    """
     if packed.indices is None or packed.shapes is None:
         raise DtypeError("These rows are strided, so they don't make a sparse tensor.")
     n, total = packed.extents.shape[0], packed.values.shape[0]
     if math.prod(batch_size) != n:
         raise ShapeError(f"{n} rows don't fill the batch size {tuple(batch_size)}.")
-    spans = [span_of(sizes) for sizes in packed.shapes.unbind(1)]
-    for dim, (low, high) in enumerate(spans):
-        if low != high:
-            raise ShapeError(
-                f"Dimension {dim} of these sparse rows has sizes from {low} to {high}, so they "
-                "don't make one sparse tensor. Read them as a Ragged, and call .rows()."
-            )
-    indices = packed.indices.new_empty(len(batch_size) + len(spans), total)
+    sizes = _one_shape(packed.shapes) if sizes is None else sizes
+    indices = packed.indices.new_empty(len(batch_size) + len(sizes), total)
     indices[len(batch_size) :] = packed.indices.t()
     owners = owners_of(packed.extents[:, 0], total)
     for dim in reversed(range(1, len(batch_size))):
@@ -116,5 +115,16 @@ def to_sparse(packed: Packed, batch_size: Sequence[int]) -> Tensor:
         owners = owners // batch_size[dim]
     if batch_size:
         indices[0] = owners
-    shape = (*batch_size, *(size for size, _ in spans), *packed.values.shape[1:])
+    shape = (*batch_size, *sizes, *packed.values.shape[1:])
     return sparse_tensor(indices, packed.values, shape)
+
+
+def _one_shape(shapes: Tensor) -> list[int]:
+    spans = [span_of(sizes) for sizes in shapes.unbind(1)]
+    for dim, (low, high) in enumerate(spans):
+        if low != high:
+            raise ShapeError(
+                f"Dimension {dim} of these sparse rows has sizes from {low} to {high}, so they "
+                "don't make one sparse tensor. Read them as a Ragged, and call .rows()."
+            )
+    return [size for size, _ in spans]

@@ -77,12 +77,7 @@ class SparseField(Field):
             return unpack_rows(rows)[0]
         if self.spec.varying:
             return Ragged._from_packed(rows, batch)
-        if not len(shapes):
-            shape = (*batch, *(size or 0 for size in self.spec.shape))
-            return torch.zeros(
-                shape, dtype=self.dtype, layout=torch.sparse_coo, device=output.device
-            )
-        return to_sparse(rows, batch)
+        return to_sparse(rows, batch, [n or 0 for n in self.spec.shape[: self.spec.sparse_dim]])
 
 
 def _rows(leaf: Leaf) -> tuple[Packed, torch.Tensor, torch.Tensor]:

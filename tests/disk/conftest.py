@@ -1,0 +1,1 @@
+from tests.buffer.conftest import columns, draws, kind  # noqa: F401
