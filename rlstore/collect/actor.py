@@ -1,0 +1,251 @@
+"""Calls the policy: builds its input, checks what it wrote, and carries its state."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase, is_tensorclass
+from torch import Tensor
+
+from rlstore.collect.dtypes import Dtypes, dtype_of
+from rlstore.collect.entries import Column, Entry
+from rlstore.errors import ArgumentError, EntryError, ShapeError
+from rlstore.ragged.jagged import jagged_of
+from rlstore.ragged.layout import Packed, offsets_of
+from rlstore.ragged.tensor import Ragged
+from rlstore.schema.arrays import dtype_name, from_user_array
+from rlstore.schema.keys import Key, as_key, listed, show
+from rlstore.schema.leaves import as_leaf, text_entry
+from rlstore.schema.tensordicts import entries_of, new_tensordict
+from rlstore.schema.tree import flatten, nest
+
+State = dict[Key, Tensor]
+_CPU = torch.device("cpu")
+
+
+def declare_state(initial_state: object) -> State:
+    """Parse `initial_state=`."""
+    if initial_state is None:
+        return {}
+    if not isinstance(initial_state, (Mapping, TensorDictBase)):
+        raise ArgumentError(
+            f"initial_state must be a dict from keys to tensors, but is {initial_state!r:.80}."
+        )
+    state = {}
+    for name, branch in initial_state.items():
+        for key, value in flatten(branch, 0, as_key(name)).items():
+            value = from_user_array(value) if isinstance(value, np.ndarray) else value
+            if not _is_dense(value):
+                raise ArgumentError(
+                    f"initial_state[{show(key)}] must be a dense tensor, the state of one "
+                    f"environment, but is a {type(value).__name__}."
+                )
+            state[key] = value.detach().clone()
+    return state
+
+
+def _is_dense(value: Any) -> bool:
+    plain = isinstance(value, Tensor) and not isinstance(value, Ragged)
+    return plain and value.layout is torch.strided and not value.is_nested
+
+
+class Actor:
+    """`reserved` are the keys that the collector fills in after the policy has run."""
+
+    def __init__(
+        self,
+        inputs: Sequence[Entry],
+        actions: Sequence[Entry],
+        reserved: Sequence[Key],
+        streams: np.ndarray,
+        initial: State,
+        dtypes: Dtypes,
+    ) -> None:
+        self._inputs = [(e, e.dtype and dtype_of(e.key, e, dtypes)) for e in inputs]
+        self._actions, self._reserved, self._streams = actions, reserved, streams
+        self._batch = torch.Size([len(streams)])
+        self._given = {("is_init",), ("stream",), *(entry.key for entry in inputs)}
+        self._nested = any(len(key) > 1 for key in chain(self._given, initial))
+        self._initial = dict(initial)
+        self._state = {key: x.expand(*self._batch, *x.shape) for key, x in initial.items()}
+        self._keys: set[Key] | None = None  # what the policy left at its first step
+        self._kept: list[Key] = []
+        self._check_free(initial, [*self._given, *(e.key for e in actions)], "initial_state has")
+
+    def use(self, policy: Any, device: torch.device) -> None:
+        """Act with `policy`, on the device of its parameters if it has any."""
+        if isinstance(policy, torch.nn.Module):
+            tensors = chain(policy.parameters(), policy.buffers())
+            device = next((tensor.device for tensor in tensors), device)
+        self._policy, self._device, self._moves = policy, device, device != _CPU
+        for held in (self._initial, self._state):
+            held.update({key: value.to(device) for key, value in held.items()})
+
+    def act(
+        self, observation: Sequence[Column], is_init: np.ndarray, replaced: bool
+    ) -> tuple[list[Column], dict[str, Any]]:
+        """The action, and all else that the policy wrote. `replaced` actions aren't checked."""
+        given = self._read(observation)
+        given["is_init",] = torch.from_numpy(is_init[:, None].copy())
+        given["stream",] = torch.from_numpy(self._streams.copy())
+        for key, value in self._state.items():
+            given[key] = value.clone(memory_format=torch.contiguous_format)
+        if self._moves:
+            given = {key: value.to(self._device) for key, value in given.items()}
+        if self._nested:
+            data = self._wrap(nest(given))
+        else:
+            data = new_tensordict({key[0]: value for key, value in given.items()}, self._batch)
+
+        result = self._policy(data)
+        written: dict[Key, Any] = {}
+        if result is not data and result is not None:
+            _take_apart(data, (), written)
+            data = _checked(result)
+        _take_apart(data, (), written)
+        for key in self._given:
+            written.pop(key, None)
+        for key, value in self._state.items():
+            if written.get(key, given[key]) is given[key]:
+                written[key] = value  # as it was before any edit in place
+        if self._keys is None:
+            self._begin(written)
+        elif written.keys() != self._keys:
+            changed = listed(sorted(self._keys.symmetric_difference(written)))
+            raise EntryError(
+                f"The policy wrote {changed} at some steps and not at others.\n"
+                "Write the same keys at every step."
+            )
+
+        count = len(is_init)
+        action = [entry.action(written[entry.key], count) for entry in self._actions]
+        for key in self._state:
+            self._state[key] = self._carried(key, written["next", *key])
+        if not self._kept:
+            return action, {}
+        kept = {key: written[key] for key in self._kept}
+        if replaced:
+            kept.update({k: _unknown(v) for k, v in kept.items() if _is_log_prob(k)})
+        return action, nest(kept)
+
+    def restart(self, starts: np.ndarray) -> None:
+        """Give the initial state to the environments that begin an episode."""
+        if self._state:
+            rows = torch.from_numpy(starts).to(self._device)
+            for key, value in self._state.items():
+                value[rows] = self._initial[key]
+
+    def _read(self, observation: Sequence[Column]) -> dict[Key, Any]:
+        """A copy, which the policy may edit."""
+        given = {}
+        offsets: dict[tuple[int, ...], Tensor] = {}  # shared, so that the policy can add entries
+        for (entry, dtype), column in zip(self._inputs, observation, strict=True):
+            if type(column) is np.ndarray:
+                value = torch.from_numpy(column.copy())
+                given[entry.key] = value if value.dtype is dtype else value.to(dtype)
+            elif dtype is None:
+                given[entry.key] = text_entry(list(column), tuple(self._batch))
+            else:
+                rows, lengths = entry.packed(column), tuple(map(len, column))
+                if lengths not in offsets:
+                    offsets[lengths] = offsets_of(rows.extents[:, 0]).to(self._device)
+                rows = replace(rows, values=rows.values.to(self._device, dtype))
+                given[entry.key] = jagged_of(rows, offsets[lengths])
+        return given
+
+    def _wrap(self, tree: dict[str, Any]) -> TensorDict:
+        entries = {k: self._wrap(v) if type(v) is dict else v for k, v in tree.items()}
+        return new_tensordict(entries, self._batch)
+
+    def _begin(self, written: dict[Key, Any]) -> None:
+        """Learn from the policy's first step what it writes and what it carries."""
+        actions = [entry.key for entry in self._actions]
+        if missing := [key for key in actions if key not in written]:
+            others = [key for key in written if key not in self._state]
+            raise EntryError(
+                f"The policy wrote no {listed(missing)}: it wrote {listed(others) or 'nothing'}.\n"
+                "Set that key in the TensorDict, or name it in the module's out_keys."
+            )
+        self._check_free(written, [], "The policy wrote")
+        for key in self._state:
+            if ("next", *key) not in written:
+                raise EntryError(
+                    f"initial_state has {show(key)}, but the policy wrote no "
+                    f"{show(('next', *key))} to carry on from it.\nWrite that, or correct the name."
+                )
+        for (first, *rest), value in list(written.items()):
+            key = tuple(rest)
+            if first != "next" or key in self._state or key in actions or not _is_dense(value):
+                continue
+            self._check_free([key], list(self._given), "The policy's carried state would be")
+            self._initial[key] = value.new_zeros(value.shape[1:], device=self._device)
+            self._state[key] = torch.zeros_like(value)
+            self._nested |= len(key) > 1
+            written.setdefault(key, self._state[key])
+        self._keys = set(written)
+        self._kept = [key for key in written if key not in actions]
+
+    def _check_free(self, keys: Any, taken: list[Key], subject: str) -> None:
+        for key in keys:
+            for other in (*self._reserved, *taken):
+                if key[: len(other)] == other[: len(key)]:
+                    raise EntryError(
+                        f"{subject} {show(key)}, but the collector fills in {show(other)}.\n"
+                        "Use another key."
+                    )
+
+    def _carried(self, key: Key, value: Any) -> Tensor:
+        initial = self._initial[key]
+        shape = (*self._batch, *initial.shape)
+        if not (_is_dense(value) and value.shape == shape and value.dtype is initial.dtype):
+            dense = _is_dense(value)
+            got = f"{dtype_name(value.dtype)} {tuple(value.shape)}" if dense else "not dense"
+            raise ShapeError(
+                f"The policy's {show(('next', *key))} is {got}, but the state that it continues "
+                f"is {dtype_name(initial.dtype)} {shape}.\nKeep its shape and dtype. "
+                "initial_state gives the state of one environment, with no batch dimension."
+            )
+        return value.detach().to(self._device, copy=True, memory_format=torch.contiguous_format)
+
+
+def _checked(result: Any) -> Any:
+    if isinstance(result, (TensorDictBase, Mapping)) or is_tensorclass(result):
+        return result
+    raise EntryError(
+        f'The policy returned a {type(result).__name__}, which has no "action".\nReturn a '
+        'TensorDict or a dict, or wrap a network: TensorDictModule(net, ["observation"], '
+        '["action"]).'
+    )
+
+
+def _take_apart(data: Any, prefix: Key, leaves: dict[Key, Any]) -> None:
+    """`flatten`, with a short cut for plain entries, and for dicts with nested keys."""
+    if type(data) is TensorDict:
+        for name, value in entries_of(data).items():
+            if isinstance(value, Tensor):
+                leaves[*prefix, name] = value
+            else:
+                _take_apart(value, (*prefix, name), leaves)
+    elif type(data) is dict:
+        for name, value in data.items():
+            _take_apart(value, (*prefix, *as_key(name)), leaves)
+    else:
+        leaves.update(flatten(data, 1, prefix))
+
+
+def _is_log_prob(key: Key) -> bool:
+    return key[0] != "next" and any(name.endswith("log_prob") for name in key)
+
+
+def _unknown(log_prob: Any) -> Any:
+    """NaN in the same layout."""
+    leaf = as_leaf(log_prob, 1)
+    data: Any = leaf.data
+    values = data.values if isinstance(data, Packed) else data
+    if not (isinstance(values, Tensor) and values.is_floating_point()):
+        return log_prob
+    nan = torch.full_like(values, torch.nan, dtype=torch.float32 if leaf.python else None)
+    return nan if values is data else Ragged._from_packed(replace(data, values=nan), leaf.batch)

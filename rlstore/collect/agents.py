@@ -1,0 +1,131 @@
+"""A PettingZoo parallel environment as a Gymnasium one, with a Sequence of living agents."""
+
+import copy
+from dataclasses import replace
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from rlstore.collect.spaces import layout_of
+from rlstore.errors import EntryError, ShapeError, UnsupportedError
+
+
+class Team(gymnasium.Env):
+    """Its observation has "observation" and "agent_id" for the agents that act next.
+
+    Under "agents" is the outcome of the step for each agent that acted in it, in their order.
+    """
+
+    def __init__(self, env: Any, max_steps: int | None) -> None:
+        self.env, self._max_steps, self._steps = env, max_steps, 0
+        names = list(getattr(env, "possible_agents", ()))
+        if not names:
+            env.reset()
+            names = list(env.agents)
+        self._ids: dict[Any, int] = {}
+        self._samplers: list[Any] = []
+        self._living: list[Any] = []
+        self._random = np.random.default_rng()
+        self._first = names[0]
+        for name in names:
+            self._id(name)
+
+        def rows(space: Any) -> Any:
+            return spaces.Sequence(space)
+
+        seen, flag = env.observation_space(self._first), spaces.Box(0, 1, (1,), np.bool_)
+        outcome = {
+            "observation": seen,
+            "reward": spaces.Box(-np.inf, np.inf, (1,), np.float64),
+            **dict.fromkeys(("terminated", "truncated", "done"), flag),
+        }
+        self.observation_space = spaces.Dict(
+            observation=rows(seen),
+            agent_id=rows(spaces.Discrete(2**31)),
+            agents=spaces.Dict(**{name: rows(space) for name, space in outcome.items()}),
+        )
+        # Agents may differ in how many actions they have, so the widest range is checked.
+        widest = max(self._samplers, key=lambda space: int(np.max(getattr(space, "n", 0))))
+        self.action_space = rows(widest)
+
+    def _id(self, name: Any) -> int:
+        if name not in self._ids:
+            for kind in ("observation", "action"):
+                space_of = getattr(self.env, f"{kind}_space")
+                ours, theirs = (
+                    [replace(e, choices=None) for e in layout_of(space_of(agent), (kind,)).entries]
+                    for agent in (name, self._first)
+                )
+                if ours != theirs:
+                    raise UnsupportedError(
+                        f"The agent {name!r} has the {kind} space {space_of(name)}, but "
+                        f"{self._first!r} has {space_of(self._first)}, and their rows must have "
+                        f"one shape and dtype.\nPad them, as SuperSuit's wrappers do."
+                    )
+            self._ids[name] = len(self._ids)
+            self._samplers.append(copy.deepcopy(self.env.action_space(name)))
+            self._samplers[-1].seed(int(self._random.integers(2**31)))
+        return self._ids[name]
+
+    def seed_actions(self, seed: int | None) -> None:
+        self._random = np.random.default_rng(seed)
+        for sampler in self._samplers:
+            sampler.seed(int(self._random.integers(2**31)))
+
+    def random_action(self) -> tuple[Any, ...]:
+        return tuple(self._samplers[self._ids[name]].sample() for name in self._living)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        seen, _ = self.env.reset(seed=seed)
+        self._living, self._steps = list(self.env.agents), 0
+        return self._observation(seen, dict.fromkeys(self.observation_space["agents"], ())), {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        acting = self._living
+        if len(action) != len(acting):
+            raise ShapeError(
+                f'The policy wrote {len(action)} rows of "action" for an environment with '
+                f'{len(acting)} living agents.\nWrite one for each row of "agent_id".'
+            )
+        seen, rewards, ended, cut, _ = self.env.step(dict(zip(acting, action, strict=True)))
+        self._steps += 1
+        terminated = np.array(_each(ended, acting, "termination"), np.bool_)
+        truncated = np.array(_each(cut, acting, "truncation"), np.bool_)
+        self._living = [a for a in self.env.agents if not (ended.get(a) or cut.get(a))]
+        limited = self._steps == self._max_steps
+        truncated |= limited
+        outcome = {
+            "observation": _each(seen, acting, "observation"),
+            "reward": np.array(_each(rewards, acting, "reward"), np.float64).reshape(-1, 1),
+            "terminated": terminated[:, None],
+            "truncated": truncated[:, None],
+            "done": (terminated | truncated)[:, None],
+        }
+        over = not self._living and bool(terminated.all() or not truncated.any())
+        done = limited or not self._living
+        if done:
+            self._living = acting
+        reward = float(np.sum(list(rewards.values()), dtype=np.float64))
+        return self._observation(seen, outcome), reward, over, done and not over, {}
+
+    def _observation(self, seen: Any, outcome: dict[str, Any]) -> dict[str, Any]:
+        return {
+            "observation": _each(seen, self._living, "observation"),
+            "agent_id": [self._id(name) for name in self._living],
+            "agents": outcome,
+        }
+
+    def close(self) -> None:
+        self.env.close()
+
+
+def _each(values: Any, names: list[Any], what: str) -> list[Any]:
+    try:
+        return [values[name] for name in names]
+    except KeyError as error:
+        raise EntryError(
+            f"The environment gave no {what} for the agent {error}.\nA parallel environment "
+            "reports on every agent that acted, also in the step in which it dies."
+        ) from None

@@ -1,0 +1,221 @@
+"""`rollout` and `Collector`."""
+
+import math
+import os
+import weakref
+from contextlib import ExitStack
+from typing import Any, Self
+
+import torch
+from tensordict.nn.probabilistic import interaction_type
+
+from rlstore.arguments import flag, whole
+from rlstore.collect.actor import declare_state
+from rlstore.collect.dtypes import declare_dtypes
+from rlstore.devices import CPU, as_device
+from rlstore.errors import ArgumentError, StateError
+from rlstore.extras import require
+from rlstore.workspace.core import Workspace
+
+_MAX = 2**62
+
+
+def rollout(
+    env: Any, n_steps: int, policy: Any = None, *, num_envs: int = 1, seed: int | None = None
+) -> Workspace:
+    """Reset `env` and take `n_steps` steps in each of its environments, across episode ends.
+
+    The arguments and the entries are those of `Collector`.
+    """
+    steps = whole("n_steps", n_steps)
+    with _OneBatch(env, policy, frames_per_batch=steps, num_envs=num_envs, seed=seed) as collector:
+        return next(collector)
+
+
+class Collector:
+    """An iterator over workspaces of `frames_per_batch` transitions, each in memory of its own.
+
+    `env` is a Gymnasium id, a factory, an `Env`, a `VectorEnv` or a PettingZoo parallel
+    environment. `policy` writes "action" into a TensorDict of batch size `[B]`; None acts at
+    random. With `workers`, the `num_envs` environments are split among that many processes. They
+    fill each batch together when it is asked for or, if not `sync`, each fills batches of its own
+    and keeps one ahead of the caller.
+
+    Any exception while collecting closes the collector, and so does the end of the iteration.
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        policy: Any = None,
+        *,
+        frames_per_batch: int,
+        total_frames: int = -1,
+        num_envs: int = 1,
+        workers: int = 0,
+        sync: bool = True,
+        max_steps: int | None = None,
+        init_random_frames: int = 0,
+        initial_state: Any = None,
+        dtypes: Any = None,
+        first_stream: int = 0,
+        seed: int | None = None,
+        device: torch.device | str | int | None = None,
+        progress: bool = False,
+    ) -> None:
+        require("gymnasium", "gym", "Collecting")
+        from rlstore.collect.environments import factory_of, shares_of
+        from rlstore.collect.runner import Runner, Settings
+
+        self._frames = whole("frames_per_batch", frames_per_batch)
+        total = whole("total_frames", total_frames, low=-1)
+        self._batches = math.inf if total < 0 else -(-total // self._frames)
+        self._random_frames = whole("init_random_frames", init_random_frames, low=0)
+        num_envs, workers = whole("num_envs", num_envs), whole("workers", workers, low=0)
+        first_stream = whole("first_stream", first_stream, low=0, high=_MAX)
+        self._sync, self._policy = flag("sync", sync), policy
+        self._device = CPU if device is None else as_device(device)
+        settings = Settings(
+            None if max_steps is None else whole("max_steps", max_steps, high=_MAX),
+            declare_state(initial_state),
+            declare_dtypes(dtypes),
+            None if seed is None else whole("seed", seed, low=0, high=_MAX),
+            self._device,
+        )
+        if not (policy is None or callable(policy)):
+            raise ArgumentError(f"policy must be callable or None, but is {policy!r:.80}.")
+        if policy is None and settings.initial_state:
+            raise ArgumentError("initial_state is the state of a policy, but there is none.")
+        if not (sync or workers):
+            raise ArgumentError("sync=False needs processes to run in.\nPass workers=1 or more.")
+        bars = (
+            require("tqdm.auto", "examples", "A progress bar")
+            if flag("progress", progress)
+            else None
+        )
+        factory = factory_of(env)
+        shares = shares_of(num_envs, workers, env, factory)
+        if num_envs > 1:
+            self._check_counts([share or 1 for share in shares])
+
+        self._asked = self._yielded = 0
+        self._owner, self._bar = os.getpid(), None
+        self._pool: Any = None
+        cleanup = ExitStack()
+        self._close = weakref.finalize(self, _clean_up, cleanup, self._owner)
+        try:
+            if workers:
+                from rlstore.collect.pool import Pool
+
+                self._pool = Pool(factory, policy, shares, first_stream, settings, cleanup)
+                self._check_counts([worker.count for worker in self._pool.workers])
+            else:
+                self._runner = Runner(factory or env, shares[0], settings, cleanup)
+                self._check_counts([self._runner.count])
+                self._runner.start(first_stream, policy)
+            if bars:
+                frames = None if total < 0 else self._batches * self._frames
+                self._bar = cleanup.enter_context(bars.tqdm(total=frames, unit="frame"))
+        except BaseException:
+            self.close()
+            raise
+
+    def _check_counts(self, counts: list[int]) -> None:
+        """Refuse a batch that the environments of each process can't fill evenly."""
+        self._count = sum(counts)
+        for count in [self._count] if self._sync else counts:
+            if self._frames % count:
+                below = self._frames // count * count
+                whose = "" if self._sync else " of a worker"
+                raise ArgumentError(
+                    f"frames_per_batch={self._frames} can't be divided among the {count} "
+                    f"environments{whose}.\nUse a multiple of {count}, such as {below + count}."
+                )
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Workspace:
+        if self._yielded >= self._batches:
+            self.close()
+            raise StopIteration
+        self._check_open()
+        try:
+            batch = self._collect()
+        except StopIteration as error:  # it would pass for the end of the iteration
+            self.close()
+            raise StateError("The environment or the policy raised StopIteration.") from error
+        except BaseException:
+            self.close()
+            raise
+        self._yielded += 1
+        if self._bar is not None:
+            self._bar.update(self._frames)
+        return batch
+
+    def _collect(self) -> Workspace:
+        pool = self._pool
+        if pool is None:
+            batch = self._runner.collect(*self._request(self._count))
+        elif self._sync:
+            request = self._request(self._count)
+            for worker in pool.workers:
+                pool.ask(worker, *request)
+            batch = pool.take_all()
+        else:
+            if not self._asked:
+                self._ask(pool.workers)
+            worker, batch = pool.take_first()
+            self._ask([worker])
+        variables = batch._variables.by_key.values()
+        there = all(variable.form.device in (None, self._device) for variable in variables)
+        return batch if there else batch.to(self._device)
+
+    def _ask(self, workers: list[Any]) -> None:
+        for worker in workers:
+            if self._asked < self._batches:
+                self._pool.ask(worker, *self._request(worker.count))
+
+    def _request(self, count: int) -> tuple[int, int, Any]:
+        """The arguments of `Runner.collect` for the next batch, from `count` environments."""
+        random_frames = max(self._random_frames - self._asked * self._frames, 0)
+        self._asked += 1
+        return self._frames // count, -(-random_frames // count), interaction_type()
+
+    def update_policy_weights_(self) -> None:
+        """Have each worker use a copy of the policy, as it is now, from its next batch on.
+
+        Without workers the policy itself acts, and this does nothing.
+        """
+        if self._yielded < self._batches:
+            self._check_open()
+            if self._pool is not None:
+                self._pool.update(self._policy)
+
+    def _check_open(self) -> None:
+        if os.getpid() != self._owner:
+            raise StateError("This collector belongs to another process.\nMake a new one here.")
+        if not self._close.alive:
+            raise StateError("This collector is closed.\nMake a new one.")
+
+    def close(self) -> None:
+        """Stop the workers, and close the environments that were made from an id or a factory."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class _OneBatch(Collector):
+    """Its `frames_per_batch` counts the steps of each environment, however many there are."""
+
+    def _check_counts(self, counts: list[int]) -> None:
+        self._count = 1
+
+
+def _clean_up(cleanup: ExitStack, owner: int) -> None:
+    if os.getpid() == owner:  # a forked child leaves them to its parent
+        cleanup.close()

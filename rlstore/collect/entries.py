@@ -1,0 +1,130 @@
+"""One leaf of a space, and its values for a batch of environments.
+
+Those values, a *column*, are an array `[B, ...]` if the leaf is dense, a list of B arrays if it
+is ragged, and a list of B strings if it is text.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlstore.errors import DtypeError, Error, RangeError, ShapeError
+from rlstore.ragged.layout import Packed, unpack_rows
+from rlstore.schema.arrays import NATIVE, from_user_array, to_numpy, torch_dtype
+from rlstore.schema.cast import exact_cast
+from rlstore.schema.keys import Key, show
+from rlstore.schema.leaves import as_leaf
+
+Column = Any
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """`shape` leaves out the varying dimension `dim`. Text has no `dtype`."""
+
+    key: Key
+    shape: tuple[int, ...]
+    dtype: Any
+    dim: int | None = None
+    choices: range | None = None  # of a Discrete space
+
+    @property
+    def dense(self) -> bool:
+        return self.dtype is not None and self.dim is None
+
+    def array(self, value: Any, count: int | None) -> np.ndarray:
+        """`count` values (or any number) as one array of this dtype. It may be `value` itself."""
+        if type(value) is not np.ndarray:
+            try:
+                value = to_numpy(value) if isinstance(value, Tensor) else np.array(value)
+            except ValueError:
+                raise ShapeError(
+                    f"{show(self.key)} has values of several shapes, but its space gives them all "
+                    f"the shape {self.shape}.\nUse a Sequence space for a size that varies."
+                ) from None
+        shape = value.shape
+        if not shape or shape[1:] != self.shape or count not in (None, shape[0]):
+            if shape[:1] == (0,) and not count:
+                return np.empty((0, *self.shape), self.dtype)
+            expected = str(("n" if count is None else count, *self.shape)).replace("'", "")
+            raise ShapeError(
+                f"{show(self.key)} has shape {shape}, but its space calls for {expected}.\n"
+                "Correct the value or the space."
+            )
+        if value.dtype == self.dtype:
+            return value
+        try:
+            return self._cast(from_user_array(value))
+        except Error as error:
+            raise named(self.key, error) from None
+
+    def action(self, value: Any, count: int) -> Column:
+        """What a policy wrote, as a column in memory of its own."""
+        if not (type(value) is Tensor and self.dense and value.layout is torch.strided):
+            return self._unusual_action(value, count)
+        if value.is_nested or value.shape != (count, *self.shape):
+            got = "ragged rows" if value.is_nested else f"shape {tuple(value.shape)}"
+            raise ShapeError(
+                f"The policy wrote {show(self.key)} with {got}, but {count} environment(s) take "
+                f"{(count, *self.shape)}.\nReshape it: one action for each environment."
+            )
+        return self._chosen(value)
+
+    def _unusual_action(self, value: Any, count: int) -> Column:
+        try:
+            leaf = as_leaf(value, 1)
+            if leaf.batch != (count,):
+                raise ShapeError(f"has {leaf.batch[0]} actions for {count} environment(s).")
+            if leaf.kind == "sparse" or (leaf.kind == "text") != (self.dtype is None):
+                raise DtypeError(f"is {leaf.kind}, which its space doesn't hold.")
+            data: Any = leaf.dense() if self.dense else leaf.data
+        except Error as error:
+            raise named(self.key, error) from None
+        if self.dense:
+            return self.action(data.as_subclass(Tensor), count)
+        if self.dtype is None:
+            return list(data)
+        if data is None:
+            return [self.array((), None)] * count
+        rows = unpack_rows(data) if isinstance(data, Packed) else data.unbind()
+        return [self.array(self._chosen(row.t() if self.dim else row), None) for row in rows]
+
+    def _chosen(self, value: Tensor) -> np.ndarray:
+        if value.dtype in NATIVE and NATIVE[value.dtype] == self.dtype:
+            array = value.numpy(force=True).copy()
+        else:
+            try:
+                array = self._cast(value)
+            except Error as error:
+                raise named(self.key, error) from None
+        if self.choices is not None and array.size:
+            numbers = array.ravel().tolist()
+            for number in (min(numbers), max(numbers)):
+                if number not in self.choices:
+                    raise RangeError(
+                        f"The policy wrote {number} in {show(self.key)}, but the actions run from "
+                        f"{self.choices[0]} to {self.choices[-1]}.\nChoose one of those."
+                    )
+        return array
+
+    def _cast(self, value: Tensor) -> np.ndarray:
+        try:
+            return to_numpy(exact_cast(value, torch_dtype(self.dtype)))
+        except DtypeError as error:
+            fault = str(error).partition("\n")[0].replace("its dtype", "its space's dtype")
+            raise DtypeError(f"{fault}\nCorrect the value or the space.") from None
+
+    def packed(self, rows: list[np.ndarray]) -> Packed:
+        """A copy of ragged rows, each of which has its varying dimension first."""
+        extents = np.fromiter(map(len, rows), np.int64, len(rows))[:, None]
+        values = np.ascontiguousarray(np.concatenate(rows))
+        return Packed(torch.from_numpy(values), torch.from_numpy(extents), (self.dim or 0,))
+
+
+def named(key: Key, error: Error) -> Error:
+    """`error`, whose message has no subject, as one about `key`."""
+    text = str(error)
+    return type(error)(f"{show(key)}{' ' if text[:1].islower() else ': '}{text}")

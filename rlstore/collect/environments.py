@@ -1,0 +1,126 @@
+"""Turns an `env=` argument into a Gymnasium vector environment."""
+
+import importlib
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import gymnasium
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
+
+from rlstore.collect.agents import Team
+from rlstore.errors import ArgumentError
+
+
+def factory_of(env: Any) -> Callable[[], Any] | None:
+    """What makes `env`, or None if it is an environment already."""
+    if isinstance(env, str):
+        return partial(gymnasium.make, _spec(env))  # a worker's registry may lack the id
+    if _is_environment(env):
+        return None
+    if callable(env):
+        return env
+    raise ArgumentError(
+        "env must be a Gymnasium id, an Env, a VectorEnv, a PettingZoo parallel environment or a "
+        f"function that makes one, but is a {type(env).__name__}."
+    )
+
+
+def _spec(name: str) -> Any:
+    module, _, bare = name.rpartition(":")
+    atari = bare.startswith("ALE/") or "NoFrameskip" in bare
+    try:
+        if module or (atari and bare not in gymnasium.registry):
+            importlib.import_module(module or "ale_py")  # it registers its ids
+        return gymnasium.spec(bare)
+    except (gymnasium.error.Error, ModuleNotFoundError) as error:
+        raise ArgumentError(
+            f"Gymnasium has no environment {name!r}: {error}\n"
+            "Correct the id, or install and import the package that registers it."
+        ) from None
+
+
+def _is_environment(env: Any) -> bool:
+    zoo = sys.modules.get("pettingzoo")  # without it, there are none of its environments
+    if zoo and isinstance(env, zoo.AECEnv):
+        raise ArgumentError(
+            f"{env} is a turn-based PettingZoo environment.\nPass its parallel_env() instead."
+        )
+    return isinstance(env, (gymnasium.Env, VectorEnv, *([zoo.ParallelEnv] if zoo else [])))
+
+
+def shares_of(num_envs: int, workers: int, env: Any, factory: Any) -> list[int | None]:
+    """How many environments each process has. None is as many as `env` gives."""
+    if workers and factory is None:
+        raise ArgumentError(
+            f"Each worker makes its own environments, but env is a {type(env).__name__}.\n"
+            "Pass an id, or a function that makes one."
+        )
+    if num_envs < workers and (num_envs > 1 or isinstance(env, str)):
+        raise too_few(num_envs, workers)
+    processes = max(workers, 1)
+    if num_envs == 1:
+        return [None] * processes
+    return [(num_envs + processes - 1 - i) // processes for i in range(processes)]
+
+
+def too_few(num_envs: int, workers: int) -> ArgumentError:
+    return ArgumentError(
+        f"num_envs={num_envs} is the total, and can't be split among {workers} workers.\n"
+        f"Pass num_envs={workers} or more."
+    )
+
+
+def open_vector(
+    env: Any, count: int | None, max_steps: int | None, cleanup: ExitStack
+) -> tuple[Any, bool]:
+    """`count` environments, or as many as `env` has, and whether they came as a vector.
+
+    Those made here are closed by `cleanup`.
+    """
+    factory = factory_of(env)
+
+    def make() -> Any:
+        if factory is None:
+            return env
+        made = factory()
+        if not _is_environment(made):
+            raise ArgumentError(
+                f"The factory returned a {type(made).__name__}, but must return an Env, a "
+                "VectorEnv or a PettingZoo parallel environment."
+            )
+        cleanup.callback(made.close)
+        return made
+
+    first = make()
+    if isinstance(first, VectorEnv):
+        if count not in (None, first.num_envs):
+            raise ArgumentError(
+                f"num_envs asks for {count} environments here, but the vector environment has "
+                f"{first.num_envs}.\nLeave num_envs out."
+            )
+        return first, True
+    singles = [first, *(make() for _ in range((count or 1) - 1))]
+    if len({id(single) for single in singles}) < len(singles):
+        raise ArgumentError(
+            f"num_envs asks for {count} environments, but env gives the same one each time.\n"
+            "Pass an id, or a function that makes a new one at each call."
+        )
+    if not isinstance(first, gymnasium.Env):
+        singles = [Team(single, max_steps) for single in singles]
+    makers = [partial(_Borrowed, single) for single in singles]
+    return SyncVectorEnv(makers, copy=False, autoreset_mode=AutoresetMode.DISABLED), False
+
+
+class _Borrowed(gymnasium.Wrapper):
+    """Keeps the vector environment from closing `env`, or writing into its metadata."""
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        self.metadata = dict(env.metadata)
+        self.step = env.step  # one call fewer
+
+    def close(self) -> None:
+        """Whoever made it closes it."""

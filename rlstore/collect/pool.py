@@ -1,0 +1,201 @@
+"""The parent's side of worker processes.
+
+A worker is a new interpreter, so it inherits no threads, locks or CUDA state, and never runs the
+caller's script again. It leads a process group, so that whatever it starts ends with it.
+"""
+
+import inspect
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, suppress
+from multiprocessing.connection import Pipe, wait
+from typing import Any
+
+import cloudpickle
+import torch
+
+from rlstore import errors
+from rlstore.collect.environments import too_few
+from rlstore.collect.handover import Reader
+from rlstore.collect.runner import Settings
+from rlstore.collect.worker import GRACE
+from rlstore.columns.arena import nameless_file
+from rlstore.errors import ArgumentError, Error, StateError
+from rlstore.workspace.core import Workspace
+
+_PROGRAM = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv.pop()); "
+    "from rlstore.collect.worker import main; main(*map(int, sys.argv[1:]))"
+)
+_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+
+
+class Worker:
+    def __init__(self, number: int, cleanup: ExitStack) -> None:
+        self.number, self.count = number, 0
+        self.policy: bytes | None = None  # one that it hasn't been sent yet
+        self.reader = Reader(nameless_file(on_disk=False))
+        cleanup.callback(self.reader.close)
+        self.connection, theirs = Pipe()
+        cleanup.callback(self.connection.close)
+        with theirs:
+            files = theirs.fileno(), self.reader.descriptor
+            arguments = [*map(str, (os.getpid(), *files)), json.dumps(list(map(str, sys.path)))]
+            self.process = subprocess.Popen(
+                [sys.executable, "-c", _PROGRAM, *arguments],
+                stdin=subprocess.DEVNULL,
+                pass_fds=files,
+                start_new_session=True,
+                env={**os.environ, **_ONE_THREAD},
+            )
+
+    def send(self, *message: Any) -> None:
+        try:
+            self.connection.send(message)
+        except OSError:
+            raise self.failure() from None
+
+    def receive(self) -> Any:
+        try:
+            kind, content = self.connection.recv()
+        except (EOFError, OSError):
+            raise self.failure() from None
+        if kind == "failed":
+            raise self._raised(*content)
+        return content
+
+    def failure(self) -> Error:
+        """Why it has ended: what it last said, or else its exit status."""
+        with suppress(EOFError, OSError):
+            while self.connection.poll():
+                kind, content = self.connection.recv()
+                if kind == "failed":
+                    return self._raised(*content)
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(GRACE)
+        status = self.process.returncode
+        how = "closed its connection" if status is None else f"exited with status {status}"
+        if status is not None and status < 0:
+            how = f"was killed by signal {-status} ({signal.strsignal(-status)})"
+        return StateError(f"{self} {how}. The collector is closed.")
+
+    def _raised(self, ours: str | None, summary: str, trace: str) -> Error:
+        kind = getattr(errors, ours) if ours else StateError
+        return kind(f"{self} raised {summary}\n\nIn the worker:\n{trace}".rstrip())
+
+    def __str__(self) -> str:
+        return f"Worker {self.number} (pid {self.process.pid})"
+
+
+class Pool:
+    """Workers with `shares[i]` environments each. None is as many as the factory makes."""
+
+    def __init__(
+        self,
+        factory: Any,
+        policy: Any,
+        shares: list[int | None],
+        first_stream: int,
+        settings: Settings,
+        cleanup: ExitStack,
+    ) -> None:
+        job, sent = _pickled("env", (factory, settings)), _pickled_policy(policy)
+        self.workers: list[Worker] = []
+        self.busy: list[Worker] = []  # in the order in which they were asked
+        files = cleanup.enter_context(ExitStack())
+        cleanup.callback(_stop, self.workers)
+        for number in range(len(shares)):
+            self.workers.append(Worker(number, files))
+        for worker, share in zip(self.workers, shares, strict=True):
+            worker.send(job, share, (first_stream, worker.number), torch.get_default_dtype())
+        for worker, (count, vectorised) in zip(self.workers, self._answers(), strict=True):
+            if len(shares) > 1 and shares[0] is None and not vectorised:
+                raise too_few(1, len(shares))
+            worker.count = count
+            worker.send(first_stream, sent)
+            first_stream += count
+        self._answers()
+
+    def update(self, policy: Any) -> None:
+        """Send the policy, as it is now, with each worker's next request."""
+        sent = _pickled_policy(policy)
+        for worker in self.workers:
+            worker.policy = sent
+
+    def ask(self, worker: Worker, *request: Any) -> None:
+        worker.send(worker.policy, *request)
+        worker.policy = None
+        self.busy.append(worker)
+
+    def take_all(self) -> Workspace:
+        """The batches of all workers, side by side."""
+        notes = zip(self.workers, self._answers(), strict=True)
+        self.busy.clear()
+        return Workspace.cat_batch([worker.reader.view(note) for worker, note in notes])
+
+    def take_first(self) -> tuple[Worker, Workspace]:
+        """The batch that was asked for earliest, of those that are finished."""
+        worker = self._ready(self.busy)
+        self.busy.remove(worker)
+        return worker, Workspace.cat_batch([worker.reader.view(worker.receive())])
+
+    def _answers(self) -> list[Any]:
+        answers: dict[Worker, Any] = {}
+        while waiting := [worker for worker in self.workers if worker not in answers]:
+            worker = self._ready(waiting)
+            answers[worker] = worker.receive()
+        return [answers[worker] for worker in self.workers]
+
+    def _ready(self, workers: list[Worker]) -> Worker:
+        while True:
+            # A dead worker's connection stays open if a process that it forked still has it.
+            ready = wait([worker.connection for worker in workers], timeout=0.2)
+            for worker in self.workers:
+                if worker.process.poll() is not None:
+                    raise worker.failure()
+            for worker in workers:
+                if worker.connection in ready:
+                    return worker
+
+
+def _stop(workers: list[Worker]) -> None:
+    try:
+        for worker in workers:
+            worker.process.terminate()
+        deadline = time.monotonic() + GRACE
+        for worker in workers:
+            with suppress(subprocess.TimeoutExpired):
+                worker.process.wait(max(deadline - time.monotonic(), 0))
+    finally:
+        for worker in workers:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(worker.process.pid, signal.SIGKILL)
+            worker.process.wait()
+
+
+def _pickled(name: str, value: Any) -> bytes:
+    try:
+        return cloudpickle.dumps(value)
+    except Exception as error:
+        raise ArgumentError(
+            f"{name} can't be sent to a worker: {type(error).__name__}: {error}\n"
+            "Keep open files, locks and the like out of it, or pass workers=0."
+        ) from error
+
+
+def _pickled_policy(policy: Any) -> bytes:
+    """Refuse a function that travels by name: it would find the worker's own, stale, network."""
+    if inspect.isfunction(policy) and policy.__module__ != "__main__":
+        by_name = getattr(sys.modules.get(policy.__module__), policy.__qualname__, None) is policy
+        for name in policy.__code__.co_names if by_name else ():
+            if isinstance(policy.__globals__.get(name), torch.nn.Module):
+                raise ArgumentError(
+                    f"The policy {policy.__qualname__} uses the global {name!r} of the module "
+                    f"{policy.__module__}, which a worker would build anew, with other weights.\n"
+                    "Pass a module, a closure or a functools.partial that holds the network."
+                )
+    return _pickled("policy", policy)
