@@ -11,6 +11,7 @@ from rlstore.buffer.nstep import STEPS, NStep, Sums
 from rlstore.buffer.options import Options
 from rlstore.buffer.updates import written_priorities
 from rlstore.columns.memory import Memory
+from rlstore.columns.ring import Ring
 from rlstore.errors import ArgumentError, EmptyError, EntryError, StateError
 from rlstore.samplers.base import Draw, Sampler
 from rlstore.samplers.chains import Chains
@@ -202,6 +203,14 @@ class Core:
 
     def nbytes(self) -> int:
         return self.storage.nbytes + sum(block.nbytes for block in self.memory.blocks.values())
+
+    def close(self) -> None:
+        self.storage.close()
+        self.memory.close()
+        # The sampler lets go of its arrays for those of a single slot.
+        self.memory, self.ring = Memory(), Ring(1)
+        with self.memory.change():
+            self.bind()
 
     def recover(self) -> None:
         """Repair what a process left when it died in the middle of a call."""

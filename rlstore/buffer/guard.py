@@ -49,8 +49,7 @@ class Guard:
 
     def _release(self, refusal: str) -> None:
         self.refusal = refusal
-        self.core.storage.close()
-        self.core.memory.close()
+        self.core.close()
 
     def before_fork(self) -> None:
         """Called with `lock` held."""

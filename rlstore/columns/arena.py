@@ -16,6 +16,7 @@ from rlstore.columns.mapped import MappedMemory, map_array, reserve, write_zeros
 from rlstore.columns.memory import Memory, Shape
 from rlstore.disk.folder import check_free, disk_errors
 from rlstore.disk.manifest import MAX_BYTES
+from rlstore.disk.streams import raw
 from rlstore.errors import DiskError
 from rlstore.schema.arrays import Array, numpy_dtype
 
@@ -23,6 +24,7 @@ from rlstore.schema.arrays import Array, numpy_dtype
 _POINTER = struct.Struct("<qq")
 _PAGE = mmap.ALLOCATIONGRANULARITY
 _FIRST_BLOCK = _PAGE + 2 * MAX_BYTES
+_LARGE_WRITE = 1 << 18
 
 _Place = tuple[int, Shape, str]  # offset, shape, dtype
 
@@ -51,6 +53,17 @@ class Arena(MappedMemory):
         else:
             super().check_room(nbytes)
 
+    def write(self, array: Array, start: int, values: Array) -> None:
+        # A page that is written through its mapping for the first time costs a fault, and a read
+        # if it isn't in memory. A large write is cheaper as one call.
+        plain = values.dtype == array.dtype and values.flags.c_contiguous
+        if values.nbytes < _LARGE_WRITE or not plain:
+            return super().write(array, start, values)
+        data, offset = raw(values), self._places[id(array)][0][0] + start * array.strides[0]
+        while data:
+            count = os.pwrite(self._descriptor, data, offset)
+            data, offset = data[count:], offset + count
+
     def refresh(self) -> None:
         if self.is_shared and (pointer := self._pointer()):
             directory, document = json.loads(os.pread(self._descriptor, pointer[1], pointer[0]))
@@ -59,7 +72,7 @@ class Arena(MappedMemory):
             }
             self._adopt(places, document)
 
-    def _allocate(self, name: str, shape: Shape, dtype: torch.dtype, on_host: bool) -> Array:
+    def _allocate(self, shape: Shape, dtype: torch.dtype, on_host: bool, zeros: bool) -> Array:
         nbytes = math.prod(shape) * dtype.itemsize
         self.check_room(nbytes)
         with disk_errors(f"reserve {nbytes:,} bytes in", self._where):

@@ -70,7 +70,7 @@ class LiveFolder(MappedMemory):
         manifest = self.folder.read_manifest()
         self._adopt(manifest.arrays, manifest.content or None)
 
-    def _allocate(self, name: str, shape: Shape, dtype: torch.dtype, on_host: bool) -> Array:
+    def _allocate(self, shape: Shape, dtype: torch.dtype, on_host: bool, zeros: bool) -> Array:
         record = Record(next(self.folder.numbers()), numpy_dtype(dtype), shape)
         self.check_room(record.nbytes)
         with disk_errors(f"reserve {record.nbytes:,} bytes in", self.folder.path):

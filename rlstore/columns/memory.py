@@ -30,21 +30,25 @@ class Memory:
         self.changes = 0
         self._changing = False
 
-    def block(self, name: str, shape: Shape, dtype: torch.dtype, on_host: bool = True) -> Array:
-        """The array called `name`. During a change, one that doesn't exist is made of zeros."""
+    def block(
+        self, name: str, shape: Shape, dtype: torch.dtype, on_host: bool = True, zeros: bool = True
+    ) -> Array:
+        """The array called `name`. During a change, one that doesn't exist is created."""
         if name not in self.blocks:
             if not self._changing:
                 raise ValueError(f"it lacks the array {name!r}")
-            return self.create(name, shape, dtype, on_host)
+            return self.create(name, shape, dtype, on_host, zeros)
         array = self.blocks[name]
         if tuple(array.shape) != shape or array.dtype not in (dtype, numpy_dtype(dtype)):
             raise ValueError(f"the array {name!r} should be {dtype} {shape}")
         return array
 
-    def create(self, name: str, shape: Shape, dtype: torch.dtype, on_host: bool = True) -> Array:
-        """A new array of zeros, which takes the place of any other called `name`."""
+    def create(
+        self, name: str, shape: Shape, dtype: torch.dtype, on_host: bool = True, zeros: bool = True
+    ) -> Array:
+        """A new array, in place of any other called `name`. Without `zeros`, it holds anything."""
         with self.change():
-            self.blocks[name] = array = self._allocate(name, shape, dtype, on_host)
+            self.blocks[name] = array = self._allocate(shape, dtype, on_host, zeros)
         return array
 
     @contextmanager
@@ -92,11 +96,11 @@ class Memory:
     def close(self) -> None:
         self.blocks, self.closed = {}, True
 
-    def _allocate(self, name: str, shape: Shape, dtype: torch.dtype, on_host: bool) -> Array:
+    def _allocate(self, shape: Shape, dtype: torch.dtype, on_host: bool, zeros: bool) -> Array:
         nbytes = math.prod(shape) * dtype.itemsize
         Memory.check_room(self, nbytes)
         try:
-            return np.zeros(shape, numpy_dtype(dtype))
+            return (np.zeros if zeros else np.empty)(shape, numpy_dtype(dtype))
         except (MemoryError, ValueError):
             raise CapacityError(
                 f"{nbytes:,} bytes can't be allocated. Nothing was written.\n"
@@ -122,9 +126,9 @@ class DeviceMemory(Memory):
     def check_room(self, nbytes: int) -> None:
         """The device's allocator commits at once, so it refuses by itself."""
 
-    def _allocate(self, name: str, shape: Shape, dtype: torch.dtype, on_host: bool) -> Array:
+    def _allocate(self, shape: Shape, dtype: torch.dtype, on_host: bool, zeros: bool) -> Array:
         if on_host:
-            return super()._allocate(name, shape, dtype, on_host)
+            return super()._allocate(shape, dtype, on_host, zeros)
         try:
             with torch.inference_mode(False):  # or later writes outside that mode would fail
                 return torch.zeros(shape, dtype=dtype, device=self.device)

@@ -19,7 +19,8 @@ class Table(Column):
 
     def __init__(self, memory: Memory, name: str, capacity: int, part: Part) -> None:
         self.memory, self.name = memory, name
-        self.array = memory.block(name, (capacity, *part.shape), part.dtype, part.on_host)
+        shape = (capacity, *part.shape)
+        self.array = memory.block(name, shape, part.dtype, part.on_host, zeros=False)
         self.put = self.array.__setitem__  # type: ignore[method-assign]  # saves a call per key
 
     def put(self, slot: int, row: Any) -> None:

@@ -2,11 +2,13 @@
 
 `leaves` has a mass for each slot. Each column of `nodes` has the sum, the least positive mass and
 the largest mass of 16 children; level k has the columns from `levels[k]`, and the last is the root.
+Each level is padded to whole groups of children.
 A node is always recomputed from its children, so rounding errors never build up.
 """
 
 import numpy as np
 
+from rlstore.kernels.intrinsics import prefetch
 from rlstore.kernels.jit import compiled
 
 FANOUT = 16
@@ -21,7 +23,8 @@ def assign(
         if slots[i] >= 0:
             leaves[slots[i]] = masses[i]
     for level in range(len(levels) - 1):
-        first, width = levels[level], levels[level + 1] - levels[level]
+        first = levels[level]
+        width = (len(leaves) if level == 0 else first - levels[level - 1]) // FANOUT
         # A narrow level is cheaper to redo whole than once for each slot.
         whole = width <= len(slots)
         previous = -1
@@ -32,16 +35,16 @@ def assign(
             previous = node
             total, least, most = 0.0, np.inf, 0.0
             if level == 0:
-                for child in range(node * FANOUT, (node + 1) * FANOUT):
-                    mass = leaves[np.uint64(child)]
+                for child in range(FANOUT):
+                    mass = leaves[np.uint64(node * FANOUT + child)]
                     positive = mass if mass > 0.0 else np.inf
                     total += mass
                     least = positive if positive < least else least
                     most = mass if mass > most else most
             else:
                 start = levels[level - 1] + node * FANOUT
-                for child in range(start, min(start + FANOUT, first)):
-                    row = np.uint64(child)
+                for child in range(FANOUT):
+                    row = np.uint64(start + child)
                     # A node that was never set is all zeros.
                     positive = nodes[1, row] if nodes[1, row] > 0.0 else np.inf
                     total += nodes[0, row]
@@ -64,13 +67,18 @@ def descend(
     for level in range(len(levels) - 2, -1, -1):
         children = leaves if level == 0 else sums[levels[level - 1] : levels[level]]
         for i in range(len(out)):
-            start = out[i] * FANOUT
-            target, before, chosen, skipped = targets[i], 0.0, start, 0.0
-            for child in range(start, min(start + FANOUT, len(children))):
-                mass = children[np.uint64(child)]
-                # The last child with mass that starts at or before the target.
-                covers = (mass > 0.0) & (before <= target)
-                chosen = child if covers else chosen
-                skipped = before if covers else skipped
-                before += mass
-            out[i], targets[i] = chosen, target - skipped
+            if i + 8 < len(out):
+                for offset in (0, FANOUT // 2, FANOUT - 1):
+                    prefetch(children, out[i + 8] * FANOUT + offset)
+            start, target = out[i] * FANOUT, targets[i]
+            chosen, total, skipped = 0, 0.0, 0.0
+            for child in range(FANOUT):
+                total += children[np.uint64(start + child)]
+                passed = total <= target
+                chosen += passed
+                skipped = max(skipped, total * passed)
+            if chosen == FANOUT:  # rounding took the target past the last child with mass
+                chosen, skipped = FANOUT - 1, 0.0
+                while chosen and not children[start + chosen] > 0.0:
+                    chosen -= 1
+            out[i], targets[i] = start + chosen, target - skipped

@@ -19,12 +19,12 @@ class MassTree:
         self.capacity = capacity
         self.on_host = on_host or memory.device is None
         fanout = 16 if self.on_host else 128
-        # A device's levels are whole groups, and its last leaf takes the skipped updates.
+        # Levels are whole groups, and on a device the last leaf takes the skipped updates.
         width = leaves = (capacity // fanout + 1) * fanout
         levels = [0]
         while width > 1:
             width = -(-width // fanout)
-            padded = width if self.on_host or width == 1 else -(-width // fanout) * fanout
+            padded = 1 if width == 1 else -(-width // fanout) * fanout
             levels.append(levels[-1] + padded)
         self._levels: Any = np.array(levels) if self.on_host else levels
         self.leaves = memory.block("leaves", (leaves,), torch.float64, self.on_host)

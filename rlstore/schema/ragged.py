@@ -12,7 +12,7 @@ from rlstore.errors import ShapeError
 from rlstore.ragged.jagged import make_jagged
 from rlstore.ragged.packed import Packed
 from rlstore.ragged.tensor import Ragged
-from rlstore.schema.arrays import NATIVE, to_numpy
+from rlstore.schema.arrays import NATIVE, Array, to_numpy
 from rlstore.schema.field import Field, Output, Spec
 from rlstore.schema.keys import Key
 from rlstore.schema.leaves import Leaf, Varying
@@ -76,18 +76,25 @@ class RaggedField(Field):
 
     def decode(self, parts: Iterator[Any], batch: torch.Size, output: Output) -> Any:
         rows: Rows = next(parts)
+        if len(batch) == len(self.dims) == 1:
+            dim = self.dims[0]
+            values = output.tensor(_moved(rows.values, dim) if dim else rows.values, self.dtype)
+            offsets, shortest, longest = _offsets(rows.extents[:, 0], output)
+            return make_jagged(values, offsets, dim, shortest, longest)
         values = output.tensor(rows.values, self.dtype)
-        if not batch:
-            row = values.view((*rows.extents[0].tolist(), *self.unit))
-            return row.movedim(tuple(range(len(self.dims))), self.dims).contiguous()
-        if len(batch) > 1 or len(self.dims) > 1:
+        if batch:
             packed = Packed(values, output.numbers(rows.extents), self.dims)
             return Ragged._from_packed(packed, batch)
-        dim = self.dims[0]
-        offsets, shortest, longest = _offsets(rows.extents[:, 0], output)
-        if dim:
-            values = values.movedim(0, dim).contiguous()
-        return make_jagged(values, offsets, dim, shortest, longest)
+        row = values.view((*rows.extents[0].tolist(), *self.unit))
+        return row.movedim(tuple(range(len(self.dims))), self.dims).contiguous()
+
+
+def _moved(values: Array, dim: int) -> Array:
+    """A copy with dimension 0 at `dim`. NumPy makes it several times faster than torch does."""
+    order = (*range(1, dim + 1), 0, *range(dim + 1, values.ndim))
+    if isinstance(values, Tensor):
+        return values.permute(order).contiguous()
+    return values.transpose(order).copy()
 
 
 def _offsets(lengths: np.ndarray, output: Output) -> tuple[Tensor, int, int]:
@@ -95,6 +102,8 @@ def _offsets(lengths: np.ndarray, output: Output) -> tuple[Tensor, int, int]:
     if signature not in output.offsets:
         offsets = np.zeros(len(lengths) + 1, np.int64)
         np.add.accumulate(lengths, out=offsets[1:])
-        span = (int(lengths.min()), int(lengths.max())) if len(lengths) else (0, 0)
+        span = (0, 0)
+        if len(lengths):  # a third of the time of min() and max()
+            span = int(lengths[lengths.argmin()]), int(lengths[lengths.argmax()])
         output.offsets[signature] = (output.numbers(offsets), *span)
     return output.offsets[signature]

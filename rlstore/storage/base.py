@@ -14,12 +14,13 @@ from rlstore.columns.pool import Pool
 from rlstore.columns.ring import BASE, FIRST, STATE_SIZE, Ring
 from rlstore.columns.table import Table
 from rlstore.devices import CPU
+from rlstore.disk.manifest import distrusted
 from rlstore.disk.streams import Source, Stream
 from rlstore.errors import ArgumentError, StateError
 from rlstore.schema.gate import Leaves, Rules, Schema, restore_specs
 from rlstore.schema.parts import Part, Payload
 from rlstore.storage import journal
-from rlstore.storage.contents import Contents, bytes_needed
+from rlstore.storage.contents import Contents, bytes_needed, check_sizes
 from rlstore.storage.repeats import Repeats, matched
 
 MAX_SIZE = 2**40
@@ -140,7 +141,7 @@ class Storage:
         self._keep_ring()
         self.contents = None
         if self.memory.document is not None:
-            self.contents = self._opened(self.memory.document["storage"], self.ring, new=False)
+            self.contents = self._opened(self.memory.document["storage"], self.ring, None)
             self.adopt(self.memory.document["storage"])
 
     def recover(self) -> None:
@@ -164,11 +165,18 @@ class Storage:
             "entries": schema and schema.describe(),
         }
 
-    def _opened(self, described: Mapping[str, Any], ring: Ring, new: bool) -> Contents | None:
+    def _opened(
+        self, described: Mapping[str, Any], ring: Ring, source: Source | None
+    ) -> Contents | None:
+        """The columns that `memory` has, or new ones that `source` can be read into."""
         if described["entries"] is None:
             return None
-        schema = Schema(restore_specs(described["entries"]), self.memory.device)
-        return self._contents(schema, ring, Repeats.restore(described), described["linked"], new)
+        with distrusted():
+            schema = Schema(restore_specs(described["entries"]), self.memory.device)
+            repeats = Repeats.restore(described)
+            if source is not None:
+                check_sizes(schema, repeats.groups(schema.specs), source)
+        return self._contents(schema, ring, repeats, described["linked"], source is not None)
 
     def adopt(self, described: Mapping[str, Any]) -> None:
         """Take over the arguments of a saved storage."""
@@ -212,7 +220,7 @@ class Storage:
                 state = memory.create("ring", (STATE_SIZE,), torch.int64)
                 state[:] = ring.state
                 ring.bind(state)
-                contents = self._opened(described, ring, new=True)
+                contents = self._opened(described, ring, source)
                 _check_ring(ring, contents)
                 if contents is not None:
                     check(contents)

@@ -12,6 +12,7 @@ from rlstore.columns.frames import FramePool
 from rlstore.columns.memory import Memory
 from rlstore.columns.ring import Ring
 from rlstore.columns.table import Table
+from rlstore.disk.streams import Source
 from rlstore.errors import UnsupportedError
 from rlstore.schema.arrays import Array
 from rlstore.schema.gate import Schema
@@ -219,3 +220,15 @@ def bytes_needed(schema: Schema, groups: Sequence[Group], capacity: int) -> int:
             fixed = math.prod(part.shape) * part.dtype.itemsize * shares[key]
             total += 8 * (1 + part.rank) if part.rank else fixed
     return int(total * capacity)
+
+
+def check_sizes(schema: Schema, groups: Sequence[Group], source: Source) -> None:
+    """Refuse entries that claim other sizes than their arrays have, before any is allocated."""
+    depths = {key: depth for key, _, depth in groups}
+    twins = {("next", *key) for key, twin, _ in groups if twin}
+    for key in schema.positions.keys() - twins:
+        for position in schema.positions[key]:
+            part = schema.parts[position]
+            name = f"{position}.values" if part.rank or key in depths else str(position)
+            if source.shape(name)[1:] != part.shape[1 if depths.get(key) else 0 :]:
+                raise ValueError(f"the array {name!r} doesn't have the shape of {show(key)}")

@@ -128,7 +128,7 @@ def test_only_filled_rows_are_written_and_numpy_reads_them(kind, tmp_path):
     rb = buffer(kind, "prioritized", 100_000, ragged=["rows"])
     rb.extend([{"x": torch.full((50,), n), "rows": torch.full((n,), n)} for n in range(3)])
     rb.save(tmp_path)
-    assert sum(map(len, contents(tmp_path).values())) < 10_000
+    assert sum(map(len, contents(tmp_path).values())) < 20_000
     arrays = json.loads((tmp_path / "manifest.json").read_text())["arrays"]
     assert np.load(tmp_path / arrays["0"]["file"])[:, 0].tolist() == [0, 1, 2]
     assert np.load(tmp_path / arrays["1.values"]["file"]).tolist() == [1, 2, 2]

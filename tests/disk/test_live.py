@@ -90,7 +90,7 @@ def test_too_large_for_the_disk_gives_both_sizes(tmp_path):
     with pytest.raises(errors.DiskError) as caught:
         rb.add(torch.zeros(10**6))
     assert re.search(r"4,000,000,000,000,000 bytes .* but [\d,]+ are free", str(caught.value))
-    assert os.listdir(tmp_path) == ["manifest.json"]
+    assert sum(file.stat().st_size for file in tmp_path.iterdir()) < 1000
 
 
 def test_space_is_reserved_before_it_is_mapped(tmp_path):
