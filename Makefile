@@ -1,0 +1,45 @@
+# Each target sets up .venv first. To use an environment of your own: make PYTHON=python test
+# ARGS goes to the command, as in: make peers ARGS="--filter pixels"
+BASE ?= main
+HEAD ?= .
+
+ifndef PYTHON
+PYTHON := .venv/bin/python
+extra = .venv/.has-$(1)
+endif
+
+.PHONY: demo test test-slow lint peers bench-compare bench-dashboard bench-gpu
+
+demo: $(call extra,examples)
+	$(PYTHON) examples/quickstart.py $(ARGS)
+
+test: $(call extra,dev)
+	$(PYTHON) -m pytest --numprocesses auto --maxprocesses 4 --dist loadscope $(ARGS)
+
+test-slow: $(call extra,dev)
+	$(PYTHON) -m pytest -m slow $(ARGS)
+
+lint: $(call extra,dev)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+
+peers: $(call extra,bench)
+	$(PYTHON) -m asv_bench.peers $(ARGS)
+
+bench-compare: $(call extra,bench)
+	$(PYTHON) -m asv_bench.compare --base "$(BASE)" --head "$(HEAD)" $(ARGS)
+
+bench-dashboard: $(call extra,bench)
+	$(PYTHON) -m asv_bench.dashboard $(ARGS)
+
+bench-gpu: $(call extra,dev)
+	$(PYTHON) -m asv_bench.gpu $(ARGS)
+
+.venv/bin/python:
+	@python3 -c 'import sys; sys.exit(sys.version_info < (3, 11) and "rlstore needs Python 3.11 or later")'
+	python3 -m venv .venv
+
+.venv/.has-%: pyproject.toml | .venv/bin/python
+	.venv/bin/python -m pip install --quiet --editable ".[$*]"
+	touch $@
