@@ -54,10 +54,10 @@ class Arena(MappedMemory):
             super().check_room(nbytes)
 
     def write(self, array: Array, start: int, values: Array) -> None:
-        # A page that is written through its mapping for the first time costs a fault, and a read
-        # if it isn't in memory. A large write is cheaper as one call.
+        # Writing to a file's clean page through the mapping costs a fault, and a read if the page
+        # isn't in memory. A large write is cheaper as one call.
         plain = values.dtype == array.dtype and values.flags.c_contiguous
-        if values.nbytes < _LARGE_WRITE or not plain:
+        if values.nbytes < _LARGE_WRITE or not (plain and self._on_disk):
             return super().write(array, start, values)
         data, offset = raw(values), self._places[id(array)][0][0] + start * array.strides[0]
         while data:

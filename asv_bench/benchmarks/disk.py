@@ -1,0 +1,16 @@
+"""Checkpoints of about 8 MB."""
+
+from asv_bench.timed import Timed
+from asv_bench.workloads import disk
+
+
+class Save(Timed):
+    params, param_names = (["pixels", "graphs"],), ("data",)
+    calls = 1
+    operation = staticmethod(disk.save)
+
+
+class Load(Timed):
+    params, param_names = (["pixels", "graphs"],), ("data",)
+    calls = 1
+    operation = staticmethod(disk.load)
