@@ -1,0 +1,11 @@
+"""Each loss, forward and with its backward pass."""
+
+from asv_bench.timed import DEVICES, Timed
+from asv_bench.workloads import losses
+
+
+class Loss(Timed):
+    params = (list(losses.CLASSES), losses.PASSES, DEVICES)
+    param_names = ("loss", "passes", "device")
+    calls = 1
+    operation = staticmethod(losses.update)

@@ -1,0 +1,39 @@
+"""Advantage actor-critic (Mnih et al., 2016)."""
+
+from tensordict import TensorDict, TensorDictBase
+from torch import nn
+
+from rlstore.losses import networks, policies
+from rlstore.losses.on_policy import ActorCriticLoss
+
+
+class A2CLoss(ActorCriticLoss):
+    """`"loss_objective"` = −A·log π(a|s), `"loss_entropy"` = −c₁·H[π] and
+    `"loss_critic"` = c₂·d(V(s), R).
+    """
+
+    def __init__(
+        self,
+        actor_network: nn.Module,
+        critic_network: nn.Module | None = None,
+        *,
+        gamma: float | None = None,
+        lmbda: float = 0.95,
+        entropy_bonus: bool = True,
+        entropy_coeff: float = 0.01,
+        samples_mc_entropy: int = 1,
+        critic_coeff: float = 1.0,
+        loss_critic_type: str = "smooth_l1",
+        clip_value: float | None = None,
+        reduction: str = "mean",
+    ) -> None:
+        super().__init__(
+            actor_network, critic_network, gamma, lmbda, loss_critic_type, clip_value, reduction
+        )
+        self._set_coefficients(entropy_bonus, entropy_coeff, samples_mc_entropy, critic_coeff)
+
+    def forward(self, data: TensorDictBase) -> TensorDict:
+        batch, advantage = self._open(data)
+        policy = networks.distribution(self.actor_network, batch.now)
+        objective = batch.reduce(-advantage * policies.stored_log_prob(policy, batch))
+        return self._result({"loss_objective": objective, **self._other_terms(batch, policy)})

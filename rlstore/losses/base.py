@@ -1,0 +1,82 @@
+"""What all losses share, and what the off-policy ones add: targets and errors for priorities."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor, nn
+from torch.nn import functional
+
+from rlstore.arguments import real
+from rlstore.errors import ArgumentError, StateError
+from rlstore.losses.batch import Batch
+from rlstore.schema.keys import as_key, show
+from rlstore.schema.tensordicts import new_tensordict
+
+Terms = dict[str, Tensor]
+
+DISTANCES: dict[str, Callable[..., Tensor]] = {
+    "l2": functional.mse_loss,
+    "l1": functional.l1_loss,
+    "smooth_l1": functional.smooth_l1_loss,
+}
+_NO_BATCH = torch.Size()
+
+
+def one_of(name: str, value: Any, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ArgumentError(f"{name} must be one of {list(choices)}, but is {value!r:.80}.")
+    return value
+
+
+class Loss(nn.Module):
+    """Called on a TensorDict of steps, it returns one of loss terms and of figures to log."""
+
+    def __init__(self, reduction: str) -> None:
+        super().__init__()
+        self.reduction = one_of("reduction", reduction, ("mean", "sum", "none"))
+
+    def _device(self) -> torch.device | None:
+        return next((parameter.device for parameter in self.parameters()), None)
+
+    @staticmethod
+    def _result(terms: Terms) -> TensorDict:
+        return new_tensordict(terms, _NO_BATCH)
+
+
+class OffPolicyLoss(Loss):
+    """A loss that regresses Q(s, a) on a bootstrapped target, and writes how far off it was."""
+
+    def __init__(self, gamma: float, loss_function: str, priority_key: Any, reduction: str) -> None:
+        super().__init__(reduction)
+        self.gamma = real("gamma", gamma, 0, 1)
+        self.loss_function = one_of("loss_function", loss_function, DISTANCES)
+        self.priority_key = as_key(priority_key)
+
+    def _open(self, data: TensorDictBase) -> Batch:
+        batch = Batch(data, self.reduction, prioritized=True)
+        if data.is_locked:
+            raise StateError(
+                f"The loss writes {show(self.priority_key)}, but the TensorDict is locked. "
+                "Pass data.copy()."
+            )
+        return batch
+
+    def _delayed(self, name: str) -> Any:
+        """The target of the network `name`, or that network itself if it has none."""
+        target = getattr(self, f"target_{name}")
+        return getattr(self, name) if target is None else target
+
+    def _distance(self, value: Tensor, target: Tensor) -> Tensor:
+        return DISTANCES[self.loss_function](value, target.expand_as(value), reduction="none")
+
+    def _close(
+        self, data: TensorDictBase, batch: Batch, value: Tensor, target: Tensor, terms: Terms
+    ) -> TensorDict:
+        """Write |Q − y|, the largest among the critics, now that nothing else can fail."""
+        error = (value.detach() - target).abs_()
+        if error.ndim > target.ndim:
+            error = error.amax(0)
+        data.set(self.priority_key, batch.real(error))
+        return self._result(terms)

@@ -1,0 +1,155 @@
+"""A batch as the losses read it: checked entries, and the weight of each step."""
+
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+
+from rlstore.errors import ArgumentError, DtypeError, EntryError, ShapeError
+from rlstore.ragged.operations import describe, is_dense
+from rlstore.returns.checks import as_flags, holds
+from rlstore.schema.keys import Key, listed, show
+from rlstore.schema.tensordicts import entries_of
+
+
+def path_of(key: Any) -> Key:
+    return (key,) if isinstance(key, str) else tuple(key)
+
+
+def per_step(value: Any, shape: torch.Size, name: str) -> Tensor:
+    """`value` in the batch's `shape`. It may have a last dimension of 1, and no other."""
+    if not is_dense(value):
+        raise DtypeError(f"{name} must be a dense tensor, but is {describe(value)}.")
+    if value.shape == shape:
+        return value
+    if value.shape == (*shape, 1):
+        return value.squeeze(-1)
+    raise ShapeError(
+        f"{name} must have one number for each step, in shape {tuple(shape)} or "
+        f"{(*shape, 1)}, but has shape {tuple(value.shape)}. If all its dimensions count steps, "
+        "make them the TensorDict's batch_size."
+    )
+
+
+class States:
+    """The inputs of networks: the root of a batch, or what is under its "next"."""
+
+    def __init__(self, data: TensorDictBase, prefix: Key = ()) -> None:
+        self.data, self.prefix, self.shape = data, prefix, data.batch_size
+
+    def find(self, key: Any) -> Any:
+        """The entry, or None."""
+        entry: Any = self.data
+        for name in (*self.prefix, *path_of(key)):
+            if not isinstance(entry, TensorDictBase):
+                return None
+            entry = entries_of(entry).get(name)
+        return entry
+
+    def get(self, key: Any, fix: str = "") -> Any:
+        entry = self.find(key)
+        if entry is None:
+            keys = listed(map(path_of, self.data.keys(True, True))) or "none"
+            message = f"The loss needs {self.name(key)}, but the keys are: {keys}. {fix}"
+            raise EntryError(message.rstrip())
+        return entry
+
+    def name(self, key: Any) -> str:
+        return show((*self.prefix, *path_of(key)))
+
+
+class Batch:
+    """The steps that a loss was called on. Every number read here has the batch's shape.
+
+    Numbers of padded steps read as 0, so that what they hold reaches neither a loss nor a gradient.
+    """
+
+    def __init__(self, data: Any, reduction: str, prioritized: bool) -> None:
+        if not isinstance(data, TensorDictBase):
+            raise DtypeError(
+                f"A loss takes a TensorDict, but got a {type(data).__name__}. "
+                "For a Workspace, pass ws.to_tensordict()."
+            )
+        if type(data) is not TensorDict:  # a lazy stack would stack an entry at every read
+            data = data.to_tensordict()
+        self.shape, self.reduction = data.batch_size, reduction
+        if not self.shape.numel():
+            raise ShapeError(f"The batch has no steps: its batch size is {tuple(self.shape)}.")
+        self.now, self.next = States(data), States(data, ("next",))
+        self.mask = self._flags(self.now, "step_mask")
+        self.weight = None
+        if prioritized and self.now.find("priority_weight") is not None:
+            self.weight = self.number("priority_weight")
+            rule = '"priority_weight" must be finite and at least 0'
+            if not holds((self.weight >= 0) & (self.weight < torch.inf), rule):
+                raise ArgumentError(f"{rule}, but is {self.weight}.")
+        self._shares: dict[torch.dtype, Tensor] = {}
+
+    def number(self, key: Any, fix: str = "") -> Tensor:
+        """An entry with one number a step, as a constant."""
+        value = per_step(self.now.get(key, fix), self.shape, self.now.name(key))
+        return self.real(value.detach() if value.requires_grad else value)
+
+    def real(self, value: Tensor) -> Tensor:
+        """`value`, with 0 at padded steps."""
+        return value if self.mask is None else value.masked_fill(~self.mask, 0)
+
+    def action(self, like: Any = None) -> Any:
+        """The stored action. If `like` is a dense tensor, it must have that shape."""
+        action = self.now.get("action")
+        if is_dense(like) and is_dense(action) and action.shape != like.shape:
+            raise ShapeError(
+                f'"action" has shape {tuple(action.shape)}, but actor_network\'s actions have '
+                f"shape {tuple(like.shape)}."
+            )
+        return action.detach() if action.requires_grad else action
+
+    def backup(self, next_value: Tensor, gamma: float) -> Tensor:
+        """r + γⁿ·V′, with V′ = 0 after termination. n is "steps_to_next_obs", or else 1."""
+        reward = self.number(("next", "reward")).to(next_value.dtype)
+        future = self.real(next_value.masked_fill(self._terminated(), 0))
+        if self.now.find("steps_to_next_obs") is None:
+            return reward.add(future, alpha=gamma)
+        return reward.addcmul(gamma ** self.number("steps_to_next_obs").to(future.dtype), future)
+
+    def reduce(self, terms: Tensor) -> Tensor:
+        """One loss from `[*members, *batch]` terms, by the loss's reduction."""
+        if self.reduction == "mean":
+            return self.mean(terms)
+        terms = self.real(terms)
+        if self.weight is not None:
+            terms = terms * self.weight.to(terms.dtype)
+        return terms.sum() if self.reduction == "sum" else terms
+
+    def mean(self, terms: Tensor) -> Tensor:
+        """Σ w·term / Σ w over the real steps, and 0 if there are none. Members are averaged."""
+        if self.mask is None and self.weight is None:
+            return terms.mean()
+        total = (self.real(terms) * self._share(terms.dtype)).sum()
+        members = terms.numel() // self.shape.numel()
+        return total if members == 1 else total / members
+
+    def _share(self, dtype: torch.dtype) -> Tensor:
+        if dtype not in self._shares:
+            weight: Any = self.mask if self.weight is None else self.weight
+            weight = weight.to(torch.promote_types(dtype, torch.float32))
+            self._shares[dtype] = weight / weight.sum().clamp_min(torch.finfo(weight.dtype).tiny)
+        return self._shares[dtype]
+
+    def _flags(self, states: States, key: str) -> Tensor | None:
+        entry = states.find(key)
+        if entry is None:
+            return None
+        name = states.name(key)
+        return as_flags(name, per_step(entry, self.shape, name))
+
+    def _terminated(self) -> Tensor:
+        terminated = self._flags(self.next, "terminated")
+        if terminated is not None:
+            return terminated
+        done = self._flags(self.next, "done")
+        if done is None:
+            return self.next.get("terminated", '("next", "done") would do too.')
+        truncated = self._flags(self.next, "truncated")
+        return done if truncated is None else done & ~truncated

@@ -1,0 +1,142 @@
+"""Conservative Q-learning, in its CQL(H) form for continuous actions (Kumar et al., 2020)."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor, nn
+from torch.distributions import Distribution
+
+from rlstore.arguments import flag, real, whole
+from rlstore.errors import ArgumentError
+from rlstore.losses import networks, policies
+from rlstore.losses.base import Terms
+from rlstore.losses.batch import Batch
+from rlstore.losses.ensembles import critics_from
+from rlstore.losses.spaces import as_bounds, box_of, check_fits
+from rlstore.losses.targets import target_of
+from rlstore.losses.temperature import TemperedLoss
+
+
+class CQLLoss(TemperedLoss):
+    """SAC's terms, and a penalty on the values of actions that the data doesn't have:
+
+    - `"loss_cql"` = `min_q_weight`·Σᵢ (T·log Σₖ exp((Qᵢ(s, aₖ) − log p(aₖ)) / T) − Qᵢ(s, a)),
+      over `num_random` actions each from the uniform distribution, π(·|s) and π(·|s′)
+    - `"loss_actor_bc"` = α·log π(ã|s) − log π(a|s), which stands in for `"loss_actor"` early on
+    - `"loss_alpha_prime"`, if `with_lagrange`: it weights the penalty so as to hold each critic's
+      at `lagrange_thresh`
+    """
+
+    low: Tensor
+    high: Tensor
+
+    def __init__(
+        self,
+        actor_network: nn.Module,
+        qvalue_network: nn.Module | Sequence[nn.Module],
+        *,
+        action_space: Any,
+        gamma: float = 0.99,
+        num_qvalue_nets: int | None = None,
+        temperature: float = 1.0,
+        min_q_weight: float = 1.0,
+        num_random: int = 10,
+        max_q_backup: bool = False,
+        deterministic_backup: bool = True,
+        with_lagrange: bool = False,
+        lagrange_thresh: float = 0.0,
+        alpha_init: float = 1.0,
+        min_alpha: float | None = None,
+        max_alpha: float | None = None,
+        fixed_alpha: bool = False,
+        target_entropy: float | str = "auto",
+        delay_qvalue: bool = True,
+        loss_function: str = "smooth_l1",
+        priority_key: Any = "td_error",
+        reduction: str = "mean",
+    ) -> None:
+        super().__init__(gamma, loss_function, priority_key, reduction)
+        self.actor_network = networks.check_policy(actor_network)
+        self.qvalue_network = critics_from(qvalue_network, num_qvalue_nets, 2, actor_network)
+        self.target_qvalue_network = target_of(
+            "qvalue_network", self.qvalue_network, "delay_qvalue", delay_qvalue
+        )
+        self._add_temperature(
+            alpha_init, min_alpha, max_alpha, fixed_alpha, target_entropy, action_space
+        )
+        low, high = as_bounds(box_of(action_space), "action_space")
+        self._log_volume = float((high - low).log().sum())
+        if not math.isfinite(self._log_volume):
+            raise ArgumentError(f"CQL draws uniform actions, but {action_space} is unbounded.")
+        self.register_buffer("low", low.to(self._device()), persistent=False)
+        self.register_buffer("high", high.to(self._device()), persistent=False)
+        self.temperature = real("temperature", temperature, 1e-30)
+        self.min_q_weight = real("min_q_weight", min_q_weight)
+        self.num_random = whole("num_random", num_random)
+        self.max_q_backup = flag("max_q_backup", max_q_backup)
+        self.deterministic_backup = flag("deterministic_backup", deterministic_backup)
+        self.with_lagrange = flag("with_lagrange", with_lagrange)
+        self.lagrange_thresh = real("lagrange_thresh", lagrange_thresh, -math.inf)
+        if with_lagrange:
+            self.log_alpha_prime = nn.Parameter(torch.zeros((), device=self._device()))
+
+    def forward(self, data: TensorDictBase, *, actor: bool = True) -> TensorDict:
+        batch, alpha = self._open(data), self.alpha
+        with torch.set_grad_enabled(actor and torch.is_grad_enabled()):
+            policy = networks.distribution(self.actor_network, batch.now)
+        with torch.no_grad():
+            next_policy = networks.distribution(self.actor_network, batch.next)
+            proposals, log_densities = self._proposals(batch, policy, next_policy)
+            target = batch.backup(self._next_value(batch, next_policy, alpha), self.gamma)
+        stored = batch.action(like=proposals[0]).unsqueeze(0)
+        every = self.qvalue_network.values_of_many(batch.now, torch.cat([stored, proposals]))
+        values, proposed = every[:, 0], every[:, 1:]
+        soft_max = ((proposed - log_densities) / self.temperature).logsumexp(1) * self.temperature
+        terms = {
+            "loss_qvalue": batch.reduce(self._distance(values, target).sum(0)),
+            **self._penalty(batch, self.min_q_weight * (soft_max - values)),
+            "alpha": alpha,
+        }
+        if actor:
+            action, log_prob = policies.draw(policy, batch.shape)
+            value = self.qvalue_network.constant_values(batch.now, action).min(0).values
+            cloned = policies.stored_log_prob(policy, batch)
+            terms["loss_actor"] = batch.reduce(alpha * log_prob - value)
+            terms["loss_actor_bc"] = batch.reduce(alpha * log_prob - cloned)
+            terms["loss_alpha"] = self.log_alpha * batch.reduce(self._spare_entropy(log_prob))
+            terms["entropy"] = -batch.mean(log_prob.detach())
+        return self._close(data, batch, values, target, terms)
+
+    def _next_value(self, batch: Batch, next_policy: Distribution, alpha: Tensor) -> Tensor:
+        delayed = self._delayed("qvalue_network")
+        if self.max_q_backup:
+            actions, _ = policies.draw(next_policy, batch.shape, self.num_random)
+            return delayed.values_of_many(batch.next, actions).amax(1).amin(0)
+        action, log_prob = policies.draw(next_policy, batch.shape)
+        value = delayed.values(batch.next, action).amin(0)
+        return value if self.deterministic_backup else value - alpha * log_prob
+
+    def _proposals(self, batch: Batch, *sources: Distribution) -> tuple[Tensor, Tensor]:
+        """The actions aₖ, `[3 · num_random, *batch, ...]`, and their log-densities."""
+        draws = [policies.draw(source, batch.shape, self.num_random) for source in sources]
+        action, log_prob = draws[0]
+        check_fits(self.low, action)
+        low, high = self.low.to(action.dtype), self.high.to(action.dtype)
+        uniform = low + (high - low) * torch.rand_like(action)
+        draws.append((uniform, torch.full_like(log_prob, -self._log_volume)))
+        return torch.cat([a for a, _ in draws]), torch.cat([p for _, p in draws])
+
+    def _penalty(self, batch: Batch, gaps: Tensor) -> Terms:
+        if not self.with_lagrange:
+            return {"loss_cql": batch.reduce(gaps.sum(0))}
+        excess = gaps - self.lagrange_thresh
+        multiplier = self.log_alpha_prime.exp().clamp_max(1e6)
+        # A multiplier's step shouldn't grow with the batch, so "sum" averages here.
+        reduce = batch.reduce if self.reduction == "none" else batch.mean
+        return {
+            "loss_cql": multiplier.detach() * batch.reduce(excess.sum(0)),
+            "loss_alpha_prime": -multiplier * reduce(excess.detach().mean(0)),
+        }

@@ -1,0 +1,62 @@
+"""Deep deterministic policy gradients (Lillicrap et al., 2016)."""
+
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor, nn
+
+from rlstore.losses import networks
+from rlstore.losses.base import OffPolicyLoss
+from rlstore.losses.batch import States
+from rlstore.losses.targets import target_of
+
+
+class DDPGLoss(OffPolicyLoss):
+    """`"loss_value"` = d(Q(s, a), r + γ·Q′(s′, μ′(s′))) and `"loss_actor"` = −Q(s, μ(s))."""
+
+    def __init__(
+        self,
+        actor_network: nn.Module,
+        value_network: nn.Module,
+        *,
+        gamma: float = 0.99,
+        delay_actor: bool = False,
+        delay_value: bool = True,
+        loss_function: str = "l2",
+        priority_key: Any = "td_error",
+        reduction: str = "mean",
+    ) -> None:
+        super().__init__(gamma, loss_function, priority_key, reduction)
+        self.actor_network = networks.check_network("actor_network", actor_network, "action")
+        self.value_network = networks.check_network(
+            "value_network", value_network, "state_action_value", reads="action"
+        )
+        self.target_actor_network = target_of(
+            "actor_network", actor_network, "delay_actor", delay_actor
+        )
+        self.target_value_network = target_of(
+            "value_network", value_network, "delay_value", delay_value
+        )
+
+    def forward(self, data: TensorDictBase, *, actor: bool = True) -> TensorDict:
+        batch = self._open(data)
+        with torch.no_grad():
+            next_action = _mu(self._delayed("actor_network"), batch.next)
+            next_value = _q(self._delayed("value_network"), batch.next, next_action)
+            target = batch.backup(next_value, self.gamma)
+        value = _q(self.value_network, batch.now, batch.action(like=next_action))
+        terms = {"loss_value": batch.reduce(self._distance(value, target))}
+        if actor:
+            action = _mu(self.actor_network, batch.now)
+            with networks.held_constant(self.value_network):
+                terms["loss_actor"] = -batch.reduce(_q(self.value_network, batch.now, action))
+        return self._close(data, batch, value, target, terms)
+
+
+def _mu(network: nn.Module, states: States) -> Any:
+    return networks.output("actor_network", network, "action", states)
+
+
+def _q(network: nn.Module, states: States, action: Any) -> Tensor:
+    return networks.value("value_network", network, "state_action_value", states, action)

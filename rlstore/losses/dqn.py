@@ -1,0 +1,63 @@
+"""Deep Q-learning (Mnih et al., 2015) and its double form (van Hasselt et al., 2016)."""
+
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor, nn
+
+from rlstore.arguments import flag
+from rlstore.errors import ArgumentError
+from rlstore.losses import networks
+from rlstore.losses.base import OffPolicyLoss
+from rlstore.losses.batch import States
+from rlstore.losses.choices import ActionValues, Encoding
+from rlstore.losses.targets import target_of
+
+
+class DQNLoss(OffPolicyLoss):
+    """`"loss"` = d(Q(s, a), r + γ·Q′(s′, a′)), where a′ maximises Q′, or Q if `double_dqn`.
+
+    `value_network` writes `"action_value"`: `[*batch, n]`, or a ragged row for each step. Actions
+    are indices or one-hot. `action_space`, if given, is checked against both.
+    """
+
+    def __init__(
+        self,
+        value_network: nn.Module,
+        *,
+        gamma: float = 0.99,
+        double_dqn: bool = False,
+        delay_value: bool = True,
+        action_space: Any = None,
+        loss_function: str = "l2",
+        priority_key: Any = "td_error",
+        reduction: str = "mean",
+    ) -> None:
+        super().__init__(gamma, loss_function, priority_key, reduction)
+        self.value_network = networks.check_network("value_network", value_network, "action_value")
+        self.target_value_network = target_of(
+            "value_network", value_network, "delay_value", delay_value
+        )
+        self.double_dqn = flag("double_dqn", double_dqn)
+        if double_dqn and not delay_value:
+            raise ArgumentError("double_dqn=True needs a target network: leave delay_value True.")
+        self._encoding = Encoding(action_space)
+
+    def forward(self, data: TensorDictBase) -> TensorDict:
+        batch = self._open(data)
+        value = self._values(self.value_network, batch.now).of_stored(batch)
+        with torch.no_grad():
+            target = batch.backup(self._next_value(batch.next), self.gamma)
+        loss = batch.reduce(self._distance(value, target))
+        return self._close(data, batch, value, target, {"loss": loss})
+
+    def _next_value(self, states: States) -> Tensor:
+        delayed = self._values(self._delayed("value_network"), states)
+        if not self.double_dqn:
+            return delayed.highest()
+        return delayed.at(self._values(self.value_network, states).best())
+
+    def _values(self, network: nn.Module, states: States) -> ActionValues:
+        values = networks.output("value_network", network, "action_value", states)
+        return ActionValues(values, states.shape, self._encoding)

@@ -1,0 +1,93 @@
+"""Proximal policy optimisation with the clipped objective (Schulman et al., 2017)."""
+
+import math
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor, nn
+
+from rlstore.arguments import flag, real
+from rlstore.errors import ArgumentError
+from rlstore.losses import networks, policies
+from rlstore.losses.batch import Batch
+from rlstore.losses.on_policy import ActorCriticLoss
+from rlstore.returns.checks import holds
+
+
+class ClipPPOLoss(ActorCriticLoss):
+    """`"loss_objective"` = −min(ρ·A, clip(ρ, 1 − ε, 1 + ε)·A), with ρ = π(a|s) / π_old(a|s).
+
+    log π_old is the stored `"action_log_prob"`. The other terms are `A2CLoss`'s.
+    """
+
+    def __init__(
+        self,
+        actor_network: nn.Module,
+        critic_network: nn.Module | None = None,
+        *,
+        clip_epsilon: float = 0.2,
+        normalize_advantage: bool = False,
+        gamma: float | None = None,
+        lmbda: float = 0.95,
+        entropy_bonus: bool = True,
+        entropy_coeff: float = 0.01,
+        samples_mc_entropy: int = 1,
+        critic_coeff: float = 1.0,
+        loss_critic_type: str = "smooth_l1",
+        clip_value: float | None = None,
+        reduction: str = "mean",
+    ) -> None:
+        super().__init__(
+            actor_network, critic_network, gamma, lmbda, loss_critic_type, clip_value, reduction
+        )
+        self._set_coefficients(entropy_bonus, entropy_coeff, samples_mc_entropy, critic_coeff)
+        self.clip_epsilon = real("clip_epsilon", clip_epsilon, 0, 0.999)
+        self.normalize_advantage = flag("normalize_advantage", normalize_advantage)
+        self._log_prob_key = getattr(actor_network, "log_prob_keys", ["action_log_prob"])[0]
+
+    def forward(self, data: TensorDictBase) -> TensorDict:
+        batch, advantage = self._open(data)
+        if self.normalize_advantage:
+            advantage = _normalised(advantage, batch)
+        old_log_prob = self._old_log_prob(batch)
+        policy = networks.distribution(self.actor_network, batch.now)
+        log_ratio = batch.real(policies.stored_log_prob(policy, batch) - old_log_prob)
+
+        # The minimum caps ρ where A > 0 and floors it where A < 0. Doing so before exp keeps a
+        # huge ratio from putting NaN into the gradient.
+        low, high = math.log1p(-self.clip_epsilon), math.log1p(self.clip_epsilon)
+        drift = log_ratio.detach()
+        clipped = drift.clamp(low, high)
+        held = torch.where(advantage < 0, drift < low, drift > high)
+        ratio = torch.where(held, clipped, log_ratio).exp()
+        return self._result(
+            {
+                "loss_objective": batch.reduce(-advantage * ratio),
+                **self._other_terms(batch, policy),
+                "clip_fraction": batch.mean((clipped != drift).to(drift.dtype)),
+                "kl_approx": -batch.mean(drift),
+            }
+        )
+
+    def _old_log_prob(self, batch: Batch) -> Tensor:
+        key = self._log_prob_key
+        log_prob = batch.number(key, "Collect with an actor that has return_log_prob=True.")
+        rule = f"{batch.now.name(key)} must be finite"
+        if not holds(log_prob.abs() < math.inf, rule):
+            raise ArgumentError(
+                f"{rule}, but isn't. It is NaN for a Collector's init_random_frames: leave those "
+                'steps out, or mark them False in "step_mask".'
+            )
+        return log_prob
+
+
+def _normalised(advantage: Tensor, batch: Batch) -> Tensor:
+    """Mean 0 and deviation 1 over the real steps. A single step has neither, and is left alone."""
+    if advantage.numel() == 1:
+        return advantage
+    if batch.mask is None:
+        return (advantage - advantage.mean()) / advantage.std().clamp_min(1e-6)
+    count = batch.mask.sum()
+    centred = batch.real(advantage - batch.mean(advantage))
+    deviation = (centred.square().sum() / (count - 1).clamp_min(1)).sqrt()
+    return torch.where(count > 1, centred / deviation.clamp_min(1e-6), advantage)

@@ -1,0 +1,76 @@
+"""Randomized ensembled double Q-learning (Chen et al., 2021)."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import nn
+
+from rlstore.arguments import whole
+from rlstore.losses import networks, policies
+from rlstore.losses.ensembles import critics_from
+from rlstore.losses.targets import target_of
+from rlstore.losses.temperature import TemperedLoss
+
+
+class REDQLoss(TemperedLoss):
+    """SAC with many critics. With M a random subset of `sub_sample_len` of them:
+
+    - `"loss_qvalue"` = meanᵢ d(Qᵢ(s, a), r + γ·(min over j ∈ M of Q′ⱼ(s′, a′) − α·log π(a′|s′)))
+    - `"loss_actor"` = α·log π(ã|s) − meanᵢ Qᵢ(s, ã)
+    - `"loss_alpha"` = −α·(log π + `target_entropy`), over the draws at both s and s′
+
+    Call it with `actor=False` on the updates that train only the critics.
+    """
+
+    def __init__(
+        self,
+        actor_network: nn.Module,
+        qvalue_network: nn.Module | Sequence[nn.Module],
+        *,
+        action_space: Any = None,
+        gamma: float = 0.99,
+        num_qvalue_nets: int | None = None,
+        sub_sample_len: int = 2,
+        alpha_init: float = 1.0,
+        min_alpha: float | None = 0.1,
+        max_alpha: float | None = 10.0,
+        fixed_alpha: bool = False,
+        target_entropy: float | str = "auto",
+        delay_qvalue: bool = True,
+        loss_function: str = "smooth_l1",
+        priority_key: Any = "td_error",
+        reduction: str = "mean",
+    ) -> None:
+        super().__init__(gamma, loss_function, priority_key, reduction)
+        self.actor_network = networks.check_policy(actor_network)
+        self.qvalue_network = critics_from(qvalue_network, num_qvalue_nets, 10, actor_network)
+        self.sub_sample_len = whole("sub_sample_len", sub_sample_len, 1, len(self.qvalue_network))
+        self.target_qvalue_network = target_of(
+            "qvalue_network", self.qvalue_network, "delay_qvalue", delay_qvalue
+        )
+        self._add_temperature(
+            alpha_init, min_alpha, max_alpha, fixed_alpha, target_entropy, action_space
+        )
+
+    def forward(self, data: TensorDictBase, *, actor: bool = True) -> TensorDict:
+        batch, alpha = self._open(data), self.alpha
+        subset = torch.randperm(len(self.qvalue_network), device="cpu")[: self.sub_sample_len]
+        with torch.no_grad():
+            next_policy = networks.distribution(self.actor_network, batch.next)
+            next_action, next_log_prob = policies.draw(next_policy, batch.shape)
+            delayed = self._delayed("qvalue_network")
+            next_value = delayed.values(batch.next, next_action, subset.tolist()).amin(0)
+            target = batch.backup(next_value - alpha * next_log_prob, self.gamma)
+        values = self.qvalue_network.values(batch.now, batch.action(like=next_action))
+        terms = {"loss_qvalue": batch.reduce(self._distance(values, target)), "alpha": alpha}
+        if actor:
+            policy = networks.distribution(self.actor_network, batch.now)
+            action, log_prob = policies.draw(policy, batch.shape)
+            value = self.qvalue_network.constant_values(batch.now, action)
+            terms["loss_actor"] = batch.reduce(alpha * log_prob - value)
+            both = torch.stack([log_prob.detach(), next_log_prob])
+            terms["loss_alpha"] = self.log_alpha.exp() * batch.reduce(self._spare_entropy(both))
+            terms["entropy"] = -batch.mean(both)
+        return self._close(data, batch, values, target, terms)

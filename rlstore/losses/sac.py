@@ -1,0 +1,68 @@
+"""Soft actor-critic with a learned temperature (Haarnoja et al., 2018)."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import nn
+
+from rlstore.losses import networks, policies
+from rlstore.losses.ensembles import critics_from
+from rlstore.losses.targets import target_of
+from rlstore.losses.temperature import TemperedLoss
+
+
+class SACLoss(TemperedLoss):
+    """With a′ ~ π(·|s′) and ã ~ π(·|s):
+
+    - `"loss_qvalue"` = Σᵢ d(Qᵢ(s, a), r + γ·(minⱼ Q′ⱼ(s′, a′) − α·log π(a′|s′)))
+    - `"loss_actor"` = α·log π(ã|s) − minᵢ Qᵢ(s, ã)
+    - `"loss_alpha"` = −log α·(log π(ã|s) + `target_entropy`)
+    """
+
+    def __init__(
+        self,
+        actor_network: nn.Module,
+        qvalue_network: nn.Module | Sequence[nn.Module],
+        *,
+        action_space: Any = None,
+        gamma: float = 0.99,
+        num_qvalue_nets: int | None = None,
+        alpha_init: float = 1.0,
+        min_alpha: float | None = None,
+        max_alpha: float | None = None,
+        fixed_alpha: bool = False,
+        target_entropy: float | str = "auto",
+        delay_qvalue: bool = True,
+        loss_function: str = "smooth_l1",
+        priority_key: Any = "td_error",
+        reduction: str = "mean",
+    ) -> None:
+        super().__init__(gamma, loss_function, priority_key, reduction)
+        self.actor_network = networks.check_policy(actor_network)
+        self.qvalue_network = critics_from(qvalue_network, num_qvalue_nets, 2, actor_network)
+        self.target_qvalue_network = target_of(
+            "qvalue_network", self.qvalue_network, "delay_qvalue", delay_qvalue
+        )
+        self._add_temperature(
+            alpha_init, min_alpha, max_alpha, fixed_alpha, target_entropy, action_space
+        )
+
+    def forward(self, data: TensorDictBase, *, actor: bool = True) -> TensorDict:
+        batch, alpha = self._open(data), self.alpha
+        with torch.no_grad():
+            next_policy = networks.distribution(self.actor_network, batch.next)
+            next_action, next_log_prob = policies.draw(next_policy, batch.shape)
+            next_value = self._delayed("qvalue_network").values(batch.next, next_action).amin(0)
+            target = batch.backup(next_value - alpha * next_log_prob, self.gamma)
+        values = self.qvalue_network.values(batch.now, batch.action(like=next_action))
+        terms = {"loss_qvalue": batch.reduce(self._distance(values, target).sum(0)), "alpha": alpha}
+        if actor:
+            policy = networks.distribution(self.actor_network, batch.now)
+            action, log_prob = policies.draw(policy, batch.shape)
+            value = self.qvalue_network.constant_values(batch.now, action).min(0).values
+            terms["loss_actor"] = batch.reduce(alpha * log_prob - value)
+            terms["loss_alpha"] = self.log_alpha * batch.reduce(self._spare_entropy(log_prob))
+            terms["entropy"] = -batch.mean(log_prob.detach())
+        return self._close(data, batch, values, target, terms)

@@ -1,0 +1,38 @@
+"""Reading `action_space=`. Spaces are known by their attributes, so Gymnasium isn't imported."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlstore.errors import ArgumentError, ShapeError
+from rlstore.ragged.operations import is_dense
+
+
+def box_of(space: Any) -> tuple[Any, Any]:
+    """`(low, high)` of a Box."""
+    if not (hasattr(space, "low") and hasattr(space, "high")):
+        raise ArgumentError(f"action_space must be a Gymnasium Box, but is {space!r:.80}.")
+    return space.low, space.high
+
+
+def as_bounds(bounds: Any, name: str) -> tuple[Tensor, Tensor]:
+    try:
+        low, high = torch.broadcast_tensors(
+            *(torch.as_tensor(np.array(x) if isinstance(x, np.ndarray) else x) for x in bounds)
+        )
+        if bool((low < high).all()):
+            return low.double().clone(), high.double().clone()
+    except (TypeError, ValueError, RuntimeError):
+        pass
+    raise ArgumentError(f"{name} must give a low that is below a high, but is {bounds!r:.200}.")
+
+
+def check_fits(bound: Tensor, action: Any) -> None:
+    """Refuse actions whose last dimensions aren't those of their bounds."""
+    if is_dense(action) and bound.ndim and action.shape[-bound.ndim :] != bound.shape:
+        raise ShapeError(
+            f'"action" has shape {tuple(action.shape)}, but must end in the action space\'s '
+            f"{tuple(bound.shape)}."
+        )

@@ -1,0 +1,86 @@
+"""Twin delayed DDPG (Fujimoto et al., 2018)."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor, nn
+
+from rlstore.arguments import real
+from rlstore.errors import ArgumentError
+from rlstore.losses import networks
+from rlstore.losses.base import OffPolicyLoss
+from rlstore.losses.ensembles import critics_from
+from rlstore.losses.spaces import as_bounds, box_of, check_fits
+from rlstore.losses.targets import target_of
+from rlstore.ragged.segments import map_values
+from rlstore.returns.episodes import is_ragged
+
+
+class TD3Loss(OffPolicyLoss):
+    """`"loss_qvalue"` = Σᵢ d(Qᵢ(s, a), r + γ·minⱼ Q′ⱼ(s′, ã)) and `"loss_actor"` = −Q₁(s, μ(s)).
+
+    ã is μ′(s′) plus noise of deviation `policy_noise`, cut at ±`noise_clip`, and is kept within
+    `action_space` or `bounds`. Call it with `actor=False` on the steps that leave the actor alone.
+    """
+
+    low: Tensor
+    high: Tensor
+
+    def __init__(
+        self,
+        actor_network: nn.Module,
+        qvalue_network: nn.Module | Sequence[nn.Module],
+        *,
+        action_space: Any = None,
+        bounds: tuple[Any, Any] | None = None,
+        gamma: float = 0.99,
+        num_qvalue_nets: int | None = None,
+        policy_noise: float = 0.2,
+        noise_clip: float = 0.5,
+        delay_actor: bool = True,
+        delay_qvalue: bool = True,
+        loss_function: str = "smooth_l1",
+        priority_key: Any = "td_error",
+        reduction: str = "mean",
+    ) -> None:
+        super().__init__(gamma, loss_function, priority_key, reduction)
+        self.actor_network = networks.check_network("actor_network", actor_network, "action")
+        self.qvalue_network = critics_from(qvalue_network, num_qvalue_nets, 2, actor_network)
+        self.target_actor_network = target_of(
+            "actor_network", actor_network, "delay_actor", delay_actor
+        )
+        self.target_qvalue_network = target_of(
+            "qvalue_network", self.qvalue_network, "delay_qvalue", delay_qvalue
+        )
+        self.policy_noise = real("policy_noise", policy_noise)
+        self.noise_clip = real("noise_clip", noise_clip)
+        if (action_space is None) == (bounds is None):
+            raise ArgumentError("TD3Loss takes one of action_space and bounds=(low, high).")
+        name = "action_space" if bounds is None else "bounds"
+        low, high = as_bounds(box_of(action_space) if bounds is None else bounds, name)
+        self.register_buffer("low", low.to(self._device()), persistent=False)
+        self.register_buffer("high", high.to(self._device()), persistent=False)
+
+    def forward(self, data: TensorDictBase, *, actor: bool = True) -> TensorDict:
+        batch = self._open(data)
+        with torch.no_grad():
+            mu = self._delayed("actor_network")
+            aim = networks.output("actor_network", mu, "action", batch.next)
+            noisy = map_values(self._smoothed, aim) if is_ragged(aim) else self._smoothed(aim)
+            next_value = self._delayed("qvalue_network").values(batch.next, noisy).amin(0)
+            target = batch.backup(next_value, self.gamma)
+        values = self.qvalue_network.values(batch.now, batch.action(like=aim))
+        terms = {"loss_qvalue": batch.reduce(self._distance(values, target).sum(0))}
+        if actor:
+            action = networks.output("actor_network", self.actor_network, "action", batch.now)
+            first = self.qvalue_network.constant_values(batch.now, action, members=[0])
+            terms["loss_actor"] = -batch.reduce(first.squeeze(0))
+        return self._close(data, batch, values, target, terms)
+
+    def _smoothed(self, action: Tensor) -> Tensor:
+        check_fits(self.low, action)
+        noise = torch.randn_like(action).mul_(self.policy_noise)
+        noise.clamp_(-self.noise_clip, self.noise_clip)
+        return noise.add_(action).clamp_(self.low.to(action.dtype), self.high.to(action.dtype))
