@@ -1,0 +1,51 @@
+"""Finds the whole episodes in a storage, whether or not it keeps links."""
+
+import numpy as np
+
+from rlstore.columns.memory import Memory
+from rlstore.columns.ring import BACK, BASE, DONE, FIRST, NEXT, STREAM, Ring
+from rlstore.errors import EmptyError
+from rlstore.samplers.chains import Chains
+from rlstore.samplers.windows import STREAM_HINT
+from rlstore.storage.contents import Contents
+from rlstore.storage.links import BROKEN, Linker
+
+CHUNK = 1024  # steps that are read at a time
+
+
+def whole_episodes(contents: Contents) -> list[np.ndarray]:
+    """The slots of each episode that is stored from its first step to its last, oldest first."""
+    ring, memory = contents.ring, Memory()
+    links = contents.links.array if contents.linker else _links(contents)
+    with memory.change():
+        chains = Chains(ring, memory, lambda: links)
+    chains.catch_up()
+    numbers = np.arange(ring.first, ring.next)
+    starts = np.sort(chains.back(numbers[links[ring.slots(), DONE] != 0], -1))
+    if not len(starts):
+        raise EmptyError(
+            "No episode is stored whole, from its first step to one that is done: the longest "
+            f"part of one has {chains.longest()} steps. Nothing was written.\n{STREAM_HINT}"
+        )
+    slots, lengths = chains.unroll(starts % ring.capacity)
+    return np.split(slots, lengths.cumsum()[:-1])
+
+
+def _links(contents: Contents) -> np.ndarray:
+    """The links that the stored steps would get if they were written again, in order."""
+    stored, ring = contents.ring, Ring(contents.ring.capacity)
+    ring.state[BASE] = ring.state[FIRST] = ring.state[NEXT] = stored.first
+    linker, links = Linker(contents.schema, ring), np.zeros((ring.capacity, 3), np.int64)
+    while ring.next < stored.next:
+        slots = stored.slots(ring.next, ring.next + CHUNK)
+        readers = enumerate(contents.readers)
+        payload = [read(slots) if p in linker.positions else None for p, read in readers]
+        linked = linker.link(payload, ring.next, np.zeros(len(slots), np.int64), contents.readers)
+        links[slots] = linked.rows
+        ring.commit(len(slots))
+        linker.commit(linked)
+    if stored.first > stored.state[BASE] and ("is_init",) not in contents.schema.fields:
+        # Steps have been evicted, so a stream's oldest one may be in the middle of an episode.
+        slots = stored.slots()
+        links[slots[np.unique(links[slots, STREAM], return_index=True)[1]], BACK] = BROKEN
+    return links
