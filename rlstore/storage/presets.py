@@ -111,7 +111,8 @@ class LazyMemmapStorage(Storage):
         frame_stack: Mapping[Any, int] | None = None,
     ) -> None:
         super().__init__(max_size, Rules(ragged, dtypes), Repeats(dedupe, frame_stack))
-        if flag("resume", resume) and scratch_dir is None:
+        self._resume = flag("resume", resume)
+        if resume and scratch_dir is None:
             raise ArgumentError("resume=True needs the scratch_dir to resume from.")
         if scratch_dir is None:
             from rlstore.columns.arena import Arena
