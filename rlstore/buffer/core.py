@@ -17,7 +17,7 @@ from rlstore.samplers.base import Draw, Sampler
 from rlstore.samplers.chains import Chains
 from rlstore.samplers.priorities import Prioritized
 from rlstore.samplers.random import Random
-from rlstore.schema.gate import Schema
+from rlstore.schema.gate import Leaves, Schema
 from rlstore.schema.parts import Payload, as_batch, blank, select
 from rlstore.storage.base import Storage
 from rlstore.storage.contents import Contents
@@ -98,9 +98,20 @@ class Core:
         return int(self.extend(inputs.one_item(item))[0])
 
     def extend(self, items: inputs.Items) -> np.ndarray:
-        leaves, streams, order = items
+        streams, order, contents = items.streams, items.order, self.storage.contents
         if not len(streams):
             return streams
+        if contents and (payload := contents.schema.encode_plain(items.source, items.ndim)):
+            schema = contents.schema
+        else:
+            schema, payload = self._encode(items.leaves)
+        if order is None:
+            return self._write(schema, payload, streams)
+        slots = np.empty_like(order)
+        slots[order] = self._write(schema, [select(part, order) for part in payload], streams)
+        return slots
+
+    def _encode(self, leaves: Leaves) -> tuple[Schema, Payload]:
         for key in leaves:
             if key and key[0] in self.reserved:
                 raise EntryError(
@@ -110,12 +121,7 @@ class Core:
         schema = self.storage.schema_for(leaves)
         if self.nstep and self.storage.contents is None:
             self.nstep.check(schema)
-        payload = schema.encode(leaves)
-        if order is None:
-            return self._write(schema, payload, streams)
-        slots = np.empty_like(order)
-        slots[order] = self._write(schema, [select(part, order) for part in payload], streams)
-        return slots
+        return schema, schema.encode(leaves)
 
     def _write(self, schema: Schema, payload: Payload, streams: np.ndarray) -> np.ndarray:
         sampler, capacity = self.prioritized, self.ring.capacity
@@ -196,7 +202,8 @@ class Core:
         if self.nstep:
             payload, sums = self.nstep.read(contents, self.chains, draw.slots, draw.padding)
         else:
-            payload, sums = contents.read(draw.slots), None
+            payload = (contents.read_runs if sampler.linked else contents.read)(draw.slots)
+            sums = None
         if draw.padding is not None:
             payload = [blank(part, draw.padding) for part in payload]
         return Drawn(contents.schema, payload, draw, sums)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase, is_tensorclass
+from tensordict import TensorDict, TensorDictBase, is_tensorclass
 from torch import Tensor
 
 from rlstore.columns.ring import Ring
@@ -20,9 +20,16 @@ from rlstore.schema.tensordicts import time_dim_of
 class Items(NamedTuple):
     """A batch that is ready to be checked against a schema."""
 
-    leaves: Leaves
+    source: Leaves | TensorDict  # a plain TensorDict often needn't be taken apart
     streams: np.ndarray  # of each item, in the order of writing, for items that name none
     order: np.ndarray | None = None  # the row-major position of each; None if that is the order
+    ndim: int = 1  # the number of dimensions that count items
+
+    @property
+    def leaves(self) -> Leaves:
+        if type(self.source) is TensorDict:
+            return _some(read_leaves(self.source, self.ndim))
+        return self.source
 
 
 def one_item(item: Any) -> Items:
@@ -48,7 +55,10 @@ def many_items(data: Any) -> Items:
         time = None if -1 in data.batch_size else time_dim_of(data)
     elif isinstance(data, (list, tuple)) and not data:
         return _no_items()
+    plain = type(data) is TensorDict
     if time is None:
+        if plain:
+            return Items(data, np.zeros(data.batch_size[0], np.int64))
         leaves = _some(read_leaves(_stacked(data), 1))
         return Items(leaves, np.zeros(next(iter(leaves.values())).batch[0], np.int64))
     shape = tuple(data.batch_size)
@@ -56,7 +66,8 @@ def many_items(data: Any) -> Items:
     if not count:
         return _no_items()
     order = np.moveaxis(np.arange(count).reshape(shape), time, 0).ravel() if time else None
-    return Items(_some(read_leaves(data, len(shape))), np.arange(count) % (count // steps), order)
+    source = data if plain else _some(read_leaves(data, len(shape)))
+    return Items(source, np.arange(count) % (count // steps), order, len(shape))
 
 
 def replacements(data: Any, shape: tuple[int, ...], ignored: Collection[str]) -> Leaves:

@@ -6,6 +6,37 @@ from rlstore.kernels.jit import compiled
 
 
 @compiled
+def advance(
+    links: np.ndarray,
+    after: np.ndarray,
+    old_first: int,
+    old_stop: int,
+    first: int,
+    stop: int,
+    heads: np.ndarray,
+) -> int:
+    """Bring `after` from the steps `old_first..old_stop` up to the steps `first..stop`.
+
+    Put the steps that newly have no stored predecessor in `heads`, and return their number.
+    """
+    capacity, found = len(after), 0
+    for number in range(old_first, min(first, old_stop)):
+        successor = number + after[number % capacity]
+        if successor >= first:
+            heads[found] = successor
+            found += 1
+    for number in range(max(old_stop, first), stop):
+        slot = number % capacity
+        back, after[slot] = links[slot, 0], 0
+        if 0 < back <= number - first:
+            after[slot - back if slot >= back else slot - back + capacity] = back
+        else:
+            heads[found] = number
+            found += 1
+    return found
+
+
+@compiled
 def walk_back(links: np.ndarray, first: int, numbers: np.ndarray, steps: int) -> None:
     """Replace each of `numbers` with the step `steps` links before it, or -1 if none is stored.
 

@@ -1,11 +1,11 @@
-"""The compiled ragged gather."""
+"""The compiled gathers: of ragged rows, and of runs of slots."""
 
 import numpy as np
 
 from rlstore.kernels.intrinsics import copy_bytes, prefetch
 from rlstore.kernels.jit import compiled
 
-_ROWS_AHEAD, _BYTES_AHEAD, _LINE = 2, 1024, 64
+_ROWS_AHEAD, _SLOTS_AHEAD, _BYTES_AHEAD, _LINE = 2, 8, 1024, 64
 
 
 @compiled
@@ -28,3 +28,18 @@ def copy_spans(
         copy_bytes(out, to, pool, start, before_end)
         copy_bytes(out, to + before_end, pool, 0, count - before_end)
         to += count
+
+
+@compiled
+def copy_runs(table: np.ndarray, slots: np.ndarray, width: int, out: np.ndarray) -> None:
+    """Copy the rows of `width` bytes at `slots` to `out`, with one copy for consecutive slots."""
+    row = 0
+    while row < len(slots):
+        start, count = slots[row], 1
+        while row + count < len(slots) and slots[row + count] == start + count:
+            count += 1
+        if start < 0 or (start + count) * width > len(table) or (row + count) * width > len(out):
+            raise IndexError("a slot lies outside its table")
+        prefetch(table, slots[min(row + count + _SLOTS_AHEAD, len(slots) - 1)] * width)
+        copy_bytes(out, row * width, table, start * width, count * width)
+        row += count

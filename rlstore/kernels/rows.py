@@ -1,6 +1,7 @@
 """Gathers and scatters of whole rows, for NumPy arrays and for tensors on any device."""
 
 import math
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -43,16 +44,29 @@ def take_spans(pool: Any, starts: np.ndarray, sizes: np.ndarray) -> Any:
         return take_rows(pool, index % len(pool))
     out = np.empty((total, *pool.shape[1:]), pool.dtype)
     if out.size:
-        from rlstore.kernels.gather import copy_spans
-
         width = math.prod(pool.shape[1:]) * pool.itemsize
         starts, sizes = np.ascontiguousarray(starts), np.ascontiguousarray(sizes)
-        copy_spans(_bytes(pool), starts, sizes, width, _bytes(out))
+        _gather().copy_spans(_bytes(pool), starts, sizes, width, _bytes(out))
     return out
 
 
+def take_runs(array: np.ndarray, slots: np.ndarray) -> np.ndarray:
+    """`take_rows` for a contiguous array, which is faster where slots follow each other."""
+    out = np.empty((len(slots), *array.shape[1:]), array.dtype)
+    if out.size:
+        _gather().copy_runs(_bytes(array), slots, out.nbytes // len(out), _bytes(out))
+    return out
+
+
+@cache
+def _gather() -> Any:
+    from rlstore.kernels import gather
+
+    return gather
+
+
 def _bytes(array: np.ndarray) -> np.ndarray:
-    return array.reshape(-1).view(np.uint8)
+    return np.frombuffer(array, np.uint8)
 
 
 def _bits(tensor: Tensor) -> Tensor:

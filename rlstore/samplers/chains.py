@@ -1,6 +1,7 @@
 """The way forward from each step, worked out from the stored links to predecessors."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from rlstore.columns.ring import BACK, FAILED, TRIED, Ring
 MIN_TRIED = 100
 
 _FIRST, _NEXT, _SOUND = range(3)
+_NO_LINKS = np.zeros((0, 3), np.int64)
 
 
 class Change(NamedTuple):
@@ -40,25 +42,20 @@ class Chains:
         If this or `react` is cut short, the next call starts from nothing.
         """
         ring, state, after = self.ring, self._state, self._after
-        first, stop, capacity = ring.first, ring.next, ring.capacity
+        first, stop = ring.first, ring.next
         anew = not state[_SOUND]
         if not anew and state[_NEXT] == stop and state[_FIRST] == first:
             return
         state[_SOUND] = 0
         old_first, old_stop = (first, first) if anew else (state[_FIRST], state[_NEXT])
-        gone = np.arange(old_first, min(first, old_stop))
-        successors = gone + after[gone % capacity]
-        heads = successors[successors >= first]
-        new = np.arange(max(old_stop, first), stop)
-        if len(new):
-            slots = new % capacity
-            back = self.links()[slots, BACK]
-            linked = (back > 0) & (back <= new - first)
-            after[slots] = 0
-            after[(new - back)[linked] % capacity] = back[linked]
-            heads = np.concatenate([heads, new[~linked]])
+        gone, new = range(old_first, min(first, old_stop)), range(max(old_stop, first), stop)
+        heads = np.empty(len(gone) + len(new), np.int64)
+        if new or gone:
+            links = self.links() if new else _NO_LINKS
+            found = _kernels().advance(links, after, old_first, old_stop, first, stop, heads)
+            heads = heads[:found]
         if react is not None:
-            react(Change(anew, gone, new, heads))
+            react(Change(anew, _numbers(gone), _numbers(new), heads))
         state[_FIRST], state[_NEXT], state[_SOUND] = first, stop, 1
 
     def forget(self) -> None:
@@ -112,6 +109,11 @@ class Chains:
         return int(self.lengths(heads).max(initial=0))
 
 
+def _numbers(span: range) -> np.ndarray:
+    return np.arange(span.start, span.stop)
+
+
+@cache
 def _kernels() -> Any:
     from rlstore.kernels import chains
 

@@ -1,5 +1,6 @@
 """A mass for each slot, and draws in proportion to it."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -68,6 +69,7 @@ class MassTree:
         return slots
 
 
+@cache
 def _kernels(on_host: bool) -> Any:
     if on_host:
         from rlstore.kernels import sumtree

@@ -37,13 +37,15 @@ class WindowSampler(Sampler):
         if change.anew:
             self.tree.replace(np.zeros(0))
         capacity = self.ring.capacity
-        gone, opened = change.gone % capacity, self._opened(change) % capacity
-        masses = np.concatenate([np.zeros(len(gone)), self._masses(change, opened)])
-        self.tree.assign(np.concatenate([gone, opened]), masses)
+        slots, closed = np.concatenate([change.gone, self._opened(change)]), len(change.gone)
+        slots %= capacity
+        masses = np.zeros(len(slots))
+        masses[closed:] = self._masses(change, slots[closed:])
+        self.tree.assign(slots, masses)
 
     @abstractmethod
     def _opened(self, change: Change) -> np.ndarray:
         """The numbers of the steps at which a window now starts."""
 
-    def _masses(self, change: Change, opened: np.ndarray) -> np.ndarray:
-        return np.ones(len(opened))
+    def _masses(self, change: Change, opened: np.ndarray) -> np.ndarray | float:
+        return 1.0

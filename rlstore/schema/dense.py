@@ -49,16 +49,9 @@ class DenseField(Field):
                 value.dtype is self._native or self._rounds(value)
             )
         elif kind is Tensor:
-            fits = (
-                value.dtype is self.dtype
-                and self.device is None
-                and value.is_cpu
-                and value.layout is torch.strided
-                and not value.is_nested
-                and value.shape == self.shape
-            )
-            if fits:
-                value = to_numpy(value)
+            part = self.as_it_is(value, ())
+            if fits := part is not None:
+                value = part
         else:
             span = self._scalars.get(kind)
             fits = span is not None and (span is _ALL or span[0] <= value <= span[1])
@@ -67,6 +60,21 @@ class DenseField(Field):
         else:
             super().encode_one(value, payload)
 
+    def as_it_is(self, value: Any, batch: tuple[int, ...]) -> np.ndarray | None:
+        if not (
+            type(value) is Tensor
+            and value.dtype is self.dtype
+            and self.device is None
+            and value.is_cpu
+            and value.layout is torch.strided
+            and not value.is_nested
+        ):
+            return None
+        array = to_numpy(value)
+        if array.shape != batch + self.shape:
+            return None
+        return array if len(batch) < 2 else array.reshape(math.prod(batch), *self.shape)
+
     def _rounds(self, value: np.ndarray) -> bool:
         """Whether `value` has floats that stay finite in this field's float type."""
         if not (self._floats and value.dtype.char in "efd" and value.size):
@@ -74,8 +82,10 @@ class DenseField(Field):
         return float(np.abs(value).max()) <= self._largest
 
     def decode(self, parts: Iterator[Any], batch: torch.Size, output: Output) -> Any:
-        values = output.tensor(next(parts), self.dtype)
-        return values if len(batch) == 1 else values.view((*batch, *self.shape))
+        values = next(parts)
+        if len(batch) != 1:
+            values = values.reshape((*batch, *self.shape))
+        return output.tensor(values, self.dtype)
 
 
 _ALL = (-math.inf, math.inf)

@@ -86,6 +86,10 @@ class Field(ABC):
             part if layout.rank else part[0] for part, layout in zip(parts, self.parts, strict=True)
         )
 
+    def as_it_is(self, value: Any, batch: tuple[int, ...]) -> np.ndarray | None:
+        """The field's one part, if the raw `value` plainly is that already. Otherwise None."""
+        return None
+
     def _array(self, values: Tensor, dtype: torch.dtype) -> Array:
         values = exact_cast(values.detach() if values.requires_grad else values, dtype)
         if self.device is None:

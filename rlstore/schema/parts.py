@@ -14,6 +14,8 @@ from torch import Tensor
 from rlstore.kernels.rows import put_rows, take_rows, upload
 from rlstore.schema.arrays import Array, numpy_dtype
 
+_SMALL = 1 << 16  # bytes up to which a copy and a memcmp cost less than a comparison in NumPy
+
 
 class Part(NamedTuple):
     """The layout of one part."""
@@ -67,6 +69,8 @@ def on_host(array: Array) -> np.ndarray:
 
 def select(part: Any, index: np.ndarray) -> Any:
     """A copy of the rows of `part` at `index`."""
+    if type(part) is np.ndarray:
+        return part.take(on_host(index), 0)
     if not isinstance(part, Rows):
         return take_rows(part, beside(index, part))
     sizes = sizes_of(part.extents)
@@ -96,8 +100,15 @@ def as_batch(part: Any, layout: Part) -> Any:
     )
 
 
+def plainly_same(a: Any, b: Any) -> bool:
+    """True if a quick look shows that `same_rows` holds for every row."""
+    return type(a) is np.ndarray and a.nbytes <= _SMALL and a.tobytes() == b.tobytes()
+
+
 def same_rows(a: Any, b: Any) -> np.ndarray:
     """For each i, whether row i of `a` and row i of `b` have the same shape and bytes."""
+    if plainly_same(a, b):
+        return np.ones(len(a), bool)
     if not isinstance(a, Rows):
         return on_host((_bytes(a) == _bytes(b)).all(1))
     same = (a.extents == b.extents).all(1)

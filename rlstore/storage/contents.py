@@ -14,6 +14,7 @@ from rlstore.columns.ring import Ring
 from rlstore.columns.table import Table
 from rlstore.disk.streams import Source
 from rlstore.errors import UnsupportedError
+from rlstore.kernels.rows import take_runs
 from rlstore.schema.arrays import Array
 from rlstore.schema.gate import Schema
 from rlstore.schema.keys import show
@@ -68,6 +69,7 @@ class Contents:
 
         self.readers = [readers[position] for position in range(len(parts))]
         self.columns = [self.owners[p] for p in self._plain] + [pool for _, pool in self._frames]
+        self._tables = [_host_table(self.owners[position]) for position in range(len(parts))]
         self._puts = [column.put for column in self.columns]
         if linked:
             self.links = Table(memory, "links", capacity, links.PART)
@@ -91,6 +93,11 @@ class Contents:
         host = on_host(slots)  # the one wait for the device that pooled rows cost
         pairs = zip(self.readers, self._on_host, strict=True)
         return [read(host if wants_host else slots) for read, wants_host in pairs]
+
+    def read_runs(self, slots: np.ndarray) -> Payload:
+        """`read`, for the slots of consecutive steps."""
+        pairs = zip(self._tables, self.readers, strict=True)
+        return [read(slots) if array is None else take_runs(array, slots) for array, read in pairs]
 
     def put(self, payload: Payload) -> int:
         """Write one item, and return its slot."""
@@ -122,9 +129,11 @@ class Contents:
         rows = payload
         if linked:
             rows = [payload[position] for position in self._plain]
-            earlier, stored = linked.earlier[dropped:] - dropped, linked.stored[dropped:]
-            for sides, pool in self._frames:
-                rows.append(pool.plan([payload[side] for side in sides], earlier, stored))
+            if self._frames:
+                earlier, stored = links.predecessors(linked.rows, number, ring.capacity)
+                earlier, stored = earlier[dropped:] - dropped, stored[dropped:]
+                for sides, pool in self._frames:
+                    rows.append(pool.plan([payload[side] for side in sides], earlier, stored))
             rows.append(linked.rows[dropped:])
         self._make_room(rows, count)
         return Write(rows, count, number + dropped, linked)
@@ -207,6 +216,10 @@ class Contents:
     def _scatter(self, slots: np.ndarray, payload: Payload) -> None:
         for position, rows in zip(self._assignable, payload, strict=True):
             self.owners[position].scatter(slots, rows)
+
+
+def _host_table(column: Column) -> np.ndarray | None:
+    return column.array if type(column) is Table and type(column.array) is np.ndarray else None
 
 
 def bytes_needed(schema: Schema, groups: Sequence[Group], capacity: int) -> int:

@@ -17,7 +17,7 @@ from rlstore.schema.arrays import dtype_name
 from rlstore.schema.field import Spec
 from rlstore.schema.gate import Schema
 from rlstore.schema.keys import Key, show
-from rlstore.schema.parts import Part, Payload, on_host, same_rows, select
+from rlstore.schema.parts import Part, Payload, plainly_same, same_rows, select
 
 START = 0  # the step begins an episode
 BROKEN = -1  # what came before it is unknown
@@ -30,8 +30,6 @@ class Linked(NamedTuple):
     """The links of n steps that are about to be written."""
 
     rows: np.ndarray  # for the column
-    earlier: np.ndarray  # the predecessor's position among these steps, or -1
-    stored: np.ndarray  # the predecessor's slot, or -1
     latest: dict[int, int | None]  # each stream's last step; None if that ended an episode
     tried: int
     failed: int
@@ -71,8 +69,11 @@ class Linker:
         self._stream, self._is_init = _scalar(schema, ("stream",)), _scalar(schema, ("is_init",))
         if self._stream is not None:
             dtype = schema.parts[self._stream].dtype
-            if dtype.is_floating_point or dtype.is_complex:
-                raise DtypeError(f'"stream" must be an integer, but is {dtype_name(dtype)}.')
+            if dtype.is_floating_point or dtype.is_complex or dtype is torch.uint64:
+                raise DtypeError(
+                    f'"stream" must be an integer that fits int64, but is {dtype_name(dtype)}. '
+                    'Nothing was written.\nConvert it, or pass dtypes={"stream": torch.int64}.'
+                )
         guards = [
             k for k in schema.fields if k[0] == "observation" and ("next", *k) in schema.fields
         ]
@@ -100,40 +101,42 @@ class Linker:
         readers: Sequence[Callable[[np.ndarray], Any]],
     ) -> Linked:
         """Link steps numbered from `number`. `columns` are their streams if they name none."""
-        ring, count = self._ring, len(columns)
-        rows = np.zeros((count, 3), np.int64)
-        rows[:, STREAM] = columns if self._stream is None else _vector(payload[self._stream])
-        for position in self._flags:
-            rows[:, DONE] |= _vector(payload[position]) != 0
+        ring, tails = self._ring, self.tails
+        first, base, capacity = ring.first, ring.state[BASE], ring.capacity
+        streams = columns.tolist() if self._stream is None else _values(payload[self._stream])
+        dones = list(map(any, zip(*[_values(payload[p]) for p in self._flags], strict=True)))
+        starts = None if self._is_init is None else _values(payload[self._is_init])
 
+        # Most writes are a few steps, for which this loop costs less than one pass in NumPy.
         latest: dict[int, int | None] = {}
-        before = []
-        for step, (_, stream, done) in enumerate(rows.tolist(), number):
-            last = latest[stream] if stream in latest else self.tails.get(stream)
-            before.append(-1 if last is None else last)
-            latest[stream] = None if done else step
-        previous = np.array(before)
+        backs, inside, earlier, outside, slots = [], [], [], [], []
+        for i, stream in enumerate(streams):
+            last = latest[stream] if stream in latest else tails.get(stream)
+            latest[stream] = None if dones[i] else number + i
+            if (last is None or last < base) if starts is None else starts[i]:
+                backs.append(START)
+            elif last is None or last < first:
+                backs.append(BROKEN)
+            else:
+                backs.append(number + i - last)
+                if last >= number:
+                    inside.append(i)
+                    earlier.append(last - number)
+                else:
+                    outside.append(i)
+                    slots.append(last % capacity)
 
-        starts = previous < ring.state[BASE]
-        if self._is_init is not None:
-            starts = _vector(payload[self._is_init]) != 0
-        tried = (previous >= ring.first) & ~starts
-        earlier = np.where(tried & (previous >= number), previous - number, -1)
-        stored = np.where(tried & (previous < number), previous % ring.capacity, -1)
+        broken: set[int] = set()
         for ours, theirs in self._guards:
-            if len(steps := np.flatnonzero(earlier >= 0)):
-                expected = select(payload[theirs], earlier[steps])
-                earlier[steps[~same_rows(select(payload[ours], steps), expected)]] = -1
-            if len(steps := np.flatnonzero(stored >= 0)):
-                expected = readers[theirs](stored[steps])
-                stored[steps[~same_rows(select(payload[ours], steps), expected)]] = -1
-
-        linked = (earlier >= 0) | (stored >= 0)
-        distance = np.arange(number, number + count) - previous
-        rows[:, BACK] = np.where(linked, distance, np.where(starts, START, BROKEN))
-        attempts = np.count_nonzero(tried)
-        failed = attempts - np.count_nonzero(linked)
-        return Linked(rows, earlier, stored, latest, int(attempts), int(failed))
+            if inside:
+                expected = select(payload[theirs], np.array(earlier))
+                broken.update(_differing(payload[ours], inside, expected))
+            if outside:
+                broken.update(_differing(payload[ours], outside, readers[theirs](np.array(slots))))
+        for i in broken:
+            backs[i] = BROKEN
+        rows = np.array([backs, streams, dones], np.int64).T
+        return Linked(rows, latest, len(inside) + len(outside), len(broken))
 
     def commit(self, linked: Linked) -> None:
         """Note that the steps have been written."""
@@ -167,7 +170,21 @@ def _scalar(schema: Schema, key: Key) -> int | None:
     return schema.positions[key][0]
 
 
-def _vector(part: Any) -> np.ndarray:
-    if isinstance(part, torch.Tensor) and part.is_floating_point():
-        part = part.float()
-    return on_host(part).reshape(-1)
+def predecessors(rows: np.ndarray, number: int, capacity: int) -> tuple[np.ndarray, np.ndarray]:
+    """For steps numbered from `number`: the position among them of each one's predecessor, and
+    the slot of one that came before them all. Both are -1 where there is none."""
+    back = rows[:, BACK]
+    position = np.arange(len(rows)) - back
+    earlier = np.where((back > 0) & (position >= 0), position, -1)
+    return earlier, np.where(position < 0, (number + position) % capacity, -1)
+
+
+def _differing(part: Any, steps: list[int], expected: Any) -> list[int]:
+    found = select(part, np.array(steps))
+    if plainly_same(found, expected):
+        return []
+    return np.array(steps)[~same_rows(found, expected)].tolist()
+
+
+def _values(part: Any) -> list[Any]:
+    return part.reshape(-1).tolist()
