@@ -1,7 +1,7 @@
 """The losses, beside TorchRL's in each of its ways to call networks, and beside the networks alone.
 
 "networks alone" replays the calls that rlstore's loss makes of the user's modules, with the same
-inputs and gradients, and computes no loss. No loss that calls those modules can take less.
+inputs and gradients, and computes no loss. It shows how much of the time is theirs.
 """
 
 import importlib

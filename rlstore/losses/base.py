@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
-from torch.nn import functional
 
 from rlstore.arguments import real
 from rlstore.errors import ArgumentError, StateError
@@ -16,10 +15,12 @@ from rlstore.schema.tensordicts import new_tensordict
 
 Terms = dict[str, Tensor]
 
-DISTANCES: dict[str, Callable[..., Tensor]] = {
-    "l2": functional.mse_loss,
-    "l1": functional.l1_loss,
-    "smooth_l1": functional.smooth_l1_loss,
+# The operators behind `torch.nn.functional`, whose wrappers take longer than they do. 0 is "none".
+_OPERATORS: Any = torch._C._nn
+DISTANCES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "l2": lambda value, target: _OPERATORS.mse_loss(value, target, 0),
+    "l1": lambda value, target: (value - target).abs(),
+    "smooth_l1": lambda value, target: _OPERATORS.smooth_l1_loss(value, target, 0, 1.0),
 }
 _NO_BATCH = torch.Size()
 
@@ -69,7 +70,9 @@ class OffPolicyLoss(Loss):
         return getattr(self, name) if target is None else target
 
     def _distance(self, value: Tensor, target: Tensor) -> Tensor:
-        return DISTANCES[self.loss_function](value, target.expand_as(value), reduction="none")
+        """For each step, and for each critic if `value` has a dimension of them."""
+        target = target if target.ndim == value.ndim else target.expand_as(value)
+        return DISTANCES[self.loss_function](value, target)
 
     def _close(
         self, data: TensorDictBase, batch: Batch, value: Tensor, target: Tensor, terms: Terms

@@ -1,5 +1,6 @@
 """A batch as the losses read it: checked entries, and the weight of each step."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,16 +18,21 @@ def path_of(key: Any) -> Key:
     return (key,) if isinstance(key, str) else tuple(key)
 
 
-def per_step(value: Any, shape: torch.Size, name: str) -> Tensor:
+def cast(value: Tensor, dtype: torch.dtype) -> Tensor:
+    """`value.to(dtype)`, which takes microseconds even when it has nothing to do."""
+    return value if value.dtype is dtype else value.to(dtype)
+
+
+def per_step(value: Any, shape: torch.Size, name: Callable[[], str]) -> Tensor:
     """`value` in the batch's `shape`. It may have a last dimension of 1, and no other."""
     if not is_dense(value):
-        raise DtypeError(f"{name} must be a dense tensor, but is {describe(value)}.")
+        raise DtypeError(f"{name()} must be a dense tensor, but is {describe(value)}.")
     if value.shape == shape:
         return value
     if value.shape == (*shape, 1):
         return value.squeeze(-1)
     raise ShapeError(
-        f"{name} must have one number for each step, in shape {tuple(shape)} or "
+        f"{name()} must have one number for each step, in shape {tuple(shape)} or "
         f"{(*shape, 1)}, but has shape {tuple(value.shape)}. If all its dimensions count steps, "
         "make them the TensorDict's batch_size."
     )
@@ -41,8 +47,8 @@ class States:
     def find(self, key: Any) -> Any:
         """The entry, or None."""
         entry: Any = self.data
-        for name in (*self.prefix, *path_of(key)):
-            if not isinstance(entry, TensorDictBase):
+        for name in (*self.prefix, key) if type(key) is str else (*self.prefix, *key):
+            if type(entry) is not TensorDict and not isinstance(entry, TensorDictBase):
                 return None
             entry = entries_of(entry).get(name)
         return entry
@@ -88,7 +94,7 @@ class Batch:
 
     def number(self, key: Any, fix: str = "") -> Tensor:
         """An entry with one number a step, as a constant."""
-        value = per_step(self.now.get(key, fix), self.shape, self.now.name(key))
+        value = per_step(self.now.get(key, fix), self.shape, lambda: self.now.name(key))
         return self.real(value.detach() if value.requires_grad else value)
 
     def real(self, value: Tensor) -> Tensor:
@@ -107,7 +113,7 @@ class Batch:
 
     def backup(self, next_value: Tensor, gamma: float) -> Tensor:
         """r + γⁿ·V′, with V′ = 0 after termination. n is "steps_to_next_obs", or else 1."""
-        reward = self.number(("next", "reward")).to(next_value.dtype)
+        reward = cast(self.number(("next", "reward")), next_value.dtype)
         future = self.real(next_value.masked_fill(self._terminated(), 0))
         if self.now.find("steps_to_next_obs") is None:
             return reward.add(future, alpha=gamma)
@@ -141,8 +147,8 @@ class Batch:
         entry = states.find(key)
         if entry is None:
             return None
-        name = states.name(key)
-        return as_flags(name, per_step(entry, self.shape, name))
+        flags = per_step(entry, self.shape, lambda: states.name(key))
+        return flags if flags.dtype is torch.bool else as_flags(states.name(key), flags)
 
     def _terminated(self) -> Tensor:
         terminated = self._flags(self.next, "terminated")

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from rlstore.errors import ArgumentError, DtypeError, RangeError, ShapeError
-from rlstore.losses.batch import Batch
+from rlstore.losses.batch import Batch, cast
+from rlstore.losses.spaces import is_seen_within
 from rlstore.ragged.operations import describe, is_dense
 from rlstore.ragged.segments import Segments
 from rlstore.returns.checks import holds
@@ -89,7 +90,7 @@ class ActionValues:
         if not is_dense(action):
             raise DtypeError(f'"action" must be a dense tensor, but is {describe(action)}.')
         if not one_hot and action.shape in (self.shape, (*self.shape, 1)):
-            return self._checked(action.reshape(self.shape), batch)
+            return self._checked(action if action.shape == self.shape else action[..., 0], batch)
         if one_hot is False or self.rows is not None or action.shape != self.values.shape:
             indices = [] if one_hot else [f"indices of shape {tuple(self.shape)}"]
             dense = one_hot is not False and self.rows is None
@@ -111,8 +112,10 @@ class ActionValues:
                 f'"action" must hold integer indices, but is {action.dtype}. Store it as int64.'
             )
         start = self.encoding.start
-        index = batch.real(action.long() - start if start else action.long())
+        index = batch.real(action.long() - start if start else cast(action, torch.int64))
         count = self.values.shape[-1] if self.rows is None else self.rows.units.view(self.shape)
+        if isinstance(count, int) and is_seen_within(index, 0, count - 1):
+            return index
         valid = (index >= 0) & (index < count)
         rule = '"action" must be one of the actions that value_network rates'
         if not holds(valid if batch.mask is None else valid | ~batch.mask, rule):

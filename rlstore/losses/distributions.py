@@ -10,6 +10,7 @@ from torch.distributions import Distribution, constraints
 from torch.nn.functional import softplus
 
 from rlstore.errors import ArgumentError, DtypeError, ShapeError
+from rlstore.losses.spaces import is_seen_within
 from rlstore.ragged.operations import describe, is_dense
 from rlstore.returns.checks import holds
 
@@ -41,8 +42,9 @@ class TanhNormal(Distribution):
                 f"The bounds must be finite, with low < high, but are {low}, {high}."
             )
         rule = "TanhNormal needs a finite loc and a positive scale"
-        # One comparison tests both: 0 times an infinite or NaN loc is NaN.
-        if not holds(self.scale > loc.detach() * 0, rule):
+        # One comparison tests both: loc − loc is NaN unless loc is finite.
+        plain = loc.detach() if loc.requires_grad else loc
+        if not holds(self.scale > plain - plain, rule):
             raise ArgumentError(f"{rule}. Has the network diverged, or is scale a log-scale?")
         self.low, self.high = low, high
         self._middle, self._radius = (high + low) / 2, (high - low) / 2
@@ -77,12 +79,13 @@ class TanhNormal(Distribution):
         unit = (value - self._middle) / self._radius if self._stretched else value
         margin = torch.finfo(unit.dtype if unit.is_floating_point() else self.loc.dtype).resolution
         rule = "Actions must be within the bounds of the TanhNormal"
-        if not holds(unit.abs() <= 1 + max(margin, 1e-4), rule):
+        inside = is_seen_within(unit, margin - 1, 1 - margin)
+        if not (inside or holds(unit.abs() <= 1 + max(margin, 1e-4), rule)):
             raise ArgumentError(
                 f"{rule}, {self.low} and {self.high}, but range from {value.min():g} to "
                 f"{value.max():g}. Give it the action space's low and high."
             )
-        x = unit.clamp(margin - 1, 1 - margin).atanh()
+        x = (unit if inside else unit.clamp(margin - 1, 1 - margin)).atanh()
         return self._log_density(x, (x - self.loc) / self.scale)
 
     def __repr__(self) -> str:
@@ -99,10 +102,15 @@ class TanhNormal(Distribution):
 
     def _log_density(self, x: Tensor, noise: Tensor) -> Tensor:
         """log N(x) − log |da/dx|, where −log(1 − tanh²x) = 2x + 2·log(1 + e⁻²ˣ) − 2·log 2."""
-        radius = self._radius
-        constant = _LOG_SCALE + (radius.log() if isinstance(radius, Tensor) else math.log(radius))
-        gaussian = (noise.square() * -0.5 - constant) - self.scale.log()
-        return gaussian.add(x.add(softplus(x, beta=-2), alpha=-2), alpha=2).sum(-1)
+        radius, constant = self._radius, _LOG_SCALE
+        if isinstance(radius, Tensor):
+            spread = self.scale.log() + radius.log()
+        else:
+            spread, constant = self.scale.log(), constant + math.log(radius)
+        # Each operation costs more than its arithmetic, so factors ride on `value` and `alpha`.
+        surprise = spread.addcmul(noise, noise, value=0.5).add(x, alpha=-2)
+        total = surprise.add(softplus(x, beta=-2), alpha=4).sum(-1)
+        return torch.rsub(total, -constant * x.shape[-1])
 
 
 def _like(loc: Tensor, name: str, value: Any) -> Tensor:
@@ -116,4 +124,5 @@ def _like(loc: Tensor, name: str, value: Any) -> Tensor:
                 f"{name} has shape {tuple(value.shape)}, which doesn't broadcast to loc's "
                 f"{tuple(loc.shape)}."
             )
-    return value.to(loc.device, loc.dtype)
+    alike = value.dtype is loc.dtype and value.device == loc.device
+    return value if alike else value.to(loc.device, loc.dtype)

@@ -15,9 +15,9 @@ from tensordict.nn import (
 )
 from torch import Tensor, nn
 from torch.distributions import Distribution
-from torch.nn.modules import module as torch_module
 
 from rlstore.errors import ArgumentError, EntryError, Error, ShapeError
+from rlstore.losses import layers
 from rlstore.losses.batch import States, path_of, per_step
 from rlstore.ragged.operations import describe, is_dense
 from rlstore.schema.keys import listed
@@ -29,7 +29,7 @@ _ABOUT_SHAPES = re.compile(r"\b(shapes?|sizes?|dimensions?)\b", re.IGNORECASE)
 
 def check_network(name: str, network: Any, writes: str, reads: str | None = None) -> Any:
     """Return `network`, if it is a tensordict module that gives `writes` and takes `reads`."""
-    if not (isinstance(network, nn.Module) and hasattr(network, "in_keys")):
+    if not (issubclass(type(network), nn.Module) and hasattr(network, "in_keys")):
         inputs = ["observation", reads] if reads else ["observation"]
         raise ArgumentError(
             f"{name} must be a tensordict.nn module, but is a {type(network).__name__}. "
@@ -66,7 +66,7 @@ def output(name: str, network: Any, key: str, states: States, action: Any = None
     inputs = inputs_of(name, network, states, action)
     try:
         if _is_plain(network) and len(network.out_keys) == 1:
-            result = network.module(*inputs.values())
+            result = layers.call(_inner(network), *inputs.values())
             if isinstance(result, Tensor):
                 return result
             return _written(network, result)[network.out_keys[0]]
@@ -83,7 +83,8 @@ def output(name: str, network: Any, key: str, states: States, action: Any = None
 
 def value(name: str, network: Any, key: str, states: States, action: Any = None) -> Tensor:
     """`output`, as one number for each step."""
-    return per_step(output(name, network, key, states, action), states.shape, f'{name}\'s "{key}"')
+    result = output(name, network, key, states, action)
+    return per_step(result, states.shape, lambda: f'{name}\'s "{key}"')
 
 
 def distribution(network: Any, states: States) -> Distribution:
@@ -92,8 +93,8 @@ def distribution(network: Any, states: States) -> Distribution:
     try:
         if not _is_plain_policy(network):
             return network.get_dist(as_tensordict(inputs, states))
-        body, head = network.module
-        written = _written(body, body.module(*(inputs[key] for key in body.in_keys)))
+        body, head = _inner(network)
+        written = _written(body, layers.call(_inner(body), *[inputs[key] for key in body.in_keys]))
         parameters = {
             path_of(argument)[-1]: written[key]
             for argument, key in zip(head.dist_keys, head.in_keys, strict=True)
@@ -143,6 +144,12 @@ def as_tensordict(inputs: Inputs, states: States) -> TensorDict:
     return result
 
 
+def _inner(network: Any) -> Any:
+    """`network.module`, without two failed attribute look-ups on the way."""
+    module = network._modules.get("module")
+    return network.module if module is None else module
+
+
 def _is_plain(network: Any) -> bool:
     """Whether calling `network` does no more than pass its inputs, in order, to `network.module`.
 
@@ -155,32 +162,23 @@ def _is_plain(network: Any) -> bool:
         and not (network.method_kwargs or network._get_kwargs)
         and network.out_keys == network.out_keys_source
         and len(set(network.in_keys)) == len(network.in_keys)
-        and not _is_hooked(network)
+        and layers.is_ordinary(network)
+        and not layers.are_all_hooked()
     )
 
 
 def _is_plain_policy(network: Any) -> bool:
     if type(network) is not ProbabilisticTensorDictSequential:
         return False
-    if type(network.module) is not nn.ModuleList or len(network.module) != 2:
+    parts = _inner(network)
+    if type(parts) is not nn.ModuleList or len(parts) != 2:
         return False
-    body, head = network.module
+    body: Any
+    body, head = parts
     return (
         type(head) is ProbabilisticTensorDictModule
         and _is_plain(body)
         and all(key in body.out_keys for key in head.in_keys)
-    )
-
-
-def _is_hooked(network: nn.Module) -> bool:
-    return bool(
-        network._forward_hooks
-        or network._forward_pre_hooks
-        or network._backward_hooks
-        or network._backward_pre_hooks
-        or network._compiled_call_impl
-        or torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
     )
 
 

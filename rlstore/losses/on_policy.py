@@ -11,7 +11,7 @@ from rlstore.arguments import flag, real, whole
 from rlstore.errors import ArgumentError, EntryError
 from rlstore.losses import networks, policies
 from rlstore.losses.base import DISTANCES, Loss, Terms, one_of
-from rlstore.losses.batch import Batch
+from rlstore.losses.batch import Batch, cast
 from rlstore.returns.gae import GAE
 from rlstore.schema.tensordicts import time_dim_of
 
@@ -59,14 +59,14 @@ class OnPolicyLoss(Loss):
     def _critic_loss(self, batch: Batch) -> Tensor:
         """d(V(s), R). With `clip_value`, no less than if V had moved only that far."""
         value = networks.value("critic_network", self.critic_network, "state_value", batch.now)
-        target = batch.number("value_target", _FROM_GAE).to(value.dtype)
+        target = cast(batch.number("value_target", _FROM_GAE), value.dtype)
         distance = DISTANCES[self.loss_critic_type]
-        terms = distance(value, target, reduction="none")
+        terms = distance(value, target)
         if self.clip_value is not None:
             fix = "clip_value compares with the value at collection: call the critic on the steps."
             old = batch.number("state_value", fix).to(value.dtype)
             near = old + (value - old).clamp(-self.clip_value, self.clip_value)
-            terms = torch.maximum(terms, distance(near, target, reduction="none"))
+            terms = torch.maximum(terms, distance(near, target))
         return batch.reduce(terms)
 
 
@@ -85,8 +85,11 @@ class ActorCriticLoss(OnPolicyLoss):
         terms = {}
         if self.entropy_bonus:
             entropy = policies.entropy(policy, batch.shape, self.samples_mc_entropy)
-            terms["loss_entropy"] = batch.reduce(entropy) * -self.entropy_coeff
-            terms["entropy"] = batch.mean(entropy.detach())
+            reduced = batch.reduce(entropy)
+            terms["loss_entropy"] = reduced * -self.entropy_coeff
+            terms["entropy"] = (
+                reduced if self.reduction == "mean" else batch.mean(entropy)
+            ).detach()
         if self.critic_network is not None:
             loss = self._critic_loss(batch)
             terms["loss_critic"] = loss if self.critic_coeff == 1 else loss * self.critic_coeff

@@ -11,6 +11,7 @@ from rlstore.errors import ArgumentError
 from rlstore.losses import networks, policies
 from rlstore.losses.batch import Batch
 from rlstore.losses.on_policy import ActorCriticLoss
+from rlstore.losses.spaces import is_seen_within
 from rlstore.returns.checks import holds
 
 
@@ -58,7 +59,7 @@ class ClipPPOLoss(ActorCriticLoss):
         low, high = math.log1p(-self.clip_epsilon), math.log1p(self.clip_epsilon)
         drift = log_ratio.detach()
         clipped = drift.clamp(low, high)
-        held = torch.where(advantage < 0, drift < low, drift > high)
+        held = torch.where(advantage < 0, drift < clipped, drift > clipped)
         ratio = torch.where(held, clipped, log_ratio).exp()
         return self._result(
             {
@@ -73,7 +74,7 @@ class ClipPPOLoss(ActorCriticLoss):
         key = self._log_prob_key
         log_prob = batch.number(key, "Collect with an actor that has return_log_prob=True.")
         rule = f"{batch.now.name(key)} must be finite"
-        if not holds(log_prob.abs() < math.inf, rule):
+        if not (is_seen_within(log_prob, -1e30, 1e30) or holds(log_prob.abs() < math.inf, rule)):
             raise ArgumentError(
                 f"{rule}, but isn't. It is NaN for a Collector's init_random_frames: leave those "
                 'steps out, or mark them False in "step_mask".'

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from rlstore.errors import ArgumentError, ShapeError
+from rlstore.kernels.scan_launch import is_watched
 from rlstore.ragged.operations import is_dense
 
 
@@ -27,6 +28,14 @@ def as_bounds(bounds: Any, name: str) -> tuple[Tensor, Tensor]:
     except (TypeError, ValueError, RuntimeError):
         pass
     raise ArgumentError(f"{name} must give a low that is below a high, but is {bounds!r:.200}.")
+
+
+def is_seen_within(values: Tensor, low: float, high: float) -> bool:
+    """A short cut past a check: True if `values` can be read at once, and lie in [low, high]."""
+    if not values.is_cpu or is_watched() or not values.numel():
+        return False
+    lowest, highest = values.aminmax()
+    return low <= lowest.item() and highest.item() <= high
 
 
 def check_fits(bound: Tensor, action: Any) -> None:
