@@ -1,0 +1,292 @@
+"""`RayReplayBuffer`: the methods that users call."""
+
+import os
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlstore.arguments import flag, real, whole
+from rlstore.buffer import inputs
+from rlstore.buffer.core import Drawn
+from rlstore.buffer.guard import CLOSED
+from rlstore.buffer.options import Options, Transform, seed_from
+from rlstore.buffer.output import Finisher
+from rlstore.buffer.replay import Path, ReplayBuffer
+from rlstore.buffer.updates import entries_to_update
+from rlstore.distributed import actors, saving
+from rlstore.distributed.fleet import Fleet
+from rlstore.distributed.front import Front
+from rlstore.distributed.ledger import new_id
+from rlstore.distributed.merging import merged
+from rlstore.distributed.reader import Reader
+from rlstore.distributed.shard import Shard, no_rows
+from rlstore.errors import ArgumentError, EmptyError, StateError
+from rlstore.samplers.base import Draw
+
+MAX_SHARDS = 1024
+
+
+class RayReplayBuffer:
+    """One replay buffer whose items are divided among ordinary buffers in Ray actors.
+
+    It is thread-safe, and can be passed to Ray's tasks and actors, which then all use the same one.
+
+    Args:
+        make_buffer: returns the `ReplayBuffer` of a shard, in that shard's actor. If it takes an
+            argument, that is the shard's number. Shards may differ only in the class of their
+            storage, its `max_size` and its `scratch_dir`.
+        num_shards: the number of actors. Ray spreads them over the nodes.
+        batch_size: by default that of the shards.
+        transform, device, pin_memory, prefetch, generator: as for `ReplayBuffer`. They act in the
+            process that samples.
+        options: Ray's options for each actor, such as `{"num_cpus": 1}`.
+        timeout: the seconds to wait for a shard, which may be starting or restarting. None is
+            forever.
+    """
+
+    def __init__(
+        self,
+        make_buffer: Callable[..., ReplayBuffer],
+        num_shards: int = 1,
+        *,
+        batch_size: int | None = None,
+        transform: Transform | None = None,
+        device: torch.device | str | int | None = None,
+        pin_memory: bool = False,
+        prefetch: int | None = None,
+        generator: torch.Generator | None = None,
+        options: Mapping[str, Any] | None = None,
+        timeout: float | None = 300.0,
+    ) -> None:
+        if not callable(make_buffer):
+            raise ArgumentError(
+                "make_buffer must be a function that returns a ReplayBuffer, but is a "
+                f"{type(make_buffer).__name__}.\nPass lambda: ReplayBuffer(storage=...)."
+            )
+        shards = whole("num_shards", num_shards, 1, MAX_SHARDS)
+        timeout = None if timeout is None else real("timeout", timeout, 1e-3)
+        own = Options(batch_size, device, pin_memory, prefetch, "td_error", 1, None, False, None)
+        finisher, seed = Finisher(own, None, transform), seed_from(generator)
+        options, recipe = (
+            actors.checked_options(options),
+            actors.pickled(make_buffer, "make_buffer"),
+        )
+        with ExitStack() as cleanup:
+            owner = new_id()
+            arguments = [(recipe, number, owner) for number in range(shards)]
+            handles = actors.spawn(Shard, arguments, options, cleanup, stay=True)
+            cleanup.callback(actors.close_all, handles)
+            fleet = Fleet(handles, [None] * shards, timeout)
+            described = fleet.ask_all("describe")
+            _check_alike(described)
+            sizes = [each["storage"]["max_size"] for each in described]
+            theirs = described[0]["options"]
+            own.batch_size = own.batch_size or theirs["batch_size"]
+            own.priority_key = tuple(theirs["priority_key"])
+            own.n_step, own.gamma = theirs["n_step"], theirs["gamma"]
+            self._start(Front(fleet, described[0], sizes, own, seed), finisher, cleanup)
+
+    def _start(self, front: Front, finisher: Finisher, cleanup: ExitStack) -> None:
+        self._front, self._finisher, self._reader = front, finisher, Reader(front, finisher)
+        cleanup.callback(self._reader.close)
+        self._process = os.getpid()
+        self._close = weakref.finalize(self, _clean_up, cleanup.pop_all(), self._process)
+
+    def _enter(self) -> Front:
+        if not self._close.alive:
+            raise StateError(CLOSED)
+        if os.getpid() != self._process:
+            raise StateError("Ray can't be used after a fork. Pass the buffer to a Ray task.")
+        self._front.fleet.report_losses()
+        return self._front
+
+    @property
+    def sampler(self) -> Any:
+        """One like the shards'. Its `beta` gives the weights of this process's samples."""
+        return self._front.sampler
+
+    @property
+    def batch_size(self) -> int | None:
+        return self._front.options.batch_size
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes held by all the shards, slack included."""
+        return sum(self._enter().fleet.ask_all("nbytes"))
+
+    def shard_lengths(self) -> list[int]:
+        """The number of items in each shard."""
+        fleet = self._enter().fleet
+        fleet.ask_all("status")
+        return [status.size for status in fleet.statuses]
+
+    def __len__(self) -> int:
+        return sum(self.shard_lengths())
+
+    # Writing.
+
+    def add(self, data: Any) -> int:
+        """Write one item, and return its index."""
+        return int(self._enter().write(inputs.one_item(data))[0])
+
+    def extend(self, data: Any) -> Tensor:
+        """`ReplayBuffer.extend`. It returns once every shard has stored its part."""
+        return torch.from_numpy(self._enter().write(inputs.many_items(data)))
+
+    def empty(self) -> None:
+        """Drop every item. The keys, shapes and dtypes stay fixed."""
+        fleet = self._enter().fleet
+        self._reader.restart()
+        fleet.ask_all("empty")
+
+    def update_priority(self, index: Any, priority: Any, generation: Any = None) -> None:
+        """`ReplayBuffer.update_priority`. It checks the values, and doesn't wait for the shards.
+
+        This process's later calls see the new priorities.
+        """
+        if (front := self._enter()).prioritized:
+            front.update(index, priority, generation)
+
+    def update_tensordict_priority(self, data: Any) -> None:
+        """`update_priority` from a sample to which the `priority_key` entry has been added."""
+        if (front := self._enter()).prioritized:
+            front.update(*entries_to_update(data, front.options.priority_key))
+
+    # Reading.
+
+    def __getitem__(self, index: Any) -> Any:
+        """A copy of the items with these indices, as stored."""
+        front = self._enter()
+        if isinstance(index, slice):
+            index = front.sliced(index)
+        index = np.asarray(torch.as_tensor(inputs.integers("The index of a buffer", index)).cpu())
+        owners, slots = front.located(index.ravel(), stored=True)
+        if (schema := front.schema()) is None:
+            raise EmptyError("Nothing was ever written to the buffer, so it has no keys to show.")
+        payload = list(map(no_rows, schema.parts))
+        if index.size:
+            calls = {shard: (slots[rows],) for shard, rows in front.grouped(owners).items()}
+            payload = merged(front, owners, front.fleet.ask("read", calls)).payload
+        return self._finisher.items(Drawn(schema, payload, Draw(slots, index.shape, {})))[0]
+
+    def can_sample(self, batch_size: int | None = None) -> bool:
+        """Whether `sample` would return a batch at once."""
+        options = self._enter().options
+        count = options.count(batch_size) if batch_size is not None or self.batch_size else 1
+        return self._reader.drawer.shortage(count) is None
+
+    def sample(
+        self,
+        batch_size: int | None = None,
+        return_info: bool = False,
+        *,
+        timeout: float | None = None,
+    ) -> Any:
+        """`ReplayBuffer.sample`, with the chances and weights of one buffer of all the items."""
+        count, return_info = (
+            self._enter().options.count(batch_size),
+            flag("return_info", return_info),
+        )
+        batch = self._reader.take(count, None if timeout is None else real("timeout", timeout))
+        return batch[:2] if return_info else batch.data
+
+    def __iter__(self) -> Iterator[Any]:
+        """The batches of a new pass. They never end if the sampler draws with replacement."""
+        return self._batches(self._reader.batches(self._enter().options.count(None)))
+
+    def _batches(self, batches: Iterator[Any]) -> Iterator[Any]:
+        for batch in batches:
+            yield batch
+            self._enter()
+
+    # Saving.
+
+    def save(self, path: Path) -> None:
+        """Write a checkpoint, atomically, to a folder that all the shards' machines can reach."""
+        saving.save(self._enter(), path)
+
+    dumps = save
+
+    def loads(self, path: Path) -> None:
+        """Replace the items and priorities with those that a buffer like this one saved."""
+        front = self._enter()
+        self._reader.restart()
+        saving.load(front, path)
+
+    # Other processes, and the end.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        front = self._enter()
+        sampler = {"type": front.sampler.name, "arguments": front.sampler.arguments()}
+        described = {**front.described, "sampler": sampler}
+        parts = (front.fleet, described, front.sizes.tolist(), front.options)
+        return _received, (type(self), parts, self._finisher.transform)
+
+    def _writer(self) -> "RayReplayBuffer":
+        """The same buffer, without what a process that only writes may be unable to load."""
+        front = self._enter()
+        options = replace(front.options, device=None, pin_memory=False, prefetch=None)
+        fleet = Fleet(front.fleet.shards, list(front.fleet.statuses), front.fleet.timeout)
+        parts = (fleet, front.described, front.sizes.tolist(), options)
+        return _received(RayReplayBuffer, parts, None)
+
+    def close(self) -> None:
+        """End the shards, if this process made them. A `scratch_dir` is kept."""
+        if self._close.alive:
+            self._close()
+            for loss in self._front.fleet.losses:
+                warnings.warn(loss, stacklevel=2)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        front = self._front
+        return (
+            f"{type(self).__name__}({len(front.fleet)} shards, max_size={front.offsets[-1]:,} in "
+            f"all, sampler={front.sampler!r}, batch_size={self.batch_size})"
+        )
+
+
+def _received(cls: type[RayReplayBuffer], parts: Any, transform: Any) -> RayReplayBuffer:
+    """Each copy is a writer of its own, and has its own random numbers."""
+    buffer, front = cls.__new__(cls), Front(*parts, seed=new_id())  # type: ignore[misc]
+    front.turn = new_id() % len(front.fleet)
+    buffer._start(front, Finisher(front.options, None, transform), ExitStack())
+    return buffer
+
+
+def _check_alike(described: list[dict[str, Any]]) -> None:
+    def arguments(each: dict[str, Any]) -> dict[str, Any]:
+        storage = {k: v for k, v in each["storage"].items() if k not in saving.LOCAL}
+        return {"sampler": each["sampler"], **each["options"], **storage}
+
+    first = arguments(described[0])
+    for number, each in enumerate(described):
+        for name, value in arguments(each).items():
+            if value != first[name]:
+                raise ArgumentError(
+                    f"Shard {number} has {name}={value}, but shard 0 has {first[name]}. Shards may "
+                    "differ only in the class of their storage, its max_size and its scratch_dir."
+                )
+    entries = [each["storage"]["entries"] for each in described if each["storage"]["entries"]]
+    if any(each != entries[0] for each in entries):
+        raise ArgumentError(
+            "The shards hold items with different keys, shapes or dtypes. Resume the scratch_dirs "
+            "of one buffer, or use new ones."
+        )
+
+
+def _clean_up(cleanup: ExitStack, process: int) -> None:
+    if os.getpid() == process:  # a forked child leaves the shards to its parent
+        cleanup.close()

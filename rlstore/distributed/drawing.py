@@ -1,0 +1,146 @@
+"""Draws from all the shards as if they were one buffer."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from rlstore.buffer.core import Drawn
+from rlstore.distributed.front import Front
+from rlstore.distributed.merging import merged
+from rlstore.samplers.passes import SamplerWithoutReplacement
+
+_DRIFT_MEMORY = 0.9
+
+
+class Proportional:
+    """Each draw picks a shard in proportion to its mass, and then the shard picks the item.
+
+    Asking for the masses first would double the time. So shards are asked for what their last known
+    masses call for, and the batch is then composed by the masses that came with the answers. Spare
+    draws are dropped, and a shard that gave too few is asked again. The stale masses thus decide
+    only the cost, never the distribution.
+    """
+
+    passes = 0
+
+    def __init__(self, front: Front) -> None:
+        self._front, self._fleet = front, front.fleet
+        self._spare = 0.0  # draws to ask each shard for beyond the guess: as many as it was off by
+
+    def shortage(self, count: int) -> str | None:
+        """Why no batch can be drawn, if none can."""
+        reasons = self._fleet.ask_all("shortage", count)
+        sizes = [status.size for status in self._fleet.statuses]
+        return reasons[sizes.index(max(sizes))] if all(reasons) else None
+
+    def end_pass(self) -> None:
+        pass
+
+    def draw(self, count: int) -> Drawn | None:
+        fleet, random = self._fleet, self._front.random.host
+        uniforms, seeds = random.random(count), random.integers(2**62, size=len(fleet)).tolist()
+        statuses, pieces = list(fleet.statuses), {}
+        guess = _owners(statuses, uniforms)[1]
+        asked = dict(enumerate(np.minimum(guess + math.ceil(self._spare - 0.1), count).tolist()))
+        while asked:
+            tickets = fleet.send("draw", {i: (wanted, seeds[i]) for i, wanted in asked.items()})
+            fleet.settle()
+            for shard, outcome in fleet.receive(tickets).items():
+                statuses[shard], pieces[shard] = outcome
+            owners, counts = _owners(statuses, uniforms)
+            off = int((counts - guess).max()) if guess.any() else 0
+            self._spare = max(self._spare * _DRIFT_MEMORY, min(off, count // len(fleet) // 8 + 1))
+            # A shard that is asked again gives more than is needed, or its mass could change anew.
+            asked = {
+                shard: min(2 * needed, count)
+                for shard, needed in enumerate(counts.tolist())
+                if needed > (pieces[shard].draws if pieces[shard] else 0)
+            }
+        if not counts.any():
+            return None
+        least = min(status.least for status in statuses if status.mass > 0)
+        return merged(self._front, owners, pieces, least)
+
+
+def _owners(statuses: list[Any], uniforms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The shard of each draw, and the number of draws of each shard. It has none without mass."""
+    bounds = np.cumsum([status.mass for status in statuses])
+    if not bounds[-1] > 0:
+        return np.zeros(0, np.int64), np.zeros(len(bounds), np.int64)
+    owners = (bounds / bounds[-1]).searchsorted(uniforms, "right")
+    return owners, np.bincount(owners, minlength=len(bounds))
+
+
+class Passes:
+    """Sampling without replacement. The order of a pass is kept here, as items' numbers."""
+
+    def __init__(self, front: Front) -> None:
+        self._front, self._fleet = front, front.fleet
+        arguments = front.sampler.arguments()
+        self._drop_last, self._shuffle = arguments["drop_last"], arguments["shuffle"]
+        self.passes = 0
+        self.end_pass()
+
+    def shortage(self, count: int) -> str | None:
+        self._fleet.ask_all("status")
+        size = self._front.count()
+        if not size:
+            return self._fleet.ask("shortage", {0: (1,)})[0]
+        if self._drop_last and size < count:
+            return (
+                f"The buffer has {size} items, and drop_last=True drops any batch of fewer than "
+                f"{count}. Add more, or lower batch_size."
+            )
+        return None
+
+    def end_pass(self) -> None:
+        self._owners = self._numbers = np.zeros(0, np.int64)
+
+    def draw(self, count: int) -> Drawn | None:
+        """A batch from this pass, or else from a new one."""
+        drawn = self._next(count)
+        if drawn is None:
+            self._begin()
+            drawn = self._next(count)
+        return drawn
+
+    def _begin(self) -> None:
+        self._fleet.ask_all("status")
+        numbers = [np.arange(status.first, status.next) for status in list(self._fleet.statuses)]
+        owners = np.arange(len(numbers)).repeat([len(each) for each in numbers])
+        if self._shuffle:
+            order = self._front.random.host.permutation(len(owners))
+        else:  # the shards in turn, as items are dealt
+            order = np.concatenate([np.arange(len(each)) for each in numbers]).argsort(
+                kind="stable"
+            )
+        self._owners, self._numbers = owners[order], np.concatenate(numbers)[order]
+        self.passes += 1
+
+    def _next(self, count: int) -> Drawn | None:
+        while len(self._owners) >= (count if self._drop_last else 1):
+            owners, numbers = self._owners[:count], self._numbers[:count]
+            groups = self._front.grouped(owners)
+            answers = self._fleet.ask("fetch", {i: (numbers[rows],) for i, rows in groups.items()})
+            if all(stored.all() for stored, _ in answers.values()):
+                self._owners, self._numbers = self._owners[count:], self._numbers[count:]
+                return merged(self._front, owners, {i: piece for i, (_, piece) in answers.items()})
+            self._skip_evicted(groups, answers, count)
+        return None
+
+    def _skip_evicted(self, groups: dict[int, Any], answers: dict[int, Any], count: int) -> None:
+        """Drop what is known to be gone from the next stretch of the pass."""
+        firsts = np.array([status.first for status in self._fleet.statuses])
+        stretch = min(16 * count, len(self._owners))
+        kept = self._numbers[:stretch] >= firsts[self._owners[:stretch]]
+        for shard, rows in groups.items():
+            kept[rows] = answers[shard][0]
+        start = stretch - np.count_nonzero(kept)
+        for order in (self._owners, self._numbers):
+            order[start:stretch] = order[:stretch][kept]
+        self._owners, self._numbers = self._owners[start:], self._numbers[start:]
+
+
+def drawer_for(front: Front) -> Proportional | Passes:
+    return (Passes if isinstance(front.sampler, SamplerWithoutReplacement) else Proportional)(front)

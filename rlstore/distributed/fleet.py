@@ -1,0 +1,111 @@
+"""One process's view of the shards: calls to them, and what their answers have shown."""
+
+import itertools
+import threading
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from rlstore.distributed import actors
+from rlstore.distributed.messages import Status
+from rlstore.errors import Error, StateError
+
+MAX_UNANSWERED = 64
+
+
+class LostShardError(StateError):
+    """A shard restarted without its items. It is raised once, and the buffer can then go on."""
+
+
+class Ticket(NamedTuple):
+    shard: int
+    number: int
+    reference: Any
+
+
+class Fleet:
+    """`statuses` has the newest word from each shard. It is None before the first."""
+
+    def __init__(self, shards: list[Any], statuses: list[Any], timeout: float | None) -> None:
+        self.shards, self.statuses, self.timeout = shards, statuses, timeout
+        self.losses: list[str] = []  # that haven't been reported
+        self._numbers = itertools.count(1)
+        self._noted = [0] * len(shards)
+        self._unanswered: list[Ticket] = []
+        self._lock = threading.Lock()
+
+    def __len__(self) -> int:
+        return len(self.shards)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Fleet, (self.shards, list(self.statuses), self.timeout)
+
+    def send(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> list[Ticket]:
+        """Start a call on each shard that has `arguments`. A shard takes its calls in order."""
+        actors.connected()
+        with self._lock:
+            peak = max((status.peak for status in self.statuses if status), default=0.0)
+            return [
+                Ticket(i, next(self._numbers), self.shards[i].call.remote(peak, method, *each))
+                for i, each in arguments.items()
+            ]
+
+    def outcomes(self, tickets: list[Ticket], patient: bool = False) -> dict[int, tuple[Any, Any]]:
+        """The status after each call, and its result or the error that refused it."""
+        outcomes = {}
+        for shard, number, reference in tickets:
+            timeout = None if patient else self.timeout
+            fields, result = actors.answer(reference, timeout, f"Shard {shard}")
+            outcomes[shard] = (status := Status(*fields)), result
+            self._note(shard, number, status)
+        return outcomes
+
+    def _note(self, shard: int, number: int, status: Status) -> None:
+        with self._lock:
+            if number < self._noted[shard]:
+                return
+            before, self.statuses[shard], self._noted[shard] = self.statuses[shard], status, number
+            if before is not None and before.history != status.history:
+                self.losses.append(
+                    f"Shard {shard} restarted without its items: it had {before.size:,} when this "
+                    "process last heard from it."
+                )
+
+    def report_losses(self) -> None:
+        if self.losses:
+            with self._lock:
+                losses, self.losses = self.losses, []
+            if losses:
+                raise LostShardError(
+                    f"{' '.join(losses)} The buffer can go on with what is left.\nTo survive "
+                    "restarts, give each shard a LazyMemmapStorage(scratch_dir=..., resume=True), "
+                    "on a shared file system if whole machines may be lost."
+                )
+
+    def receive(self, tickets: list[Ticket], patient: bool = False) -> dict[int, tuple[Any, Any]]:
+        """`outcomes`, with any loss or refusal raised."""
+        outcomes = self.outcomes(tickets, patient)
+        self.report_losses()
+        for _, result in outcomes.values():
+            if isinstance(result, Error):
+                raise result
+        return outcomes
+
+    def ask(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
+        return {i: result for i, (_, result) in self.receive(self.send(method, arguments)).items()}
+
+    def ask_all(self, method: str, *arguments: Any) -> list[Any]:
+        return list(self.ask(method, dict.fromkeys(range(len(self)), arguments)).values())
+
+    def tell(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> None:
+        """`send` a call that can't be refused, and leave its answer to `settle`."""
+        if len(self._unanswered) >= MAX_UNANSWERED:
+            self.settle()
+        tickets = self.send(method, arguments)
+        with self._lock:
+            self._unanswered += tickets
+
+    def settle(self) -> None:
+        if self._unanswered:
+            with self._lock:
+                tickets, self._unanswered = self._unanswered, []
+            self.receive(tickets)

@@ -1,0 +1,71 @@
+"""What runs in the actor of a `RayCollector`."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from rlstore.collect.collector import Collector
+from rlstore.distributed import actors
+from rlstore.distributed.fleet import LostShardError
+
+
+class Gatherer:
+    """Each call says all that it depends on, so Ray can repeat it in a restarted process."""
+
+    def __init__(self, job: bytes, buffer: Any, number: int) -> None:
+        self._job, self._buffer, self._number = job, buffer, number
+        self._collector: Collector | None = None
+        self._version = -1
+
+    def prepare(self, weights: list[Any], version: int, frames: int) -> Collector:
+        """Take over the policy in `weights`, and open the environments if they aren't open.
+
+        The reference is in a list so that Ray fetches it only if it is new. `frames` were collected
+        here so far.
+        """
+        if self._collector is None:
+            self._env, self._options = actors.unpickled(self._job)
+        if version != self._version:
+            data = actors.answer(weights[0], None, "The owner of the policy")
+            self._policy, self._postproc = actors.unpickled(data, self._options["device"] or "cpu")
+            self._version = version
+            if self._collector is not None:
+                self._collector._policy = self._collector._runner.policy = self._policy
+        if self._collector is None:
+            self._collector = self._open(self._options["num_envs"], frames)
+            if (count := self._collector._count) != self._options["num_envs"] and self._number:
+                self._collector.close()  # a vector environment has more streams than it was given
+                self._collector = self._open(count, frames)
+        return self._collector
+
+    def _open(self, streams: int, frames: int) -> Collector:
+        options = dict(self._options)
+        options["first_stream"] += self._number * streams
+        options["init_random_frames"] = max(options["init_random_frames"] - frames, 0)
+        if frames and options["seed"] is not None:  # or a restart would repeat the same episodes
+            mixed = np.random.SeedSequence([options["seed"], frames])
+            options["seed"] = int(mixed.generate_state(1)[0])
+        return Collector(self._env, self._policy, **options)
+
+    def open(self, weights: list[Any], version: int) -> None:
+        self.prepare(weights, version, 0)
+
+    def collect(self, weights: list[Any], version: int, frames: int) -> list[float]:
+        """Write a batch to the buffer, and return the returns of the episodes that it ended."""
+        steps = next(self.prepare(weights, version, frames))
+        returns = steps["next", "episode_reward"][steps["next", "done"]].tolist()
+        if self._postproc is not None:
+            with torch.no_grad():
+                result = self._postproc(steps)
+            steps = steps if result is None else result
+        while True:
+            try:
+                self._buffer.extend(steps)
+                return returns
+            except LostShardError:
+                pass  # raised before anything is written; the learner's copy reports it too
+
+    def close(self) -> None:
+        if self._collector is not None:
+            self._collector.close()

@@ -1,0 +1,79 @@
+"""Puts the pieces that shards sent into one batch, in memory of its own."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from rlstore.buffer.core import Drawn
+from rlstore.buffer.nstep import REWARD, Sums
+from rlstore.distributed.front import Front
+from rlstore.distributed.messages import Piece
+from rlstore.kernels.rows import take_spans
+from rlstore.samplers.base import Draw
+from rlstore.schema.arrays import to_tensor
+from rlstore.schema.parts import Rows, sizes_of, starts_of, unit_index
+
+
+def merged(front: Front, owners: np.ndarray, pieces: dict[int, Piece], least: float = 0.0) -> Drawn:
+    """Draw j of the batch is the next unused one of shard `owners[j]`. A piece may have spare ones.
+
+    Keeping to that order makes any part of a batch as good a sample as the whole.
+    `least` is the least positive mass in the whole buffer.
+    """
+    schema: Any = front.schema()
+    groups = front.grouped(owners)
+    used = [pieces[shard] for shard in groups]
+    places, lengths = list(groups.values()), np.ones(len(owners), np.int64)
+    if used[0].lengths is not None:
+        for piece, draws in zip(used, places, strict=True):
+            lengths[draws] = piece.lengths[: len(draws)]  # type: ignore[index]
+        places = [unit_index(starts_of(lengths)[draws], lengths[draws]) for draws in places]
+    total = sum(map(len, places))
+
+    def join(parts: Any) -> Any:
+        return (_join_rows if isinstance(parts[0], Rows) else _join)(parts, places, total)
+
+    payload = [join(parts) for parts in zip(*(piece.payload for piece in used), strict=True)]
+    info = {name: join([piece.info[name] for piece in used]) for name in used[0].info}
+    slots = info["index"]
+    info["index"] = np.where(slots < 0, -1, slots + front.offsets[owners].repeat(lengths))
+    if (masses := info.get("priority_weight")) is not None:
+        sampler: Any = front.prioritized
+        ratios = min(least, masses.min()) / masses
+        info["priority_weight"] = (ratios**sampler.beta).astype(np.float32)
+    shape: tuple[int, ...] = (total,)
+    names: list[str | None] | None = None
+    if "episode" in info:
+        info["episode"], names = np.arange(len(owners)).repeat(lengths), ["time"]
+    elif used[0].lengths is not None:
+        shape, names = (len(owners), int(lengths[0])), [None, "time"]
+    info = {name: array.reshape(shape) for name, array in info.items()}
+    sums = None
+    if used[0].steps is not None:
+        reward, dtype = None, schema.fields[REWARD].dtype
+        if used[0].reward is not None:
+            dtype = dtype if dtype.is_floating_point else torch.float32
+            reward = to_tensor(join([piece.reward for piece in used]), dtype)
+        sums = Sums(reward, join([piece.steps for piece in used]))
+    return Drawn(schema, payload, Draw(slots, shape, info, None, names), sums)
+
+
+def _join(parts: Any, places: list[np.ndarray], total: int) -> np.ndarray:
+    if len(parts) == 1:
+        return parts[0][:total].copy()
+    out = np.empty((total, *parts[0].shape[1:]), parts[0].dtype)
+    for part, rows in zip(parts, places, strict=True):
+        out[rows] = part[: len(rows)]
+    return out
+
+
+def _join_rows(parts: Any, places: list[np.ndarray], total: int) -> Rows:
+    extents = _join([part.extents for part in parts], places, total)
+    sizes = sizes_of(extents)
+    if len(parts) == 1:
+        return Rows(parts[0].values[: sizes.sum()].copy(), extents)
+    pool = np.concatenate([part.values for part in parts])
+    bases = starts_of(np.array([len(part.values) for part in parts]))
+    starts = [starts_of(sizes_of(p.extents)) + base for p, base in zip(parts, bases, strict=True)]
+    return Rows(take_spans(pool, _join(starts, places, total), sizes), extents)

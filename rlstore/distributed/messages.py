@@ -1,0 +1,47 @@
+"""What a shard says. Only numbers, strings and NumPy arrays travel, never a tensor."""
+
+import json
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlstore.schema.gate import Schema, restore_specs
+from rlstore.schema.parts import Payload
+
+
+class Status(NamedTuple):
+    """How a shard stands after a call. Every answer has one."""
+
+    history: int  # see `Ledger`
+    first: int  # the numbers of its items, as in `Ring`
+    next: int
+    mass: float  # its share of the draws is in proportion to this
+    least: float  # the least positive mass of an item, if it has priorities
+    peak: float  # the largest so far
+
+    @property
+    def size(self) -> int:
+        return self.next - self.first
+
+
+class Piece(NamedTuple):
+    """A shard's part of a batch. Each array has a row for each step, whatever the batch's shape."""
+
+    payload: Payload
+    info: dict[str, np.ndarray]  # with the shard's own slots, and masses in place of weights
+    lengths: np.ndarray | None = None  # the rows of each draw, if it is a slice or an episode
+    steps: np.ndarray | None = None  # these two are `Sums`
+    reward: np.ndarray | None = None
+
+    @property
+    def draws(self) -> int:
+        return len(self.info["index"] if self.lengths is None else self.lengths)
+
+
+def entries_of(schema: Schema) -> str:
+    return json.dumps(schema.describe())
+
+
+def schema_of(entries: str) -> Schema:
+    described: Any = json.loads(entries)
+    return Schema(restore_specs(described), None)

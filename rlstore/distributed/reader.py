@@ -1,0 +1,93 @@
+"""Hands out batches: drawn on demand, or ahead of it on a thread."""
+
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any, NamedTuple
+
+from rlstore.buffer.output import Finisher
+from rlstore.distributed.drawing import drawer_for
+from rlstore.distributed.front import Front
+from rlstore.errors import EmptyError, WaitError
+
+_NAP = 0.02
+
+
+class Batch(NamedTuple):
+    data: Any
+    info: dict[str, Any]
+    within: int  # the number of its pass
+
+
+class Reader:
+    def __init__(self, front: Front, finisher: Finisher) -> None:
+        self.drawer = drawer_for(front)
+        self._front, self._finisher = front, finisher
+        self._ahead: deque[Future[Batch | None]] = deque()
+        self._thread = ThreadPoolExecutor(1, "rlstore-ray-prefetch")
+        self._taking, self._drawing = threading.RLock(), threading.Lock()
+
+    def _draw(self, count: int, ahead: bool = False) -> Batch | None:
+        with self._drawing:
+            drawn, within = self.drawer.draw(count), self.drawer.passes
+        return drawn and Batch(*self._finisher.sample(drawn, ahead), within)
+
+    def take(self, count: int, timeout: float | None) -> Batch:
+        deadline = -math.inf if timeout is None else time.monotonic() + timeout
+        while (batch := self._next(count)) is None:
+            if time.monotonic() < deadline:
+                time.sleep(_NAP)
+            elif reason := self.drawer.shortage(count):
+                if timeout is None:
+                    raise EmptyError(reason)
+                raise WaitError(f"No batch could be drawn in {timeout:g} s. {reason}")
+        return batch
+
+    def _next(self, count: int) -> Batch | None:
+        options = self._front.options
+        with self._taking:
+            if count != options.batch_size:
+                return self._draw(count)
+            batch = self._ahead.popleft().result() if self._ahead else self._draw(count)
+            while batch and len(self._ahead) < (options.prefetch or 0):
+                self._ahead.append(self._thread.submit(self._draw, count, True))
+            return batch
+
+    def batches(self, count: int) -> Iterator[Any]:
+        """Those of a new pass. Without passes, every batch counts as being of the same one."""
+        with self._taking:
+            self.restart()
+            first = self.take(count, None)
+        return self._rest(first, count)
+
+    def _rest(self, batch: Batch, count: int) -> Iterator[Any]:
+        within = batch.within
+        while True:
+            yield batch.data
+            with self._taking:
+                try:
+                    batch = self.take(count, None)
+                except EmptyError:
+                    if within:
+                        return
+                    raise
+                if batch.within != within:  # it is kept for `sample`
+                    self._ahead.appendleft(Future())
+                    self._ahead[0].set_result(batch)
+                    return
+
+    def restart(self) -> None:
+        """Drop the pass, and what was drawn ahead. An error that such a draw met is raised."""
+        with self._taking:
+            dropped, self._ahead = self._ahead, deque()
+            wait(dropped)
+            with self._drawing:
+                self.drawer.end_pass()
+            for future in dropped:
+                future.result()
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False, cancel_futures=True)

@@ -1,0 +1,125 @@
+"""A checkpoint of all the shards.
+
+Its folder has "shards.json", which names a folder with an ordinary checkpoint for each shard. A
+save fills a new such folder, replaces "shards.json" in one step, and then removes the old one.
+"""
+
+import json
+import os
+import re
+import secrets
+import shutil
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any
+
+from rlstore.disk.checkpoint import _make_parents, _sync
+from rlstore.disk.folder import Folder, as_path, disk_errors
+from rlstore.disk.manifest import damaged, malformed
+from rlstore.distributed.front import Front
+from rlstore.errors import ArgumentError, DiskError
+from rlstore.samplers.random import Random
+
+NAME, FORMAT, VERSION = "shards.json", "rlstore shards", 1
+_OURS = re.compile(r"shards-[0-9a-f]{16}")
+LOCAL = ("type", "device", "max_size", "entries")  # what shards and checkpoints may differ in
+
+
+def save(front: Front, path: object) -> None:
+    target, fleet = as_path("path", path), front.fleet
+    with disk_errors("save to", target):
+        _make_parents(target)
+        with closing(Folder(target)) as folder:
+            if any(not _OURS.fullmatch(name) for name in os.listdir(target)):
+                _read(target, " Nothing was replaced: save to a new or empty folder.")
+            folder.lock(exclusive=True, wait=True)
+            parts = target / f"shards-{secrets.token_hex(8)}"
+            parts.mkdir()
+            try:
+                beta = front.prioritized and front.prioritized.beta
+                calls = {i: (str(parts / str(i)), beta) for i in range(len(fleet))}
+                fleet.receive(fleet.send("save", calls), patient=True)
+                _publish(front, parts)
+            finally:
+                _tidy(target)
+
+
+def _publish(front: Front, parts: Path) -> None:
+    content = {"format": FORMAT, "version": VERSION, "folder": parts.name}
+    state = {"shards": len(front.fleet), "turn": front.turn, "random": front.random.state()}
+    with open(parts / NAME, "w") as file:
+        json.dump({**content, **state}, file)
+        file.flush()
+        os.fsync(file.fileno())
+    _sync(parts.parent)
+    os.replace(parts / NAME, parts.parent / NAME)
+    _sync(parts.parent)
+
+
+def _tidy(target: Path) -> None:
+    """Leave only the folder that "shards.json" names, whether or not that was replaced."""
+    with suppress(DiskError):
+        kept = _read(target)["folder"] if (target / NAME).exists() else None
+        for name in os.listdir(target):
+            if _OURS.fullmatch(name) and name != kept:
+                shutil.rmtree(target / name, ignore_errors=True)
+
+
+def _read(target: Path, advice: str = "") -> dict[str, Any]:
+    content = None
+    with (
+        disk_errors("read", target / NAME),
+        suppress(FileNotFoundError, ValueError, RecursionError),
+    ):
+        content = json.loads((target / NAME).read_bytes())
+    if not isinstance(content, dict) or content.get("format") != FORMAT:
+        raise DiskError(f"{target} isn't the checkpoint of a RayReplayBuffer.{advice}")
+    with malformed(str(target / NAME)):
+        if content["version"] > VERSION:
+            raise DiskError(
+                f"{target} has format version {content['version']}, but this rlstore reads up to "
+                f"{VERSION}. Upgrade rlstore."
+            )
+        if not _OURS.fullmatch(content["folder"]) or type(content["shards"]) is not int:
+            raise damaged(str(target / NAME), "it names no folder of shards")
+    return content
+
+
+def load(front: Front, path: object) -> None:
+    """Every shard checks its part, to the last byte, before any of them replaces its items."""
+    target, fleet = as_path("path", path), front.fleet
+    with closing(Folder(target)) as folder:
+        folder.lock(exclusive=False, wait=True)
+        content, random = _read(target), Random(front.random.seed, None)
+        if content["shards"] != len(fleet):
+            raise ArgumentError(
+                f"The saved buffer has {content['shards']} shards, but this one has {len(fleet)}. "
+                "Nothing was changed.\nGive it the same num_shards."
+            )
+        with malformed(str(target / NAME)):
+            random.restore(content["random"])
+            turn = int(content["turn"]) % len(fleet)
+        calls = {i: (str(target / content["folder"] / str(i)),) for i in range(len(fleet))}
+        saved = [each for _, each in fleet.receive(fleet.send("verify", calls), True).values()]
+        front.schema()
+        for each in saved:
+            _check_fits(front, each["storage"])
+        fleet.receive(fleet.send("load", calls), patient=True)
+    front.random, front.turn = random, turn
+    if front.prioritized:
+        front.prioritized.beta = saved[0]["sampler"]["arguments"]["beta"]
+
+
+def _check_fits(front: Front, saved: dict[str, Any]) -> None:
+    """Each process that has the buffer relies on its arguments and entries staying the same."""
+    for name, ours in front.described["storage"].items():
+        if name not in LOCAL and json.dumps(saved.get(name)) != json.dumps(ours):
+            raise ArgumentError(
+                f"The saved storage has {name}={saved.get(name)}, but this one has {ours}. Nothing "
+                "was changed.\nUse the make_buffer that it was written with."
+            )
+    if saved["entries"] and front.entries not in (None, json.dumps(saved["entries"])):
+        raise ArgumentError(
+            "The saved items have other keys, shapes or dtypes than the first write to this buffer "
+            "fixed. Nothing was changed.\nLoad them into a new buffer."
+        )
