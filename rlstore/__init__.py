@@ -11,7 +11,7 @@ TYPE_CHECKING = False  # type checkers take this as True; `typing` is slow to im
 if TYPE_CHECKING:
     from typing import Any
 
-    from rlstore import errors, losses, ragged, returns
+    from rlstore import datasets, distributed, errors, losses, ragged, returns
     from rlstore.buffer.presets import TensorDictPrioritizedReplayBuffer, TensorDictReplayBuffer
     from rlstore.buffer.replay import ReplayBuffer
     from rlstore.collect import Collector, rollout
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from rlstore.storage.presets import LazyMemmapStorage, LazyTensorStorage, ListStorage
     from rlstore.workspace.core import Workspace
 
-_SUBMODULES = ("errors", "losses", "ragged", "returns")
+_SUBMODULES = ("datasets", "distributed", "errors", "losses", "ragged", "returns")
 _HOMES = {
     "Collector": "collect",
     "EpisodeSampler": "samplers.episodes",
@@ -70,6 +70,8 @@ __all__ = [
     "TensorDictPrioritizedReplayBuffer",
     "TensorDictReplayBuffer",
     "Workspace",
+    "datasets",
+    "distributed",
     "errors",
     "load",
     "losses",

@@ -4,6 +4,7 @@ import errno
 import os
 import re
 import shutil
+import sys
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ import torch
 import rlstore
 from rlstore import errors
 from tests.buffer.support import RAGGED, assert_whole, buffer, item, snapshot
-from tests.support import in_fork
+from tests.support import in_fork, python
 
 
 def live(path, draws="random", size=10, **options):
@@ -144,3 +145,8 @@ def test_a_write_that_was_cut_short_leaves_a_gap_that_is_never_drawn(tmp_path, d
     with pytest.raises(IndexError):
         rb[1]
     assert rb.add({"a": 6, "b": 6}) == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_DATA")
+def test_a_buffer_larger_than_the_memory_allowed():
+    assert "12,207 items" in python("-m", "tests.disk.large", "--megabytes=200", "--allowed=50")

@@ -1,0 +1,80 @@
+"""Graphs of many sizes, through a Workspace and a memmap buffer, into a small graph network.
+
+The network learns to predict a graph's mean degree. Nothing is padded on the way.
+
+python examples/variable_sizes.py
+"""
+
+import argparse
+
+import torch
+from torch import Tensor, nn
+
+import rlstore
+from rlstore.ragged import batch_graphs, map_values, segment_mean
+
+FEATURES, WIDTH, SOURCES = 8, 32, 16
+
+
+def random_graph() -> tuple[Tensor, Tensor]:
+    """Node features `[n, 8]` and edges `[2, E]`. Most graphs are small, and a few are large."""
+    n = int(5 * 40 ** (torch.rand(()) ** 2))
+    edges = int(n * 4 * torch.rand(()))
+    return torch.randn(n, FEATURES), torch.randint(n, (2, edges))
+
+
+class GraphNetwork(nn.Module):
+    """One round of messages along the edges, then a mean over each graph's nodes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.message = nn.Sequential(nn.Linear(FEATURES, WIDTH), nn.ReLU())
+        self.readout = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.ReLU(), nn.Linear(WIDTH, 1))
+
+    def forward(self, nodes: Tensor, edge_index: Tensor) -> Tensor:
+        x, (source, target), _ = batch_graphs(nodes, edge_index)
+        received = x.new_zeros(len(x), WIDTH).index_add(0, target, self.message(x)[source])
+        return self.readout(segment_mean(map_values(lambda _: received, nodes)))
+
+
+def main(argv: list[str] | None = None) -> float:
+    """Train, and return the share of the variance that is left unexplained on unseen graphs."""
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--steps", type=int, default=100, help="time steps of 16 graphs each")
+    parser.add_argument("--updates", type=int, default=300)
+    parser.add_argument("--seed", type=int, default=0)
+    flags = parser.parse_args(argv)
+    torch.manual_seed(flags.seed)
+
+    ws = rlstore.Workspace(ragged={"nodes": 0, "edge_index": 1})
+    for t in range(flags.steps + 1):
+        nodes, edges = zip(*(random_graph() for _ in range(SOURCES)), strict=True)
+        degrees = torch.tensor([[e.shape[1] / len(n)] for n, e in zip(nodes, edges, strict=True)])
+        ws[t] = {"nodes": list(nodes), "edge_index": list(edges), "degree": degrees}
+    print(ws)
+
+    storage = rlstore.LazyMemmapStorage(flags.steps * SOURCES)
+    with rlstore.ReplayBuffer(storage=storage, batch_size=64) as rb:
+        rb.extend(ws.subtime(0, flags.steps))
+        padded = sum(ws[key].padded()[0].nbytes for key in ("nodes", "edge_index"))
+        print(f"The buffer holds {rb.nbytes:,} bytes. Padded, the graphs would take {padded:,}.")
+
+        network = GraphNetwork()
+        optimizer = torch.optim.Adam(network.parameters(), 3e-3)
+        for _ in range(flags.updates):
+            batch = rb.sample()
+            predicted = network(batch["nodes"], batch["edge_index"])
+            optimizer.zero_grad()
+            nn.functional.mse_loss(predicted, batch["degree"]).backward()
+            optimizer.step()
+
+    unseen = ws[flags.steps]
+    with torch.no_grad():
+        error = network(unseen["nodes"], unseen["edge_index"]) - unseen["degree"]
+    unexplained = float(error.square().mean() / unseen["degree"].var())
+    print(f"On unseen graphs, the network explains {1 - unexplained:.1%} of the variance.")
+    return unexplained
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,47 @@
+"""The Python blocks of each page run, in order, and its links lead somewhere."""
+
+import re
+import runpy
+
+import pytest
+
+from tests.support import ROOT, python
+
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def code(page):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M))
+
+
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.S | re.M)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page), re.M)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", list(filter(code, PAGES)), ids=lambda page: page.name)
+def test_the_code_runs(page, tmp_path, monkeypatch):
+    script = tmp_path / "page.py"
+    script.write_text(code(page))
+    if re.search(r"__main__|import ray\b|os\.environ", code(page)):  # it needs a process of its own
+        python(script, cwd=tmp_path)
+    else:
+        monkeypatch.chdir(tmp_path)
+        runpy.run_path(str(script))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_links_lead_somewhere(page):
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text()
+    assert [page.name for page in PAGES[2:] if f"(docs/{page.name})" not in readme] == []

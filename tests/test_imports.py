@@ -1,0 +1,76 @@
+"""What each entry point loads, and the order of the layers."""
+
+import ast
+import json
+
+import pytest
+
+from tests.support import ROOT, python
+
+HEAVY = ["torch", "tensordict", "numba", "gymnasium", "ray", "minari", "torchrl", "cpprb"]
+FILLED = """
+rb = rlstore.ReplayBuffer(storage=rlstore.{}(9), sampler=rlstore.{}())
+rb.add({{"a": 1.0}}); rb.extend({{"a": [1.0, 2.0]}}); rb.sample(2)
+"""
+
+# Each line runs after those before it, and must load exactly what it lists.
+LINES = [
+    ("import rlstore; dir(rlstore); rlstore.Error; import rlstore.cli", []),
+    ("rlstore.Ragged; rlstore.ragged.segment_sum; rlstore.returns.reward2go", ["torch"]),
+    ("import torch; rlstore.Workspace().set('a', 0, torch.ones(2))", ["tensordict"]),
+    (FILLED.format("ListStorage", "RandomSampler"), []),
+    (FILLED.format("LazyMemmapStorage", "SamplerWithoutReplacement"), []),
+    (FILLED.format("LazyTensorStorage", "RandomSampler"), []),
+    ("rb.save('saved'); rlstore.load('saved').sample(2)", []),
+    ("rlstore.GAE; rlstore.step_mdp; rlstore.losses.SACLoss; rlstore.Collector", []),
+    ("rlstore.datasets.from_minari; rlstore.distributed.RayReplayBuffer", []),
+    (FILLED.format("LazyTensorStorage", "PrioritizedSampler"), ["numba"]),
+    ("rlstore.rollout('CartPole-v1', 2)", ["gymnasium"]),
+]
+
+# A module may import from its own line and from those below it.
+LAYERS = [
+    ["distributed", "datasets", "cli", "__main__", "loading"],
+    ["collect", "losses"],
+    ["buffer"],
+    ["storage", "samplers", "workspace", "returns"],
+    ["columns", "disk"],
+    ["schema"],
+    ["ragged", "kernels"],
+    ["arguments", "devices", "errors", "extras", "__version__"],
+]
+DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
+MODULES = sorted(set((ROOT / "rlstore").rglob("*.py")) - {ROOT / "rlstore" / "__init__.py"})
+
+
+def test_nothing_is_loaded_before_it_is_used(tmp_path):
+    lines, expected = zip(*LINES, strict=True)
+    report = f"\nprint(json.dumps([name for name in {HEAVY} if name in sys.modules]))\n"
+    printed = python("-c", "import json, sys\n" + report.join([*lines, ""]), cwd=tmp_path)
+    loaded = [json.loads(line) for line in printed.splitlines()]
+    new = [now[len(before) :] for before, now in zip([[], *loaded], loaded, strict=False)]
+    assert list(zip(lines, new, strict=True)) == list(zip(lines, expected, strict=True))
+
+
+def imported(path):
+    """The dotted names that a file imports, anywhere in it."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("layer", [name for name in DEPTH if name != "__version__"])
+def test_imports_point_down(layer):
+    files = [p for p in MODULES if p.relative_to(ROOT).with_suffix("").parts[1] == layer]
+    assert files
+    for path in files:
+        for top, *rest in (name.split(".") for name in imported(path)):
+            assert top not in ("torchrl", "cpprb"), path
+            assert top != "rlstore" or DEPTH[rest[0]] >= DEPTH[layer], (path, rest)
+
+
+def test_every_module_has_a_layer():
+    assert {path.relative_to(ROOT).with_suffix("").parts[1] for path in MODULES} <= set(DEPTH)
