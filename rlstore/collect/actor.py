@@ -12,6 +12,7 @@ from torch import Tensor
 
 from rlstore.collect.dtypes import Dtypes, dtype_of
 from rlstore.collect.entries import Column, Entry
+from rlstore.collect.shortcut import shortcut_of
 from rlstore.errors import ArgumentError, EntryError, ShapeError
 from rlstore.ragged.jagged import jagged_of
 from rlstore.ragged.layout import Packed, offsets_of
@@ -83,29 +84,27 @@ class Actor:
         self._policy, self._device, self._moves = policy, device, device != _CPU
         for held in (self._initial, self._state):
             held.update({key: value.to(device) for key, value in held.items()})
+        tensors_given = {("is_init",), ("stream",), *(e.key for e, dtype in self._inputs if dtype)}
+        self._shortcut = shortcut_of(policy, tensors_given | self._state.keys())
+        wanted = self._shortcut.in_keys if self._shortcut else tensors_given
+        self._wants_init, self._wants_stream = ("is_init",) in wanted, ("stream",) in wanted
 
     def act(
         self, observation: Sequence[Column], is_init: np.ndarray, replaced: bool
     ) -> tuple[list[Column], dict[str, Any]]:
-        """The action, and all else that the policy wrote. `replaced` actions aren't checked."""
+        """The action, and all else that the policy wrote. `replaced`: another will be taken."""
         given = self._read(observation)
-        given["is_init",] = torch.from_numpy(is_init[:, None].copy())
-        given["stream",] = torch.from_numpy(self._streams.copy())
+        if self._wants_init:
+            given["is_init",] = torch.from_numpy(is_init[:, None].copy())
+        if self._wants_stream:
+            given["stream",] = torch.from_numpy(self._streams.copy())
         for key, value in self._state.items():
             given[key] = value.clone(memory_format=torch.contiguous_format)
         if self._moves:
             given = {key: value.to(self._device) for key, value in given.items()}
-        if self._nested:
-            data = self._wrap(nest(given))
-        else:
-            data = new_tensordict({key[0]: value for key, value in given.items()}, self._batch)
-
-        result = self._policy(data)
-        written: dict[Key, Any] = {}
-        if result is not data and result is not None:
-            _take_apart(data, (), written)
-            data = _checked(result)
-        _take_apart(data, (), written)
+        written = self._shortcut(given) if self._shortcut else self._policy
+        if type(written) is not dict:
+            written = self._call(written, given)
         for key in self._given:
             written.pop(key, None)
         for key, value in self._state.items():
@@ -130,6 +129,19 @@ class Actor:
         if replaced:
             kept.update({k: _unknown(v) for k, v in kept.items() if _is_log_prob(k)})
         return action, nest(kept)
+
+    def _call(self, policy: Any, given: dict[Key, Any]) -> dict[Key, Any]:
+        """The leaves of the policy's input, once it has run, and of what it returned."""
+        if self._nested:
+            data = self._wrap(nest(given))
+        else:
+            data = new_tensordict({key[0]: value for key, value in given.items()}, self._batch)
+        result = policy(data)
+        leaves: dict[Key, Any] = {}
+        _take_apart(data, (), leaves)
+        if result is not data and result is not None:
+            _take_apart(_checked(result), (), leaves)
+        return leaves
 
     def restart(self, starts: np.ndarray) -> None:
         """Give the initial state to the environments that begin an episode."""

@@ -2,49 +2,109 @@
 
 import mmap
 import os
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
+from rlstore.collect.recycling import Recycler
+from rlstore.collect.tapes import dense_variable, workspace_of
 from rlstore.disk.folder import disk_errors
+from rlstore.errors import EntryError
 from rlstore.schema.arrays import to_numpy, to_tensor
+from rlstore.schema.keys import Key, listed
 from rlstore.workspace.core import Workspace
+from rlstore.workspace.dense import Dense
+from rlstore.workspace.variable import Variable
 
 _ALIGNMENT = 64
 
+Place = tuple[int, tuple[int, ...], str, torch.dtype]
+"""An offset in the file, a shape, and the dtype in NumPy and in torch."""
 
-def write(descriptor: int, workspace: Workspace) -> Any:
-    """Overwrite the file, which grows as needed. Return the small note that `Reader` takes."""
-    meta, tensors = workspace._state()
-    places, offset = {}, 0
+
+class Note(NamedTuple):
+    """What is in the file. Variables that aren't dense are there as a workspace's saved state."""
+
+    keys: list[Key]
+    dense: dict[Key, Place]
+    meta: Any
+    others: dict[str, Place]
+
+
+def write(descriptor: int, workspace: Workspace) -> Note:
+    """Overwrite the file, which grows as needed."""
+    end = 0
+
+    def put(tensor: Tensor) -> Place:
+        nonlocal end
+        array, start = to_numpy(tensor.contiguous()), end
+        rest = array.reshape(-1).view(np.uint8)
+        while len(rest):
+            written = os.pwrite(descriptor, rest.data, end)
+            rest, end = rest[written:], end + written
+        end += -end % _ALIGNMENT
+        return start, array.shape, array.dtype.str, tensor.dtype
+
+    variables = workspace._variables.by_key
     with disk_errors("write a batch to", "shared memory"):
-        for name, tensor in tensors.items():
-            array = to_numpy(tensor)
-            places[name] = offset, array.shape, array.dtype.str, tensor.dtype
-            rest = array.reshape(-1).view(np.uint8)
-            while len(rest):
-                written = os.pwrite(descriptor, rest.data, offset)
-                rest, offset = rest[written:], offset + written
-            offset += -offset % _ALIGNMENT
-    return meta, places
+        dense = {key: put(each.entry()) for key, each in variables.items() if type(each) is Dense}
+        others = workspace_of({key: each for key, each in variables.items() if key not in dense})
+        meta, tensors = others._state()
+        return Note(list(variables), dense, meta, {name: put(x) for name, x in tensors.items()})
 
 
 class Reader:
+    """Views of the file. Copy them before the worker writes again."""
+
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
         self._mapping: Any = b""
 
-    def view(self, note: Any) -> Workspace:
-        """The workspace in the file. Copy it before the worker writes another."""
-        meta, places = note
-        if (size := os.fstat(self.descriptor).st_size) > len(self._mapping):
-            self._mapping = mmap.mmap(self.descriptor, size)
-        tensors = {}
-        for name, (offset, shape, kind, dtype) in places.items():
-            array = np.ndarray(shape, kind, self._mapping, offset) if all(shape) else None
-            tensors[name] = to_tensor(np.empty(shape, kind) if array is None else array, dtype)
-        return Workspace._from_state(meta, tensors)
+    def array(self, place: Place) -> np.ndarray:
+        offset, shape, kind, _ = place
+        if not all(shape):
+            return np.empty(shape, kind)
+        try:
+            return np.ndarray(shape, kind, self._mapping, offset)
+        except (TypeError, ValueError):  # the file has grown
+            self._mapping = mmap.mmap(self.descriptor, 0)
+            return np.ndarray(shape, kind, self._mapping, offset)
+
+    def workspace(self, note: Note, without: Any) -> Workspace:
+        def tensor(place: Place) -> Tensor:
+            return to_tensor(self.array(place), place[3])
+
+        others = Workspace._from_state(note.meta, {n: tensor(p) for n, p in note.others.items()})
+        dense = {k: dense_variable(tensor(p)) for k, p in note.dense.items() if k not in without}
+        return workspace_of(others._variables.by_key | dense)
 
     def close(self) -> None:
         self._mapping = b""
         os.close(self.descriptor)
+
+
+def read(batches: Sequence[tuple[Reader, Note]], memory: Recycler) -> Workspace:
+    """A copy of the workers' batches, side by side."""
+    first = batches[0][1]
+    for _, note in batches[1:]:
+        if odd := set(first.keys).symmetric_difference(note.keys):
+            raise EntryError(
+                f"Some workers' batches have {listed(sorted(odd))}, and others don't.\n"
+                "Have the policy write the same keys, and the factory make the same spaces, in all."
+            )
+    joined: dict[Key, Variable] = {}
+    for key, (_, shape, kind, dtype) in first.dense.items():
+        places = [(reader, note.dense[key]) for reader, note in batches if key in note.dense]
+        alike = all(place[1][2:] == shape[2:] and place[3] is dtype for _, place in places)
+        if alike and len(places) == len(batches):
+            width = sum(place[1][1] for _, place in places)
+            out = memory.empty(key, (shape[0], width, *shape[2:]), np.dtype(kind))
+            np.concatenate([reader.array(place) for reader, place in places], 1, out)
+            joined[key] = dense_variable(to_tensor(out, dtype))
+    if len(joined) < len(first.keys):
+        rest = Workspace.cat_batch([reader.workspace(note, joined) for reader, note in batches])
+        joined |= rest._variables.by_key
+    return workspace_of({key: joined[key] for key in first.keys})

@@ -19,18 +19,15 @@ import cloudpickle
 import torch
 
 from rlstore import errors
+from rlstore.collect import launch
 from rlstore.collect.environments import too_few
-from rlstore.collect.handover import Reader
+from rlstore.collect.handover import Reader, read
+from rlstore.collect.recycling import Recycler
 from rlstore.collect.runner import Settings
-from rlstore.collect.worker import GRACE
 from rlstore.columns.arena import nameless_file
 from rlstore.errors import ArgumentError, Error, StateError
 from rlstore.workspace.core import Workspace
 
-_PROGRAM = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv.pop()); "
-    "from rlstore.collect.worker import main; main(*map(int, sys.argv[1:]))"
-)
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 
 
@@ -44,9 +41,9 @@ class Worker:
         cleanup.callback(self.connection.close)
         with theirs:
             files = theirs.fileno(), self.reader.descriptor
-            arguments = [*map(str, (os.getpid(), *files)), json.dumps(list(map(str, sys.path)))]
+            arguments = json.dumps([os.getpid(), *files, list(map(str, sys.path))])
             self.process = subprocess.Popen(
-                [sys.executable, "-c", _PROGRAM, *arguments],
+                [sys.executable, "-P", launch.__file__, arguments],
                 stdin=subprocess.DEVNULL,
                 pass_fds=files,
                 start_new_session=True,
@@ -76,7 +73,7 @@ class Worker:
                 if kind == "failed":
                     return self._raised(*content)
         with suppress(subprocess.TimeoutExpired):
-            self.process.wait(GRACE)
+            self.process.wait(launch.GRACE)
         status = self.process.returncode
         how = "closed its connection" if status is None else f"exited with status {status}"
         if status is not None and status < 0:
@@ -106,6 +103,8 @@ class Pool:
         job, sent = _pickled("env", (factory, settings)), _pickled_policy(policy)
         self.workers: list[Worker] = []
         self.busy: list[Worker] = []  # in the order in which they were asked
+        self._memory = Recycler()
+        cleanup.callback(self._memory.close)
         files = cleanup.enter_context(ExitStack())
         cleanup.callback(_stop, self.workers)
         for number in range(len(shares)):
@@ -135,13 +134,13 @@ class Pool:
         """The batches of all workers, side by side."""
         notes = zip(self.workers, self._answers(), strict=True)
         self.busy.clear()
-        return Workspace.cat_batch([worker.reader.view(note) for worker, note in notes])
+        return read([(worker.reader, note) for worker, note in notes], self._memory)
 
     def take_first(self) -> tuple[Worker, Workspace]:
         """The batch that was asked for earliest, of those that are finished."""
         worker = self._ready(self.busy)
         self.busy.remove(worker)
-        return worker, Workspace.cat_batch([worker.reader.view(worker.receive())])
+        return worker, read([(worker.reader, worker.receive())], self._memory)
 
     def _answers(self) -> list[Any]:
         answers: dict[Worker, Any] = {}
@@ -166,7 +165,7 @@ def _stop(workers: list[Worker]) -> None:
     try:
         for worker in workers:
             worker.process.terminate()
-        deadline = time.monotonic() + GRACE
+        deadline = time.monotonic() + launch.GRACE
         for worker in workers:
             with suppress(subprocess.TimeoutExpired):
                 worker.process.wait(max(deadline - time.monotonic(), 0))

@@ -14,8 +14,10 @@ from rlstore.collect.driver import Driver, own
 from rlstore.collect.dtypes import Dtypes
 from rlstore.collect.entries import Entry
 from rlstore.collect.environments import open_vector
+from rlstore.collect.recycling import Recycler
 from rlstore.collect.tapes import Tape, assemble, new_tape
-from rlstore.schema.keys import Key
+from rlstore.errors import ShapeError
+from rlstore.schema.keys import Key, listed
 from rlstore.workspace import selections
 from rlstore.workspace.core import Workspace
 
@@ -48,7 +50,8 @@ class Runner:
     """Opens `count` environments, or as many as `env` has. Call `start`, then `collect`."""
 
     def __init__(self, env: Any, count: int | None, settings: Settings, cleanup: ExitStack) -> None:
-        self._settings = settings
+        self._settings, self._memory = settings, Recycler()
+        cleanup.callback(self._memory.close)
         vector, self.vectorised = open_vector(env, count, settings.max_steps, cleanup)
         self._driver = Driver(vector, settings.max_steps, cleanup)
         self.count: int = self._driver.count
@@ -118,7 +121,8 @@ class Runner:
         tapes: dict[Key, tuple[Entry, Tape]] = {}
 
         def open_tapes(entries: list[Entry], prefix: Key = ()) -> list[Tape]:
-            opened = {(*prefix, *e.key): (e, new_tape(e, room, count)) for e in entries}
+            keyed = {(*prefix, *entry.key): entry for entry in entries}
+            opened = {k: (e, new_tape(k, e, room, count, self._memory)) for k, e in keyed.items()}
             tapes.update(opened)
             return [tape for _, tape in opened.values()]
 
@@ -146,6 +150,8 @@ class Runner:
                 action, written = actor.act(observation, starts, random)
                 if written:
                     outputs[t] = written
+                    if not t:  # later steps are held to this one
+                        _check_width(outputs, count)
             if random:
                 action = driver.random_action()
             for tape, column in zip(actions, action, strict=True):
@@ -191,3 +197,12 @@ class Runner:
             flags[last] |= cuts[*last, 0]
         everything = assemble(tapes, outputs, t + 1, self._settings.dtypes)
         return Workspace._over(selections.gather(everything._variables, (times, last[1])))
+
+
+def _check_width(outputs: Workspace, count: int) -> None:
+    if outputs.keys() and outputs.batch_size() != count:
+        raise ShapeError(
+            f"The policy's {listed(outputs._variables.by_key)} has batch size "
+            f"{outputs.batch_size()}, but there are {count} environment(s).\n"
+            "Write one value for each environment."
+        )

@@ -154,7 +154,7 @@ class _Rows:
 
     def read(self, value: Any, stacked: bool = True) -> list[np.ndarray]:
         if value is None or not stacked:
-            rows = self.layout.gather(() if value is None else value)
+            rows = self.layout.gather(() if value is None else tuple(value))
         else:
             rows = [row.copy() for row in self.layout.read(value, None)]
         return self.even(rows)

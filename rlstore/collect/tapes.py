@@ -3,11 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
+from torch import Tensor
 
 from rlstore.collect.dtypes import Dtypes, dtype_of
 from rlstore.collect.entries import Entry, named
+from rlstore.collect.recycling import Recycler
 from rlstore.errors import CapacityError, Error
 from rlstore.ragged.layout import Packed
 from rlstore.schema.cast import exact_cast
@@ -22,10 +23,10 @@ Tape = Any
 """A column for each step, set as `tape[t] = column`: an array `[T, B, ...]`, or a list."""
 
 
-def new_tape(entry: Entry, steps: int, count: int) -> Tape:
+def new_tape(key: Key, entry: Entry, steps: int, count: int, memory: Recycler) -> Tape:
     try:
         if entry.dense:
-            return np.empty((steps, count, *entry.shape), entry.dtype)
+            return memory.empty(key, (steps, count, *entry.shape), entry.dtype)
         return [None] * steps
     except (MemoryError, ValueError, OverflowError):
         raise CapacityError(
@@ -53,6 +54,14 @@ def assemble(
     except Error as error:
         raise named(key, error) from None
     dtypes.check_used(variables)
+    return workspace_of(variables)
+
+
+def dense_variable(values: Tensor) -> Variable:
+    return variable_of(Snapshot.of(Leaf(values, tuple(values.shape[:2]))))
+
+
+def workspace_of(variables: dict[Key, Variable]) -> Workspace:
     workspace = Workspace()
     workspace._variables.update(variables)
     return workspace

@@ -1,12 +1,9 @@
 """What runs in a worker process. It answers each of its parent's messages with one of its own."""
 
-import os
 import pickle
 import random
 import signal
 import sys
-import threading
-import time
 import traceback
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection
@@ -19,12 +16,9 @@ from rlstore import errors
 from rlstore.collect import handover
 from rlstore.collect.runner import Runner
 
-GRACE = 2.0  # seconds in which to close the environments, before being killed
 
-
-def main(parent: int, channel: int, memory: int) -> NoReturn:
+def main(channel: int, memory: int) -> None:
     signal.signal(signal.SIGTERM, _stop)
-    threading.Thread(target=_follow, args=(parent,), daemon=True).start()
     torch.set_num_threads(1)
     connection = Connection(channel)
     try:
@@ -44,8 +38,6 @@ def main(parent: int, channel: int, memory: int) -> NoReturn:
         with suppress(Exception):
             sys.stdout.flush()
             sys.stderr.flush()
-        os.killpg(0, signal.SIGKILL)  # with whatever the environments started
-        os._exit(1)
 
 
 def _serve(connection: Connection, memory: int, cleanup: ExitStack) -> NoReturn:
@@ -73,12 +65,3 @@ def _serve(connection: Connection, memory: int, cleanup: ExitStack) -> NoReturn:
 def _stop(*_: Any) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     raise SystemExit("it received SIGTERM")
-
-
-def _follow(parent: int) -> None:
-    """End this process group soon after the parent ends, whatever the main thread is doing."""
-    while os.getppid() == parent:
-        time.sleep(0.2)
-    os.kill(os.getpid(), signal.SIGTERM)
-    time.sleep(GRACE)
-    os.killpg(0, signal.SIGKILL)

@@ -1,0 +1,57 @@
+"""Calls the network inside a plain TensorDictModule directly.
+
+The wrapper takes about as long as a small network does. Any option, hook or subclass that could
+make it do more than pass tensors in and out rules the short cut out.
+"""
+
+from collections.abc import Collection
+from typing import Any
+
+from tensordict.nn import TensorDictModule, skip_existing
+from torch import Tensor
+from torch.nn.modules import module as modules
+
+from rlstore.schema.keys import Key, as_key
+
+_DEFAULTS = {
+    "inplace": True,
+    "method": None,
+    "method_kwargs": {},
+    "_kwargs": None,
+    "_get_kwargs": {},
+    "_compiled_call_impl": None,
+    "_forward_hooks": {},
+    "_forward_pre_hooks": {},
+}
+
+
+class Shortcut:
+    def __init__(self, policy: TensorDictModule) -> None:
+        self._network = policy.module
+        self.in_keys = [as_key(key) for key in policy.in_keys]
+        self._out_keys = [as_key(key) for key in policy.out_keys]
+
+    def __call__(self, given: dict[Key, Any]) -> dict[Key, Any] | TensorDictModule:
+        """The outputs by key or, unless they are plain tensors, a module that writes them."""
+        result = self._network(*[given[key] for key in self.in_keys])
+        keys = self._out_keys
+        if type(result) is Tensor and len(keys) == 1:
+            return {keys[0]: result}
+        if type(result) is tuple and [*map(type, result)] == [Tensor] * len(keys):
+            return dict(zip(keys, result, strict=True))
+        return TensorDictModule(lambda: result, [], keys)
+
+
+def shortcut_of(policy: Any, available: Collection[Key]) -> Shortcut | None:
+    """None unless `policy` is plain, and reads only the tensors under the keys `available`."""
+    plain = (
+        type(policy) is TensorDictModule
+        and all(getattr(policy, name, ...) == value for name, value in _DEFAULTS.items())
+        and "forward" not in vars(policy)
+        and policy.out_keys == policy.out_keys_source
+        and "_" not in policy.out_keys
+        and all(as_key(key) in available for key in policy.in_keys)
+        and not (modules._global_forward_hooks or modules._global_forward_pre_hooks)
+        and not skip_existing()
+    )
+    return Shortcut(policy) if plain else None
