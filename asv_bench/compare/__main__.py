@@ -1,10 +1,11 @@
 """Compare two commits or source trees on this checkout's asv suite, and write a Markdown report.
 
 Exit status: 0 no regression, 1 a regression, 2 an unknown revision or a bad argument,
-3 a benchmark crashed on the head, or none could run.
+3 a benchmark crashed on the head, the time limit left one unrun, or none could run.
 """
 
 import argparse
+import math
 import sys
 from pathlib import Path
 
@@ -20,6 +21,15 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--filter", type=options.regex, default="", help="a regex, sought in names")
     parser.add_argument("--quick", action="store_true", help="fewer and shorter rounds")
     parser.add_argument("--device", choices=["cpu", "cuda"], help="both by default")
+    parser.add_argument(
+        "--device-cases", action="store_true", help="only benchmarks that have a device parameter"
+    )
+    parser.add_argument(
+        "--limit",
+        type=options.positive,
+        default=math.inf,
+        help="seconds; then report what is known",
+    )
     parser.add_argument("--output", type=Path, default=trees.WORK / "compare.md")
     parser.add_argument("--suite", type=Path, default=trees.SUITE, help="a folder of benchmarks")
     parser.add_argument(
@@ -38,7 +48,8 @@ def main(arguments: list[str] | None = None) -> int:
             given.suite.resolve(),
             rounds.QUICK if given.quick else rounds.FULL,
             given.timeout,
-        ).run(given.filter, [given.device] if given.device else ["cpu", "cuda"])
+            given.limit,
+        ).run(given.filter, [given.device] if given.device else ["cpu", "cuda"], given.device_cases)
     except trees.UsageError as error:
         given.output.write_text(f"## Benchmarks\n\n**Nothing was compared.** {error}\n", "utf-8")
         print(error, file=sys.stderr)

@@ -16,14 +16,17 @@ OTHER_COUNTS = {
     "crashed": "Crashed",
     "one-sided": "On one commit only",
     "unavailable": "On neither commit",
+    "unrun": "Not reached in time",
 }
 
 
 def exit_status(results: list[Result]) -> int:
     """A crash on the base alone is reported but passes, or the change that mends it couldn't."""
     on_head = [result.faults.get(HEAD) for result in results]
-    if any(f and f.kind == "crashed" for f in on_head) or not any(
-        samples for result in results for samples in result.samples.values()
+    if (
+        any(fault and fault.kind == "crashed" for fault in on_head)
+        or any(result.status == "unrun" for result in results)
+        or not any(samples for result in results for samples in result.samples.values())
     ):
         return CRASHED
     return WORSENED if any(result.status == "worsened" for result in results) else 0
@@ -36,6 +39,11 @@ def render(comparison: Comparison) -> str:
         f"{machine.describe()}. A change counts when it exceeds {THRESHOLD:.0%} and the noise "
         f"(±, a 99.8% interval); above zero is worse. Max and mean are the head's.{quick}",
     ]
+    if cut := comparison.pending():
+        parts.append(
+            f"**The time limit of {comparison.limit:g} s left {len(cut)} of the benchmarks short "
+            "of rounds, so a change in those may have been missed.**"
+        )
     for device, title in [("cpu", "CPU"), ("cuda", "GPU")]:
         parts.append(f"### {title}")
         if device == "cuda" and comparison.gpu:
@@ -85,6 +93,8 @@ def folded(summary: str, text: str) -> str:
 
 
 def change(result: Result) -> str:
+    if result.status == "unrun":
+        return "**not reached in time**"
     if estimate := result.estimate:
         text = f"{math.expm1(estimate.shift):+.1%}"
         if math.isfinite(estimate.noise):

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import re
 import sys
 import time
@@ -15,6 +16,7 @@ from asv_bench.compare.worker import Case, Discovery, Fault, Worker
 from asv_bench.trees import SUITE, Tree, UsageError
 
 SIDES = BASE, HEAD = ("base", "head")
+SLOW_SECONDS = 1.0  # a benchmark whose round takes longer gets fewer turns, and waits for the rest
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class Result:
     samples: dict[str, list[float]] = field(default_factory=lambda: {side: [] for side in SIDES})
     faults: dict[str, Fault] = field(default_factory=dict)
     ratios: list[float] = field(default_factory=list)  # one a round
+    rounds: int = 0
+    cost: float = 0  # seconds that the samples of its last round took
 
     @property
     def estimate(self) -> Estimate | None:
@@ -42,7 +46,9 @@ class Result:
 
     @property
     def status(self) -> str:
-        """One of: improved, worsened, same, unsure, crashed, one-sided, skipped, unavailable."""
+        """Improved, worsened, same, unsure, crashed, one-sided, skipped, unavailable or unrun."""
+        if not self.rounds and len(self.faults) < 2:
+            return "unrun"
         if estimate := self.estimate:
             if estimate.changed:
                 return "worsened" if estimate.shift > 0 else "improved"
@@ -62,29 +68,48 @@ class Comparison:
     suite: Path = SUITE
     effort: Effort = FULL
     timeout: float = 120
+    limit: float = math.inf  # seconds after which no benchmark starts another round
     results: list[Result] = field(default_factory=list)
     gpu: str | None = None
 
-    def run(self, pattern: str = "", devices: Sequence[str] = ("cpu", "cuda")) -> "Comparison":
-        self._discover(pattern, devices)
-        for number in range(self.effort.most_rounds):
-            pending = [result for result in self.results if self._needs(result, number)]
-            done = itertools.count(1)
-            for group in groups(pending):
-                todo = iter(group)
-                for first in todo:  # again after a crash, with new processes
-                    with self._workers(number, fork=first.case.device == "cpu") as workers:
-                        for result in itertools.chain([first], todo):
-                            progress(number, next(done), len(pending), result.case.name)
-                            self._round(result, workers, number)
-                            if result.status == "crashed":
-                                break
+    def run(
+        self, pattern: str = "", devices: Sequence[str] = ("cpu", "cuda"), on_device: bool = False
+    ) -> "Comparison":
+        """With `on_device`, only the benchmarks that have a "device" parameter."""
+        end = time.monotonic() + self.limit
+        self._discover(pattern, devices, on_device)
+        number = 0
+        while (pending := self.pending()) and time.monotonic() < end:
+            # The slow ones wait, so that a time limit costs the verdicts of few.
+            self._sweep([r for r in pending if r.cost < SLOW_SECONDS] or pending, number, end)
+            number += 1
         return self
 
-    def _needs(self, result: Result, rounds_done: int) -> bool:
+    def pending(self) -> list[Result]:
+        """The results that need another round."""
+        return [result for result in self.results if self._needs(result)]
+
+    def _needs(self, result: Result) -> bool:
         if result.faults:  # the side that is left runs once, for its figure
-            return rounds_done == 0 and len(result.faults) == 1
-        return rounds_done < self.effort.least_rounds or not Estimate.of(result.ratios).settled
+            return result.rounds == 0 and len(result.faults) == 1
+        if result.rounds < self.effort.least_rounds:
+            return True
+        return result.rounds < self.effort.most_rounds and not Estimate.of(result.ratios).settled
+
+    def _sweep(self, results: list[Result], number: int, end: float) -> None:
+        """A round of each."""
+        done = itertools.count(1)
+        for group in groups(results):
+            todo = iter(group)
+            for first in todo:  # again after a crash, with new processes
+                if time.monotonic() >= end:
+                    return
+                with self._workers(number, fork=first.case.device == "cpu") as workers:
+                    for result in itertools.chain([first], todo):
+                        progress(number, next(done), len(results), result.case.name)
+                        self._round(result, workers, number)
+                        if result.status == "crashed" or time.monotonic() >= end:
+                            break
 
     @contextlib.contextmanager
     def _workers(self, number: int = 0, fork: bool = True) -> Iterator[dict[str, Worker]]:
@@ -97,7 +122,7 @@ class Comparison:
                 stack.callback(workers[side].close)
             yield workers
 
-    def _discover(self, pattern: str, devices: Sequence[str]) -> None:
+    def _discover(self, pattern: str, devices: Sequence[str], on_device: bool) -> None:
         with self._workers() as workers:
             answers = together(workers, "discover")
         for side, answer in answers.items():
@@ -106,9 +131,10 @@ class Comparison:
         found: dict[str, Discovery] = answers
         cases = list(dict.fromkeys(case for side in found.values() for case in side.cases))
         for family in sorted(found[BASE].faults.keys() & found[HEAD].faults.keys()):
-            cases.append(Case(family, family, True, "seconds", devices[0]))
+            cases.append(Case(family, family, True, "seconds", devices[0], has_device=True))
         for case in cases:
-            if case.device in devices and re.search(pattern, case.name):
+            wanted = case.device in devices and (case.has_device or not on_device)
+            if wanted and re.search(pattern, case.name):
                 faults = {s: found[s].faults.get(case.family) for s in SIDES}
                 if case.device == "cuda" and not found[HEAD].has_cuda:
                     faults = dict.fromkeys(SIDES, Fault("skipped", "no CUDA device"))
@@ -140,13 +166,18 @@ class Comparison:
         if result.case.timed:
             turn(1)  # to warm up
             samples = {side: [] for side in SIDES}
-            turns, end = 0, time.monotonic() + self.effort.seconds
-            while running and (turns < self.effort.least_turns or time.monotonic() < end):
+        start = time.monotonic()
+        if result.case.timed:
+            for turns in itertools.count(2, 2):
                 turn(1)
                 turn(-1)
-                turns += 2
+                enough = self.effort.seconds if turns >= self.effort.least_turns else SLOW_SECONDS
+                if not running or time.monotonic() - start >= enough:
+                    break
         else:
             take(together(running, "sample"))
+        result.rounds += 1
+        result.cost = time.monotonic() - start
         for side in running:
             result.samples[side] += samples[side]
         if not result.faults:

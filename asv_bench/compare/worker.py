@@ -35,6 +35,7 @@ class Case:
     timed: bool  # otherwise a process yields one figure, such as its peak memory
     unit: str
     device: str
+    has_device: bool = False  # whether "device" is one of its parameters
 
     @property
     def family(self) -> str:
@@ -96,6 +97,7 @@ class Worker:
 
 def serve(pipe: Connection, tree: Path, suite: Path, folder: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends us
+    multiprocessing.set_start_method(None, force=True)  # a benchmark's own, as under plain asv
     os.chdir(folder)  # `python -c` in the checkout would import the checkout's rlstore
     with open("log", "w") as log:
         os.dup2(log.fileno(), 1)
@@ -153,15 +155,15 @@ class Session:
             for index, values in enumerate(itertools.product(*found.params)):
                 shown = [value.strip("'") for value in values]
                 name = found.name.removesuffix(".time_per_op")
+                device = dict(zip(found.param_names, shown, strict=True)).get("device")
                 cases.append(
                     Case(
                         name=f"{name}({', '.join(shown)})" if shown else name,
                         asv_id=f"{found.name}-{index}" if shown else found.name,
                         timed=found.type == "time",
                         unit=found.unit,
-                        device=dict(zip(found.param_names, shown, strict=True)).get(
-                            "device", "cpu"
-                        ),
+                        device=device or "cpu",
+                        has_device=device is not None,
                     )
                 )
         return Discovery(cases, faults, torch.cuda.is_available())

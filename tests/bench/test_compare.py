@@ -1,8 +1,13 @@
+import contextlib
+import math
+from types import SimpleNamespace
+
 import pytest
 
 pytest.importorskip("asv_runner")
+from asv_bench.compare import rounds
 from asv_bench.compare.__main__ import main
-from asv_bench.compare.report import render
+from asv_bench.compare.report import exit_status, render
 from asv_bench.compare.rounds import Comparison, Result
 from asv_bench.compare.worker import Case, Worker
 from asv_bench.trees import Tree
@@ -50,6 +55,45 @@ def test_a_regression_fails_and_an_improvement_shows(compare):
 def test_a_filter_leaves_out_the_rest(compare):
     status, text = compare("", "def first(): return 1", "--filter=second")
     assert (status, FIRST in text, SECOND in text) == (0, False, True)
+
+
+def test_device_cases_are_those_with_the_parameter(compare):
+    status, text = compare("", "", "--device-cases")
+    assert (status, FIRST in text, "track_size" in text) == (0, True, False)
+
+
+def schedule(monkeypatch, tmp_path, costs, limit):
+    """Compare benchmarks that are all 20% slower, and whose rounds take `costs` seconds."""
+    now = [0.0]
+
+    def one_round(self, result, workers, number):
+        result.cost = costs[result.case.name]
+        result.rounds += 1
+        result.ratios.append(0.2)
+        result.samples = {"base": [1.0], "head": [1.2]}
+        now[0] += result.cost
+
+    monkeypatch.setattr(rounds, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(Comparison, "_round", one_round)
+    monkeypatch.setattr(Comparison, "_discover", lambda *_: None)
+    monkeypatch.setattr(Comparison, "_workers", lambda *_, **__: contextlib.nullcontext())
+    results = [Result(Case(name, "", True, "seconds", "cpu")) for name in costs]
+    return Comparison(Tree("a", tmp_path), Tree("b", tmp_path), limit=limit, results=results).run()
+
+
+def test_under_a_time_limit_quick_benchmarks_get_their_rounds_first(monkeypatch, tmp_path):
+    comparison = schedule(monkeypatch, tmp_path, {"slow": 10, "quick": 0.1}, limit=15)
+    assert [(r.rounds, r.status) for r in comparison.results] == [(2, "unsure"), (4, "worsened")]
+    assert "15 s left 1 of the benchmarks short of rounds" in render(comparison)
+    unlimited = schedule(monkeypatch, tmp_path, {"slow": 10, "quick": 0.1}, limit=math.inf)
+    assert [result.status for result in unlimited.results] == ["worsened"] * 2
+    assert "time limit" not in render(unlimited)
+
+
+def test_a_benchmark_that_the_limit_leaves_unrun_fails(monkeypatch, tmp_path):
+    comparison = schedule(monkeypatch, tmp_path, {"slow": 10, "late": 0.1}, limit=5)
+    assert exit_status(comparison.results) == 3
+    assert "| `late` |  |  |  |  | **not reached in time** |" in render(comparison)
 
 
 @pytest.mark.parametrize(
@@ -125,7 +169,7 @@ def test_a_spawned_worker_runs_as_for_cuda(make_tree, suite):
 def test_each_device_has_its_section(tmp_path):
     def result(device, ratios):
         case = Case(f"a.B({device})", "", True, "seconds", device)
-        return Result(case, {"base": [1e-3], "head": [1e-3, 2e-3, 6e-3]}, ratios=ratios)
+        return Result(case, {"base": [1e-3], "head": [1e-3, 2e-3, 6e-3]}, ratios=ratios, rounds=4)
 
     comparison = Comparison(Tree("old", tmp_path), Tree("new", tmp_path), gpu="A card")
     comparison.results = [result("cpu", [0.5, -0.3, 0.4, 0]), result("cuda", [0.2] * 4)]
