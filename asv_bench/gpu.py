@@ -1,7 +1,7 @@
 """Everything that needs a GPU, in under ten minutes, with no network and no git history.
 
-Runs the CUDA tests, the comparison of two trees and the table of peers on the device, and writes
-tests.txt, compare.md and peers.md. With --device cpu it runs the same steps without a card.
+Runs the CUDA tests, the table of peers on the device and the comparison of two trees, and writes
+tests.txt, peers.md and compare.md. With --device cpu it runs the same steps without a card.
 """
 
 import argparse
@@ -15,13 +15,25 @@ from pathlib import Path
 
 from asv_bench import options, trees
 
-DEADLINES = {"tests": 150, "peers": 300, "compare": 570}  # seconds from the start
+DEADLINES = {"tests": 150, "peers": 300, "compare": 590}  # seconds from the start
+LAST_ROUND = 530  # the comparison starts none later, which leaves it the time to report
+SELECTIONS = {
+    "cuda": ["-m", "cuda and not slow"],
+    "cpu": ["-k", "cuda or device"],  # also their twins, which run the device's code on the CPU
+}
 
 
 def cuda_test_files() -> list[str]:
     """Only these are collected, so that the other tests' packages needn't be installed."""
-    files = sorted((trees.ROOT / "tests").rglob("test_*.py"))
-    return [str(file) for file in files if "mark.cuda" in file.read_text("utf-8")]
+    files = sorted((trees.ROOT / "tests").rglob("*.py"))
+    marking = {file for file in files if "mark.cuda" in file.read_text("utf-8")}
+    # A conftest's fixture or a helper's list can put the mark on any test of its folder.
+    folders = {file.parent for file in marking if not file.name.startswith("test_")}
+    return [
+        str(file)
+        for file in files
+        if file.name.startswith("test_") and (file in marking or folders & set(file.parents))
+    ]
 
 
 def step(command: list[str], log: Path | None, seconds: float) -> str:
@@ -67,16 +79,20 @@ def main(arguments: list[str] | None = None) -> int:
     output = given.output.resolve()
     output.mkdir(parents=True, exist_ok=True)
     common = ["--device", given.device, *(["--quick"] if given.quick else [])]
+    tests = ["pytest", "-q", "--continue-on-collection-errors", *SELECTIONS[given.device]]
     compare = ["asv_bench.compare", f"--base={base}", f"--head={head}", f"--filter={given.filter}"]
-    steps = {
-        "tests": (["pytest", "-q", "-m", "cuda", *cuda_test_files()], output / "tests.txt"),
-        "peers": (["asv_bench.peers", "--device-rows", *common], output / "peers.md"),
-        "compare": ([*compare, *common, f"--output={output / 'compare.md'}"], None),
-    }
-    outcomes = {
-        name: step(command, log, start + DEADLINES[name] - time.monotonic())
-        for name, (command, log) in steps.items()
-    }
+    compare += ["--device-cases", *common, f"--output={output / 'compare.md'}"]
+    outcomes = {}
+
+    def left(deadline: float) -> float:
+        return start + deadline - time.monotonic()
+
+    def run(name: str, command: list[str], log: Path | None = None) -> None:
+        outcomes[name] = step(command, log, left(DEADLINES[name]))
+
+    run("tests", [*tests, *cuda_test_files()], output / "tests.txt")
+    run("peers", ["asv_bench.peers", "--device-rows", *common], output / "peers.md")
+    run("compare", [*compare, f"--limit={max(1, int(left(LAST_ROUND)))}"])
     for name, outcome in outcomes.items():
         print(f"{name}: {outcome}")
     if given.device == "cpu":

@@ -26,6 +26,19 @@ def test_a_failed_step_fails_the_script_but_the_others_run(monkeypatch, tmp_path
     assert gpu.main(["--device=cpu", f"--output={tmp_path}"]) == 1
     assert [c[0] for c in commands] == ["pytest", "asv_bench.peers", "asv_bench.compare"]
     assert str(Path(__file__).with_name("test_suite.py")) in commands[0]
+    assert "--device-cases" in commands[2]
+    assert 500 < int(commands[2][-1].removeprefix("--limit=")) < gpu.DEADLINES["compare"]
+
+
+def test_tests_that_a_fixture_marks_are_collected_too(monkeypatch, tmp_path):
+    mark = "pytest.mark" + ".cuda"
+    files = {"a/conftest": mark, "a/test_1": "", "a/b/test_2": "", "c/test_3": mark, "c/test_4": ""}
+    for name, text in files.items():
+        path = tmp_path / "tests" / f"{name}.py"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    monkeypatch.setattr(gpu.trees, "ROOT", tmp_path)
+    assert {Path(file).stem for file in gpu.cuda_test_files()} == {"test_1", "test_2", "test_3"}
 
 
 def test_a_missing_card_is_an_error_not_a_pass(monkeypatch, capsys):
