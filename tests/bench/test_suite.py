@@ -1,20 +1,28 @@
 import importlib
 import itertools
 import pkgutil
+import subprocess
+import sys
 
 import pytest
 import torch
 
-from asv_bench import benchmarks, timed
+from asv_bench import benchmarks, timed, trees
 from asv_bench.timed import Timed
+from asv_bench.workloads import device as on_device
 
 for _, _family, _ in pkgutil.iter_modules(benchmarks.__path__):
     importlib.import_module(f"{benchmarks.__name__}.{_family}")
 SUITE = [cls for cls in Timed.__subclasses__() if cls.__module__.startswith(benchmarks.__name__)]
+# The families that set up in a moment. Any other runs with the slow tests.
+QUICK = {"control", "device", "disk", "episodes", "frames", "graphs", "losses", "pixels"}
+QUICK |= {"returns", "segments", "shared", "step_mdp", "workspace"}
 
 
-def label(cls):
-    return f"{cls.__module__.rpartition('.')[2]}.{cls.__name__}"
+def case(cls):
+    family = cls.__module__.rpartition(".")[2]
+    marks = [] if family in QUICK else [pytest.mark.slow]
+    return pytest.param(cls, id=f"{family}.{cls.__name__}", marks=marks)
 
 
 def run_first_case(cls, device):
@@ -31,10 +39,42 @@ def run_first_case(cls, device):
     pytest.skip(f"no case runs on {device}")
 
 
-@pytest.mark.parametrize("cls", SUITE, ids=label)
+@pytest.mark.parametrize("cls", [case(cls) for cls in SUITE])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_the_suite_runs(cls, device):
     assert run_first_case(cls, device) > 0
+
+
+@pytest.mark.slow
+def test_every_case_of_the_suite_runs_in_a_comparison():
+    pytest.importorskip("asv_runner")
+    script = """
+from asv_bench import trees
+from asv_bench.compare.rounds import Comparison, Effort
+tree = trees.resolve(".")
+results = Comparison(tree, tree, effort=Effort(1, 1, 0, 2)).run().results
+broken = {r.case.name: r.faults for r in results if r.faults and r.status != "skipped"}
+assert not broken, broken
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=trees.ROOT, check=True)
+
+
+@pytest.mark.cuda
+def test_the_peak_on_a_card_covers_the_payload():
+    torch.cuda.reset_peak_memory_stats()
+    assert on_device.peak_growth("control", "cuda") > 160 * 1_000_000
+
+
+@pytest.mark.slow
+def test_the_peak_in_host_memory_covers_the_payload():
+    """In a new process, whose peak no earlier test has raised."""
+    pytest.importorskip("asv_runner")
+    from asv_bench.compare.rounds import Comparison, Effort
+
+    tree = trees.resolve(str(trees.ROOT))
+    comparison = Comparison(tree, tree, effort=Effort(1, 1, 0))
+    (result,) = comparison.run(r"^device\.Memory.*control", ["cpu"]).results
+    assert 160 * 1_000_000 < result.samples["head"][0] < 400 * 1_000_000
 
 
 class Counting(Timed):
