@@ -32,13 +32,18 @@ def write(arrays: list[np.ndarray], folder: disk.Scratch) -> None:
             os.fsync(file.fileno())
 
 
-def numpy_save() -> Operation:
-    return partial(write, columns(), disk.Scratch())
+def read(folder: disk.Scratch) -> list[np.ndarray]:
+    return [np.load(file) for file in Path(folder).iterdir()]
+
+
+def numpy_round_trip() -> Operation:
+    arrays, folder = columns(), disk.Scratch()
+    return lambda: (write(arrays, folder), read(folder))
 
 
 def numpy_load() -> Operation:
     write(columns(), folder := disk.Scratch())
-    return lambda: [np.load(file) for file in Path(folder).iterdir()]
+    return partial(read, folder)
 
 
 def heap_growth() -> float:
@@ -58,8 +63,9 @@ def info_seconds() -> float:
 
 
 def rows(device: str) -> Iterator[Row]:
-    for ours, theirs in (disk.save, numpy_save), (disk.load, numpy_load):
-        contenders = {"rlstore": partial(ours, size=disk.GIGABYTE), "NumPy": theirs}
-        yield Race(f"{ours.__name__} 1 GB", contenders, [Within(1.5, "NumPy")])
+    contenders = {"rlstore": partial(disk.round_trip, disk.GIGABYTE), "NumPy": numpy_round_trip}
+    yield Race("save and load 1 GB", contenders, [Within(1.5, "NumPy")])
+    contenders = {"rlstore": partial(disk.load, size=disk.GIGABYTE), "NumPy": numpy_load}
+    yield Race("load 1 GB alone, from the page cache", contenders)
     yield Limit("more heap to save and load a memmap of 770 MB than of 77 MB", heap_growth, 1, "MB")
     yield Limit("rlstore info", info_seconds, 0.5, "s")

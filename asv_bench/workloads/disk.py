@@ -38,13 +38,18 @@ def _buffer(data: str, size: int) -> Any:
     return buffer
 
 
-def save(data: str = "pixels", size: int = SMALL) -> Operation:
-    return partial(_buffer(data, size).save, Scratch())
+def save(data: str) -> Operation:
+    return partial(_buffer(data, SMALL).save, Scratch())
 
 
 def load(data: str = "pixels", size: int = SMALL) -> Operation:
     _buffer(data, size).save(path := Scratch())
     return partial(rlstore.load, path)
+
+
+def round_trip(size: int) -> Operation:
+    buffer, path = full(size), Scratch()
+    return lambda: (buffer.save(path), rlstore.load(path))
 
 
 def peak_heap(size: int) -> int:
