@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import (
@@ -173,8 +173,8 @@ def _is_plain_policy(network: Any) -> bool:
     parts = _inner(network)
     if type(parts) is not nn.ModuleList or len(parts) != 2:
         return False
-    body: Any
-    body, head = parts
+
+    body, head = cast(Any, parts)
     return (
         type(head) is ProbabilisticTensorDictModule
         and _is_plain(body)

@@ -1,0 +1,23 @@
+"""The Q-learning notebook beside its own code as a script. Both start with no Numba cache."""
+
+import statistics
+from collections.abc import Iterator
+from functools import cache
+
+from asv_bench.rows import Limit, Row
+from asv_bench.workloads import notebook
+
+
+@cache
+def measured() -> tuple[float, float]:
+    """The medians of three turns: seconds to the first sample, and the notebook over the script."""
+    turns = [(notebook.in_kernel()[1], notebook.as_script()) for _ in range(3)]
+    return (
+        statistics.median(times["first-sample"] - times["imports"] for times, _ in turns),
+        statistics.median(times["end"] / script for times, script in turns),
+    )
+
+
+def rows(device: str) -> Iterator[Row]:
+    yield Limit("first sample after the imports, cold", lambda: measured()[0], 2.5, "s")
+    yield Limit("time in a kernel over time as a script", lambda: measured()[1], 1.2, "×")
