@@ -1,6 +1,7 @@
 """All calls into Ray: starting actors, waiting for their answers, and ending them."""
 
 import io
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import cache
@@ -123,8 +124,10 @@ def close_all(handles: list[Any]) -> None:
 
 
 def was_restarted() -> bool:
-    """In an actor: whether an earlier process had its place."""
-    return library().get_runtime_context().was_current_actor_reconstructed
+    """Whether this is an actor whose place an earlier process had."""
+    ray = library()
+    with warnings.catch_warnings(action="ignore"):  # Ray's property uses a deprecated one
+        return ray.is_initialized() and ray.get_runtime_context().was_current_actor_reconstructed
 
 
 def pickled(value: Any, name: str) -> bytes:

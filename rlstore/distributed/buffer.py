@@ -31,6 +31,7 @@ from rlstore.errors import ArgumentError, EmptyError, StateError
 from rlstore.samplers.base import Draw
 
 MAX_SHARDS = 1024
+MAX_RECIPE = 90_000  # bytes; Ray keeps only small arguments where a restart is sure to find them
 
 
 class RayReplayBuffer:
@@ -74,10 +75,7 @@ class RayReplayBuffer:
         timeout = None if timeout is None else real("timeout", timeout, 1e-3)
         own = Options(batch_size, device, pin_memory, prefetch, "td_error", 1, None, False, None)
         finisher, seed = Finisher(own, None, transform), seed_from(generator)
-        options, recipe = (
-            actors.checked_options(options),
-            actors.pickled(make_buffer, "make_buffer"),
-        )
+        options, recipe = actors.checked_options(options), _recipe(make_buffer)
         with ExitStack() as cleanup:
             owner = new_id()
             arguments = [(recipe, number, owner) for number in range(shards)]
@@ -256,6 +254,16 @@ class RayReplayBuffer:
             f"{type(self).__name__}({len(front.fleet)} shards, max_size={front.offsets[-1]:,} in "
             f"all, sampler={front.sampler!r}, batch_size={self.batch_size})"
         )
+
+
+def _recipe(make_buffer: Any) -> bytes:
+    recipe = actors.pickled(make_buffer, "make_buffer")
+    if len(recipe) > MAX_RECIPE:
+        raise ArgumentError(
+            f"make_buffer takes {len(recipe):,} bytes with all that it refers to, but the limit is "
+            f"{MAX_RECIPE:,}.\nHave it make an empty buffer, and write the items with extend()."
+        )
+    return recipe
 
 
 def _received(cls: type[RayReplayBuffer], parts: Any, transform: Any) -> RayReplayBuffer:

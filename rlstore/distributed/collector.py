@@ -86,13 +86,14 @@ class RayCollector:
         job = actors.pickled((_portable(env), settings), "env")
         options = {"max_task_retries": RETRIES, **actors.checked_options(options)}
         self._buffer, self._policy = buffer, (policy, postproc)  # the buffer must outlive this
-        self._work = work = _Work(size, self._weights())
+        self._work = work = _Work(
+            size, [actors.connected().put((job, buffer._writer())), self._weights()]
+        )
         with ExitStack() as cleanup:
-            writer = buffer._writer()
             self._actors = actors.spawn(
-                Gatherer, [(job, writer, number) for number in range(count)], options, cleanup
+                Gatherer, [(number,) for number in range(count)], options, cleanup
             )
-            opening = [actor.open.remote([work.weights], 0) for actor in self._actors]
+            opening = [actor.open.remote(work.sent, 0) for actor in self._actors]
             for number, reference in enumerate(opening):
                 actors.answer(reference, buffer._front.fleet.timeout, f"Collector {number}")
             cleanup.callback(work.stop, self._actors)
@@ -146,7 +147,7 @@ class RayCollector:
         """Have each actor use a copy of the policy, as it is now, from its next batch on."""
         weights = self._weights()
         with self._work.checked() as work:
-            work.weights, work.version = weights, work.version + 1
+            work.sent, work.version = [work.sent[0], weights], work.version + 1
 
     def close(self) -> None:
         """End the actors, once they have written the batches that they began. The buffer stays."""
@@ -177,8 +178,8 @@ def _portable(env: Any) -> Any:
 class _Work:
     """What the collector shares with its threads, each of which keeps one actor busy."""
 
-    def __init__(self, size: int, weights: Any) -> None:
-        self.size, self.weights, self.version = size, weights, 0
+    def __init__(self, size: int, sent: list[Any]) -> None:
+        self.size, self.sent, self.version = size, sent, 0
         self.limit: float = 0
         self.asked = self.written = 0
         self.returns: deque[float] = deque(maxlen=MAX_RETURNS)
@@ -196,7 +197,7 @@ class _Work:
                         return
                     self.asked += self.size
                     actors.connected()
-                    reference = actor.collect.remote([self.weights], self.version, frames)
+                    reference = actor.collect.remote(self.sent, self.version, frames)
                 returns = actors.answer(reference, None, f"Collector {number}")
                 frames += self.size
                 with self.changed:

@@ -41,22 +41,27 @@ class Fleet:
 
     def send(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> list[Ticket]:
         """Start a call on each shard that has `arguments`. A shard takes its calls in order."""
-        actors.connected()
         with self._lock:
             peak = max((status.peak for status in self.statuses if status), default=0.0)
             return [
-                Ticket(i, next(self._numbers), self.shards[i].call.remote(peak, method, *each))
+                Ticket(i, next(self._numbers), self._submit(i, (peak, method, *each)))
                 for i, each in arguments.items()
             ]
+
+    def _submit(self, shard: int, arguments: tuple[Any, ...]) -> Any:
+        actors.connected()
+        return self.shards[shard].call.remote(*arguments)
+
+    def _answer(self, ticket: Ticket, timeout: float | None) -> Any:
+        return actors.answer(ticket.reference, timeout, f"Shard {ticket.shard}")
 
     def outcomes(self, tickets: list[Ticket], patient: bool = False) -> dict[int, tuple[Any, Any]]:
         """The status after each call, and its result or the error that refused it."""
         outcomes = {}
-        for shard, number, reference in tickets:
-            timeout = None if patient else self.timeout
-            fields, result = actors.answer(reference, timeout, f"Shard {shard}")
-            outcomes[shard] = (status := Status(*fields)), result
-            self._note(shard, number, status)
+        for ticket in tickets:
+            fields, result = self._answer(ticket, None if patient else self.timeout)
+            outcomes[ticket.shard] = (status := Status(*fields)), result
+            self._note(ticket.shard, ticket.number, status)
         return outcomes
 
     def _note(self, shard: int, number: int, status: Status) -> None:

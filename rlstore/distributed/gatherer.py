@@ -13,21 +13,22 @@ from rlstore.distributed.fleet import LostShardError
 class Gatherer:
     """Each call says all that it depends on, so Ray can repeat it in a restarted process."""
 
-    def __init__(self, job: bytes, buffer: Any, number: int) -> None:
-        self._job, self._buffer, self._number = job, buffer, number
+    def __init__(self, number: int) -> None:
+        self._number = number
         self._collector: Collector | None = None
         self._version = -1
 
-    def prepare(self, weights: list[Any], version: int, frames: int) -> Collector:
-        """Take over the policy in `weights`, and open the environments if they aren't open.
+    def prepare(self, sent: list[Any], version: int, frames: int) -> Collector:
+        """Take over the policy, and open the environments if they aren't open.
 
-        The reference is in a list so that Ray fetches it only if it is new. `frames` were collected
-        here so far.
+        `sent` refers to the job and the policy, which are fetched only if they are new. `frames`
+        were collected here so far.
         """
         if self._collector is None:
-            self._env, self._options = actors.unpickled(self._job)
+            job, self._buffer = actors.answer(sent[0], None, "The owner of the collector")
+            self._env, self._options = actors.unpickled(job)
         if version != self._version:
-            data = actors.answer(weights[0], None, "The owner of the policy")
+            data = actors.answer(sent[1], None, "The owner of the collector")
             self._policy, self._postproc = actors.unpickled(data, self._options["device"] or "cpu")
             self._version = version
             if self._collector is not None:
@@ -48,12 +49,12 @@ class Gatherer:
             options["seed"] = int(mixed.generate_state(1)[0])
         return Collector(self._env, self._policy, **options)
 
-    def open(self, weights: list[Any], version: int) -> None:
-        self.prepare(weights, version, 0)
+    def open(self, sent: list[Any], version: int) -> None:
+        self.prepare(sent, version, 0)
 
-    def collect(self, weights: list[Any], version: int, frames: int) -> list[float]:
+    def collect(self, sent: list[Any], version: int, frames: int) -> list[float]:
         """Write a batch to the buffer, and return the returns of the episodes that it ended."""
-        steps = next(self.prepare(weights, version, frames))
+        steps = next(self.prepare(sent, version, frames))
         returns = steps["next", "episode_reward"][steps["next", "done"]].tolist()
         if self._postproc is not None:
             with torch.no_grad():

@@ -197,6 +197,7 @@ def test_an_index_without_an_item_is_refused(sharded, index):
         (lambda i: buffer(draws=["random", "passes"][i]), {"num_shards": 2}, "1 has sampler="),
         (lambda i: buffer(n_step=i + 1, gamma=1), {"num_shards": 2}, "1 has n_step=2"),
         (lambda i, numbers=(n for n in ()): buffer(), {}, "make_buffer can't be sent"),
+        (lambda i, items=bytes(10**5): buffer(), {}, "the limit is 90,000"),
     ],
 )
 def test_bad_arguments_are_refused(sharded, make, options, match, tmp_path, monkeypatch):
