@@ -22,7 +22,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
-      - run: python -m venv .venv && .venv/bin/pip install -e ".[bench]" pytest hypothesis
+      - run: python -m venv .venv && .venv/bin/pip install -e ".[dev]"
       - run: .venv/bin/python -m asv_bench.gpu --base HEAD^1 --head HEAD --output report
       - if: ${{ !cancelled() }}
         run: cat report/compare.md report/peers.md >> "$GITHUB_STEP_SUMMARY"

@@ -25,7 +25,7 @@ jobs:
           python-version: "3.11"
           cache: pip
       - run: pip install -e ".[bench]"
-      - run: python -m asv_bench.compare --base HEAD^1 --head HEAD --output report/compare.md
+      - run: python -m asv_bench.compare --base HEAD^1 --head HEAD --limit 1800 --output report/compare.md
       - if: ${{ !cancelled() }}
         run: cat report/compare.md >> "$GITHUB_STEP_SUMMARY"
       - if: ${{ !cancelled() }}
