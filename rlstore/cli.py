@@ -40,17 +40,24 @@ def _describe(path: str) -> str:
     target = as_path("PATH", path)
     with closing(Folder(target)) as folder, disk_errors("read", target):
         manifest = folder.read_manifest()
-        if manifest.kind == UNFINISHED:
-            raise DiskError(f"{target} holds nothing: the first save to it never finished.")
-        for record in manifest.arrays.values():
-            folder.open_array(record).close()
-        with malformed(str(target / NAME)):
-            if manifest.kind == "workspace":
-                title, lines = _workspace(manifest)
-            else:
-                title, lines = _buffer(folder, manifest)
-            total = sum(record.nbytes for record in manifest.arrays.values())
-            return f"{as_text(title, lines)}\n{len(manifest.arrays)} arrays, {total:,} bytes"
+        while True:
+            try:
+                return _summary(folder, manifest)
+            except DiskError:  # a writer may have replaced the files meanwhile
+                if manifest == (manifest := folder.read_manifest()):
+                    raise
+
+
+def _summary(folder: Folder, manifest: Manifest) -> str:
+    if manifest.kind == UNFINISHED:
+        raise DiskError(f"{folder.path} holds nothing: the first save to it never finished.")
+    for record in manifest.arrays.values():
+        folder.open_array(record).close()
+    with malformed(str(folder.path / NAME)):
+        is_workspace = manifest.kind == "workspace"
+        title, lines = _workspace(manifest) if is_workspace else _buffer(folder, manifest)
+        total = sum(record.nbytes for record in manifest.arrays.values())
+        return f"{as_text(title, lines)}\n{len(manifest.arrays)} arrays, {total:,} bytes"
 
 
 def _verify(path: str) -> str:

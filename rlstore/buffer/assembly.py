@@ -6,6 +6,7 @@ from rlstore.buffer.core import Core
 from rlstore.buffer.guard import Guard
 from rlstore.buffer.options import Options
 from rlstore.columns.memory import DeviceMemory, Memory
+from rlstore.columns.ring import LOADS
 from rlstore.errors import ArgumentError
 from rlstore.samplers.base import Sampler
 from rlstore.samplers.uniform import RandomSampler
@@ -46,6 +47,7 @@ def join(storage: Storage, sampler: Sampler, options: Options, seed: int) -> Gua
         core.check_stored(storage.contents)
     with core.memory.change():
         core.bind()
+        core.settled[0] = storage.ring.state[LOADS]
         if options.shared:
             from rlstore.buffer.sharing import SharedGuard
 

@@ -1,5 +1,6 @@
 """A storage joined to a sampler. Nothing here locks: the buffer calls it through its guard."""
 
+from collections.abc import Callable
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from rlstore.buffer.nstep import STEPS, NStep, Sums
 from rlstore.buffer.options import Options
 from rlstore.buffer.updates import written_priorities
 from rlstore.columns.memory import Memory
-from rlstore.columns.ring import Ring
+from rlstore.columns.ring import LOADS, Ring
 from rlstore.errors import ArgumentError, EmptyError, EntryError, StateError
 from rlstore.samplers.base import Draw, Sampler
 from rlstore.samplers.chains import Chains
@@ -62,6 +63,9 @@ class Core:
         # How often the items were all replaced, and the limiter's samples owed.
         self.epoch = memoryview(self.memory.block("epoch", (1,), torch.int64))
         self.balance: Any = memoryview(self.memory.block("balance", (1,), torch.float64))
+        # The `LOADS` that the sampler's arrays belong to, and the largest batch ever waited for.
+        self.settled = memoryview(self.memory.block("settled", (1,), torch.int64))
+        self.wanted = memoryview(self.memory.block("wanted", (1,), torch.int64))
         self.sampler.bind(self.ring, self.memory, self.chains)
 
     def check_stored(self, contents: Contents) -> None:
@@ -69,7 +73,7 @@ class Core:
         if self.linked and contents.linker is None:
             raise ArgumentError(
                 "These items were written without links, which slices, episodes and n_step need. "
-                "Open them with a plain sampler, and extend the new buffer with them, oldest first."
+                "To link them, pass what rlstore.load(path) returns to this buffer's extend()."
             )
         for key in contents.schema.fields:
             if key and key[0] in self.reserved:
@@ -147,11 +151,17 @@ class Core:
 
     def empty(self) -> None:
         self.epoch[0] += 1
-        self.balance[0] = 0.0
+        self.balance[0], self.settled[0] = 0.0, -1
         self.ring.clear()
-        self.sampler.reset()
+        self.forget()
+
+    def forget(self, adopt: Callable[[], None] | None = None) -> None:
+        """The items were all replaced. `adopt` gives the sampler what it knew of the new ones."""
+        self.epoch[0] += 1
         if self.chains:
             self.chains.forget()
+        (adopt or self.sampler.reset)()
+        self.settled[0] = self.ring.state[LOADS]
 
     # Reading.
 
@@ -161,6 +171,11 @@ class Core:
         if contents is None:
             raise EmptyError("Nothing was ever written to the buffer, so it has no keys to show.")
         return Drawn(contents.schema, contents.read(slots.ravel()), Draw(slots, slots.shape, {}))
+
+    def by_age(self) -> tuple[Drawn, np.ndarray] | None:
+        """Every item, oldest first, and its stream."""
+        slots = self.ring.slots()
+        return (self.read(slots), self.storage.streams(slots)) if len(slots) else None
 
     def ready(self, count: int) -> bool:
         """Whether a batch of `count` can be drawn. Links that can't be trusted are an error."""
@@ -222,4 +237,6 @@ class Core:
     def recover(self) -> None:
         """Repair what a process left when it died in the middle of a call."""
         self.storage.recover()
+        if self.settled[0] != self.ring.state[LOADS]:
+            self.forget()
         self.sampler.recover()

@@ -1,11 +1,13 @@
 """n-step returns, worked out when a batch is drawn."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rlstore.devices import CPU
 from rlstore.errors import DtypeError, EntryError
 from rlstore.samplers.chains import Chains
 from rlstore.schema.arrays import Array, to_tensor
@@ -29,7 +31,8 @@ class NStep:
 
     def __init__(self, n: int, gamma: float) -> None:
         self._n = n
-        self._discounts = gamma ** np.arange(n, dtype=np.float64)
+        self._lags = np.arange(n)[:, None]
+        self._discounts = gamma ** self._lags.astype(np.float64)
 
     def check(self, schema: Schema) -> None:
         if REWARD not in schema.fields:
@@ -52,26 +55,30 @@ class NStep:
         schema = contents.schema
         position = schema.positions[REWARD][0]
         shape, dtype = schema.parts[position][:2]
+        reward = None
         if chains is None or self._n == 1:
-            real = np.ones((len(slots), 1), bool)
-            payload, reward = contents.read(slots), None
+            payload, steps = contents.read(slots), np.ones(len(slots), np.int64)
         else:
             slots = on_host(slots)
-            chain = chains.follow(slots, self._n)
-            real = chain >= 0
-            chain = np.where(real, chain, slots[:, None])
-            payload = contents.read(slots, chain[np.arange(len(slots)), real.sum(1) - 1])
+            chain, steps = chains.ahead(slots, self._n)
+            payload = contents.read(slots, chain[-1])
             reward = contents.readers[position](chain.ravel())
         if padding is not None:
-            real[padding] = False
+            steps[padding] = 0
         if reward is not None:
-            reward = self._sum(to_tensor(reward, dtype), real).view(len(real), *shape)
-        steps = real.sum(1).reshape(-1, *[1] * len(shape))
-        return payload, Sums(reward, np.broadcast_to(steps, (len(real), *shape)).copy())
+            reward = self._sum(reward, dtype, steps).reshape(len(steps), *shape)
+            reward = torch.as_tensor(reward, device=contents.memory.device or CPU)
+        return payload, Sums(reward, steps.repeat(math.prod(shape)).reshape(len(steps), *shape))
 
-    def _sum(self, rewards: Tensor, real: np.ndarray) -> Tensor:
-        weights = beside((real * self._discounts)[:, :, None], rewards)
-        terms = rewards.view(*real.shape, rewards[0].numel()) * weights
-        # A NaN beyond the end of a chain mustn't reach the sum.
-        total = terms.where(weights > 0, 0.0).sum(1)
-        return total.to(rewards.dtype if rewards.is_floating_point() else torch.float32)
+    def _sum(self, rewards: Array, dtype: torch.dtype, steps: np.ndarray) -> Array:
+        """Add up `[n * batch, ...]` rewards in float64. A NaN that has no weight isn't added."""
+        weights = ((self._lags < steps) * self._discounts)[:, :, None]
+        size = (self._n, len(steps), math.prod(rewards.shape[1:]))
+        if isinstance(rewards, np.ndarray) and dtype in (torch.float32, torch.float64):
+            with np.errstate(all="ignore"):
+                terms = np.where(weights > 0, rewards.reshape(size), 0) * weights
+                return terms.sum(0).astype(rewards.dtype)
+        rewards = to_tensor(rewards, dtype).view(size)
+        weights = beside(weights, rewards)
+        total = (rewards * weights).where(weights > 0, 0.0).sum(0)
+        return total.to(dtype if dtype.is_floating_point else torch.float32)

@@ -43,9 +43,10 @@ class Finisher:
         info = {name: output.numbers(array) for name, array in draw.info.items()}
         if sums is not None:
             size = (*shape, *sums.steps.shape[1:])
-            info[STEPS] = output.numbers(sums.steps).view(size)
+            info[STEPS] = output.numbers(sums.steps.reshape(size))
             if sums.reward is not None:
-                reward = output.tensor(sums.reward, sums.reward.dtype).view(size)
+                reward = sums.reward if len(shape) == 1 else sums.reward.view(size)
+                reward = output.tensor(reward, reward.dtype)
                 put_entries(batch.get("next"), {"reward": reward})
         if type(batch) is TensorDict:
             put_entries(batch, info)

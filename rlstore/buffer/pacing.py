@@ -42,7 +42,8 @@ class Pacer:
     def _try_write(self, function: Callable[[Any], T], data: Any, count: int) -> T | None:
         core = self._core
         size = core.options.count(None)
-        if count and core.balance[0] > BATCHES_AHEAD * size and core.ready(size):
+        ahead = count and core.balance[0] > BATCHES_AHEAD * size
+        if ahead and core.ready(max(size, core.wanted[0])):
             return None
         result = function(data)
         core.balance[0] += count * (self._ratio or 0.0)
@@ -80,6 +81,8 @@ class Pacer:
 
     def until(self, attempt: Callable[[], T], count: int, timeout: float | None) -> T:
         """Repeat `attempt` while it says that a batch of `count` can't be drawn yet."""
+        if self._ratio and count > self._core.wanted[0]:
+            self._guard.run(self._want, count)
         deadline, nap = math.inf if timeout is None else time.monotonic() + timeout, _FIRST_NAP
         while (result := attempt()) is NoBatch.NOT_YET:
             if timeout is None and self._ratio:
@@ -93,6 +96,9 @@ class Pacer:
                 raise WaitError(f"No batch could be drawn in {timeout:g} s. {reason}")
             nap = _sleep(nap, deadline)
         return result
+
+    def _want(self, count: int) -> None:
+        self._core.wanted[0] = max(self._core.wanted[0], count)
 
     def _reason(self, count: int) -> str | None:
         if not self._core.ready(count):

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, Self
@@ -119,12 +120,19 @@ class ReplayBuffer:
     def extend(self, data: Any) -> Tensor:
         """Write a batch, a list of items, or the T × B steps of something with a time dimension.
 
-        Return a slot for each item, row-major. It is -1 for one that didn't fit.
+        Another buffer stands for its items, oldest first. Return a slot for each item, row-major.
+        It is -1 for one that didn't fit.
         """
-        items = inputs.many_items(data)
+        items = data._items() if isinstance(data, ReplayBuffer) else inputs.many_items(data)
         if self._options.samples_per_insert:
             return torch.from_numpy(self._pacer.write(self._core.extend, items, len(items.streams)))
         return torch.from_numpy(self._guard.run(self._core.extend, items))
+
+    def _items(self) -> inputs.Items:
+        stored = self._guard.run(self._core.by_age)
+        if stored is None:
+            return inputs.many_items([])
+        return inputs.many_items(self._finisher.items(stored[0])[0])._replace(streams=stored[1])
 
     def __setitem__(self, index: Any, data: Any) -> None:
         """Replace the items in these slots. They keep their priorities."""
@@ -145,8 +153,8 @@ class ReplayBuffer:
 
     def update_tensordict_priority(self, data: Any) -> None:
         """`update_priority` from a sample to which the `priority_key` entry has been added."""
-        if self._core.prioritized:
-            self.update_priority(*entries_to_update(data, self._options.priority_key))
+        if sampler := self._core.prioritized:
+            self.update_priority(*entries_to_update(data, self._options.priority_key, sampler))
 
     # Reading.
 
@@ -215,8 +223,7 @@ class ReplayBuffer:
         """Replace this buffer's items, priorities and pass with those saved at `path`."""
         from rlstore.disk import checkpoint
 
-        with checkpoint.opened(path) as source:
-            self._restore(source)
+        self._restore(checkpoint.opened(path))
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of all that `save` writes, in memory."""
@@ -230,7 +237,7 @@ class ReplayBuffer:
         from rlstore.disk.manifest import malformed
 
         with malformed("The state dict"):
-            self._restore(state_source(state_dict))
+            self._restore(nullcontext(state_source(state_dict)))
 
     def _export(self, sink: Any) -> Any:
         from rlstore.buffer.saving import export
@@ -238,11 +245,15 @@ class ReplayBuffer:
         with self._prefetcher.paused():
             return self._guard.run(export, self._core, self._finisher.transform is not None, sink)
 
-    def _restore(self, source: Source) -> None:
+    def _restore(self, opening: AbstractContextManager[Source]) -> None:
         from rlstore.buffer.saving import restore
 
+        def run() -> None:  # like a save, it locks the buffer before the folder
+            with opening as source:
+                restore(self._core, source, self._guard.handed)
+
         with self._prefetcher.paused():
-            self._guard.run(restore, self._core, source)
+            self._guard.run(run)
 
     @classmethod
     def _open(cls, source: Source, transform: Any, scratch_dir: Any, device: Any) -> Self:
@@ -254,7 +265,7 @@ class ReplayBuffer:
         try:
             with distrusted():
                 ReplayBuffer.__init__(buffer, **arguments)
-            buffer._restore(source)
+            buffer._restore(nullcontext(source))
         except BaseException:
             arguments["storage"].close()
             raise

@@ -74,8 +74,11 @@ def state_source(state: object) -> Source:
     return Arrays(KIND, state["content"], arrays)
 
 
-def restore(core: Core, source: Source) -> None:
-    """Replace what `core` holds with a copy of `source`, or else change nothing."""
+def restore(core: Core, source: Source, others: bool) -> None:
+    """Replace what `core` holds with a copy of `source`, or else change nothing.
+
+    `others` says whether other processes may have the buffer.
+    """
     content, sampler = _content(source), core.sampler
     core.storage.check_saved(content["storage"])
     ring, beta, balance = saved_ring(source, core.ring.capacity), None, 0.0
@@ -90,11 +93,11 @@ def restore(core: Core, source: Source) -> None:
         with distrusted():
             balance = real("balance", content["balance"], -np.inf)
     core.storage.restore(source, ring, core.check_stored)
-    core.epoch[0] += 1
-    core.random, core.balance[0] = random, balance
-    if core.chains:
-        core.chains.forget()
-    adopt()
+    # Another process may be drawing the stream of numbers that was saved.
+    if not others or random.same_stream(core.random):
+        core.random = random
+    core.balance[0] = balance
+    core.forget(adopt)
     if core.prioritized and beta is not None:
         core.prioritized.beta = beta
 
@@ -142,8 +145,8 @@ def _check_sampler(saved: Sampler, sampler: Sampler) -> None:
     if saved.name != sampler.name or ours != theirs:
         raise ArgumentError(
             f"The saved buffer has {saved!r}, but this one has {sampler!r}. Nothing was changed.\n"
-            "Give it the same sampler. To draw the items another way, extend a new buffer with "
-            "rlstore.load(path)[:]."
+            "Give it the same sampler. To draw the items another way, pass what "
+            "rlstore.load(path) returns to this buffer's extend()."
         )
 
 

@@ -94,7 +94,12 @@ class SharedGuard(Guard):
 
     def _release(self, refusal: str) -> None:
         if self._creator:
-            self._state[_CLOSED] = 1
+            try:  # a call in another process ends before the folder can go to a new writer
+                fcntl.flock(self._descriptor, fcntl.LOCK_EX)
+                self._state[_CLOSED] = 1
+                self.core.storage.memory.let_go()
+            finally:
+                fcntl.flock(self._descriptor, fcntl.LOCK_UN)
         super()._release(refusal)
         self._state = memoryview(b"")
         self._close_lock()

@@ -12,11 +12,13 @@ from rlstore.buffer.inputs import integers
 from rlstore.errors import ArgumentError, DtypeError, EntryError, Error, ShapeError
 from rlstore.ragged.packed import Packed
 from rlstore.samplers.priorities import Prioritized, mixed, reduce_errors
+from rlstore.samplers.slices import SliceSampler
 from rlstore.schema.arrays import Array, to_tensor
 from rlstore.schema.gate import Schema
 from rlstore.schema.keys import Key, about, show
 from rlstore.schema.leaves import as_leaf
 from rlstore.schema.parts import Payload, Rows, beside
+from rlstore.schema.tensordicts import time_dim_of
 
 _PLAIN = (torch.float32, torch.float64)
 
@@ -34,7 +36,8 @@ def read_update(
                 f"index has shape {tuple(slots.shape)}, but generation has "
                 f'{tuple(generation.shape)}.\nPass the "index_generation" of the same sample.'
             )
-    if sampler.linked and slots.ndim == 2 and slots.shape[1]:
+    if isinstance(sampler, SliceSampler) and slots.ndim > 1:
+        _check_windows(tuple(slots.shape), sampler.slice_len, True)
         values = _of_windows(priority, slots, sampler.max_share)
         slots, generation = slots[:, 0], generation if generation is None else generation[:, 0]
     else:
@@ -45,6 +48,16 @@ def read_update(
     elif values.dtype is not torch.float64:
         values = values.double()
     return slots.ravel(), values.ravel(), generation if generation is None else generation.ravel()
+
+
+def _check_windows(shape: tuple[int, ...], length: int, time_is_last: bool) -> None:
+    if shape[1:] != (length,) or not time_is_last:
+        raise ShapeError(
+            f"A priority belongs to a whole slice, so index must be [n, {length}] with time last, "
+            f"as it was sampled, but has shape {shape}. Nothing was changed.\nTo leave steps out, "
+            'as for a burn-in, reduce the errors yourself, and pass batch["index"][:, 0] to '
+            "update_priority."
+        )
 
 
 def written_priorities(
@@ -154,13 +167,15 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
     return [size for size in shape if size != 1]
 
 
-def entries_to_update(data: Any, key: Key) -> tuple[Any, Any, Any]:
+def entries_to_update(data: Any, key: Key, sampler: Prioritized) -> tuple[Any, Any, Any]:
     """The index, the priority and the generation in a sample."""
     if not isinstance(data, TensorDictBase):
         raise ArgumentError(
             f"Expected a sample of this buffer, but got a {type(data).__name__}. For anything but "
             "a TensorDict, use update_priority(index, priority, generation)."
         )
+    if isinstance(sampler, SliceSampler):
+        _check_windows(tuple(data.batch_size), sampler.slice_len, time_dim_of(data) != 0)
     names = (("index",), key, ("index_generation",))
     found = [data.get(name if len(name) > 1 else name[0], None) for name in names]
     for name, entry in zip(names, found, strict=True):

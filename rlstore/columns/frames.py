@@ -121,7 +121,8 @@ class FramePool(Pool):
         if self.part.rank:
             return super()._size_for(units, items)
         # Growing copies everything, so go straight to what a full ring is likely to need.
-        likely = self.capacity * (units / items if units >= self.capacity / 4 and items else 1)
+        each = units / items if units >= self.capacity / 4 and items else 1
+        likely = self.capacity * min(each, self.spans.shape[1])
         return math.ceil(max(likely * self.growth, units * self.growth)) + self.spans.shape[1]
 
     def write(self, start: int, rows: Any) -> None:

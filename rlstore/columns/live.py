@@ -98,6 +98,9 @@ class LiveFolder(MappedMemory):
         self._forget()
         self.folder.sweep(self._directory())
 
+    def let_go(self) -> None:
+        self.folder.unlock()
+
     def _close_files(self) -> None:
         self.folder.close()
 

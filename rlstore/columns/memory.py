@@ -93,6 +93,9 @@ class Memory:
 
         return Arena(on_disk=False).shared()
 
+    def let_go(self) -> None:
+        """Let others open this memory anew: the processes that share it won't use it again."""
+
     def close(self) -> None:
         self.blocks, self.closed = {}, True
 

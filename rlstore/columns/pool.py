@@ -138,9 +138,9 @@ class Pool(Column):
         fill_from(source, f"{self.name}.spans", self.spans, ring.filled)
         fill_from(source, f"{self.name}.ends", np.asarray(self.ends), 2)
         size = source.shape(f"{self.name}.values")[0]
-        # Until the head has wrapped, addresses mean the same in a larger pool.
-        unwrapped = self.ends[HEAD] <= size
-        values = self._renew(self._size_for(size, len(ring)) if unwrapped else size)
+        # A checkpoint's rows fill their array, and their addresses mean the same in a larger one.
+        packed = self.ends[HEAD] == size
+        values = self._renew(self._size_for(size, len(ring)) if packed else size)
         fill_from(source, f"{self.name}.values", values, 0)
         self.rebind()
 

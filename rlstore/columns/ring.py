@@ -9,7 +9,7 @@ import numpy as np
 
 from rlstore.schema.arrays import Array
 
-FIRST, NEXT, BASE, TRIED, FAILED = range(5)
+FIRST, NEXT, BASE, TRIED, FAILED, LOADS = range(6)
 STATE_SIZE = 8
 BACK, STREAM, DONE = range(3)  # the integers that link a step: see `storage.links`
 
@@ -18,6 +18,7 @@ class Ring:
     """A view of the counters in `state`, which may be shared with other processes.
 
     `BASE` is the number at which the ring was last emptied. `TRIED` and `FAILED` count links.
+    `LOADS` counts the times that the items were replaced with saved ones.
     """
 
     def __init__(self, capacity: int) -> None:

@@ -21,19 +21,40 @@ def write(path: object, kind: str, content: dict[str, Any], arrays: Mapping[str,
     """Save to the folder `path`. After a crash it holds the old checkpoint or the new one."""
     target = as_path("path", path)
     with disk_errors("save to", target):
-        if target.exists():
-            _write_into(target, kind, content, arrays)
-            return
-        # A first checkpoint is built aside, so that a path which exists can always be loaded.
-        _make_parents(target.parent)
-        partial = target.with_name(f".{target.name[:200]}.partial")
-        partial.mkdir(exist_ok=True)
+        if not target.exists():
+            # A first checkpoint is built aside, so that a path which exists can always be loaded.
+            _make_parents(target.parent)
+            partial = target.with_name(f".{target.name[:200]}.partial")
+            try:
+                partial.mkdir(exist_ok=True)
+                _write_into(partial, kind, content, arrays, rename=target)
+                return
+            except _Overtaken:
+                pass
+            finally:
+                with suppress(OSError):
+                    partial.rmdir()
+        _write_into(target, kind, content, arrays)
+
+
+class _Overtaken(Exception):
+    """Another first save to the same path has finished meanwhile."""
+
+
+@contextmanager
+def _writable(path: Path, rename: Path | None) -> Iterator[Folder]:
+    """The folder, locked."""
+    with ExitStack() as stack:
         try:
-            _write_into(partial, kind, content, arrays, rename=target)
-        except BaseException:
-            with suppress(OSError):
-                partial.rmdir()
-            raise
+            folder = stack.enter_context(closing(Folder(path)))
+            _previous(folder)  # a live folder's lock would never be released
+            stack.enter_context(_locked(folder, exclusive=True, wait=True))
+        except DiskError:
+            if not (rename and rename.exists()):
+                raise
+        if rename and rename.exists():
+            raise _Overtaken
+        yield folder
 
 
 def _write_into(
@@ -43,21 +64,19 @@ def _write_into(
     arrays: Mapping[str, Stream],
     rename: Path | None = None,
 ) -> None:
-    with closing(Folder(path)) as folder:
-        _previous(folder)  # a live folder's lock would never be released
-        with _locked(folder, exclusive=True, wait=True):
-            previous = _previous(folder)
-            if previous is None:  # marks the folder as ours, should this save be cut short
-                folder.write_manifest(Manifest(UNFINISHED, {}, {}), sync=True)
-            folder.sweep(previous.arrays if previous else {})
-            try:
-                check_free(folder.descriptor, sum(array.nbytes for array in arrays.values()), path)
-                folder.write_manifest(Manifest(kind, content, _files(folder, arrays)), sync=True)
-            finally:
-                _tidy(folder)
-            if rename:
-                os.rename(path, rename)
-                _sync(rename.parent)
+    with _writable(path, rename) as folder:
+        previous = _previous(folder)
+        if previous is None:  # marks the folder as ours, should this save be cut short
+            folder.write_manifest(Manifest(UNFINISHED, {}, {}), sync=True)
+        folder.sweep(previous.arrays if previous else {})
+        try:
+            check_free(folder.descriptor, sum(array.nbytes for array in arrays.values()), path)
+            folder.write_manifest(Manifest(kind, content, _files(folder, arrays)), sync=True)
+        finally:
+            _tidy(folder)
+        if rename:
+            os.rename(path, rename)
+            _sync(rename.parent)
 
 
 def _previous(folder: Folder) -> Manifest | None:

@@ -75,6 +75,20 @@ def follow(after: np.ndarray, starts: np.ndarray, out: np.ndarray) -> None:
 
 
 @compiled
+def look_ahead(after: np.ndarray, starts: np.ndarray, out: np.ndarray, counts: np.ndarray) -> None:
+    """`follow` into the columns of `out`, repeating a chain's last slot. Count the real steps."""
+    for i in range(len(starts)):
+        out[0, i], counts[i] = starts[i], 1
+    for step in range(1, len(out)):
+        for i in range(len(starts)):
+            slot = out[step - 1, i]
+            if after[slot] > 0:
+                slot += after[slot]
+                counts[i] += 1
+            out[step, i] = slot - len(after) if slot >= len(after) else slot
+
+
+@compiled
 def unroll(after: np.ndarray, starts: np.ndarray, lengths: np.ndarray, out: np.ndarray) -> None:
     """Count the steps from each of `starts` on. Their slots go to `out`, as far as they fit."""
     position = 0

@@ -87,6 +87,12 @@ class Chains:
         _kernels().follow(self._after, starts, slots)
         return slots
 
+    def ahead(self, starts: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
+        """`[length, n]` slots from `starts` on, staying at a chain's end; and how many differ."""
+        slots, counts = np.empty((length, len(starts)), np.int64), np.empty(len(starts), np.int64)
+        _kernels().look_ahead(self._after, starts, slots, counts)
+        return slots, counts
+
     def lengths(self, starts: np.ndarray) -> np.ndarray:
         """The number of steps from each of `starts` to the end of its chain."""
         lengths = np.empty_like(starts)

@@ -37,6 +37,10 @@ class Random:
             return numbers.astype(np.int64)
         return torch.randint(high, (count,), device=self.device, generator=self._generator)
 
+    def same_stream(self, other: "Random") -> bool:
+        """Whether both draw from one stream of numbers, wherever they stand in it."""
+        return bool(self.state()["inc"] == other.state()["inc"])
+
     def state(self) -> dict[str, Any]:
         """Where the streams stand, as JSON values."""
         host = self.host.bit_generator.state

@@ -18,6 +18,7 @@ from rlstore.samplers.random import Random
 from rlstore.samplers.windows import STREAM_HINT, WindowSampler
 from rlstore.schema.arrays import Array
 
+MAX_SLICE = 10_000_000
 _UNSET = -1.0
 
 
@@ -33,7 +34,7 @@ class SliceSampler(WindowSampler):
     name = "SliceSampler"
 
     def __init__(self, *, slice_len: int, strict_length: bool = True) -> None:
-        self._slice_len = whole("slice_len", slice_len)
+        self._slice_len = whole("slice_len", slice_len, 1, MAX_SLICE)
         self._strict = flag("strict_length", strict_length)
         if not strict_length:
             self.adds = (*self.adds, "step_mask")

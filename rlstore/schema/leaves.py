@@ -221,6 +221,8 @@ def _from_list(elements: Any, ndim: int) -> Leaf:
         return Leaf(None, (0,) * ndim)
     if ndim == 1 and all(type(element) in _NUMBERS for element in elements):
         return _from_numbers(elements, 1)
+    if ndim == 1 and _plain_and_alike(elements):
+        return _from_dense(elements, (len(elements),), False, isinstance(elements, Stacked))
     leaves = [as_leaf(element, ndim - 1) for element in elements]
     batch = (len(leaves), *leaves[0].batch)
     if any(leaf.batch != batch[1:] for leaf in leaves):
@@ -237,13 +239,27 @@ def _from_list(elements: Any, ndim: int) -> Leaf:
     leaves = _alike(leaves, known)
     if kinds == {"dense"}:
         tensors = [_values(leaf) for leaf in leaves]
-        shape = tensors[0].shape
-        stacks = python or isinstance(elements, Stacked) or len(shape) == ndim - 1
-        if stacks and all(tensor.shape == shape for tensor in tensors):
-            return Leaf(torch.stack(tensors), batch, python)
-        rows = tensors if ndim == 1 else [r for t in tensors for r in t.flatten(0, ndim - 2)]
-        return Leaf(pack_rows(rows), batch, python)
+        return _from_dense(tensors, batch, python, python or isinstance(elements, Stacked))
     return Leaf(_join(leaves), batch, python, carried)
+
+
+def _plain_and_alike(elements: Any) -> bool:
+    """Whether these are strided tensors of one dtype and device, which need no further reading."""
+    if any(type(element) is not Tensor for element in elements):
+        return False
+    kinds = {(each.layout, each.is_nested, each.dtype, each.device) for each in elements}
+    first = elements[0]
+    plain = first.layout is torch.strided and not (first.is_nested or first.is_meta)
+    return len(kinds) == 1 and plain and not first.is_quantized
+
+
+def _from_dense(tensors: Any, batch: tuple[int, ...], python: bool, stacks: bool) -> Leaf:
+    """Rows; or one dense tensor, if the shapes agree and are of scalars or `stacks` allows it."""
+    shape, inner = tensors[0].shape, len(batch) - 1
+    if (stacks or len(shape) == inner) and all(tensor.shape == shape for tensor in tensors):
+        return Leaf(torch.stack(tuple(tensors)), batch, python)
+    rows = [row for tensor in tensors for row in tensor.flatten(0, inner - 1)] if inner else tensors
+    return Leaf(pack_rows(rows), batch, python)
 
 
 def _alike(leaves: list[Leaf], known: list[Leaf]) -> list[Leaf]:

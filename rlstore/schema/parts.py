@@ -126,5 +126,8 @@ def _bytes(array: Array) -> Array:
     width = array.nbytes // count if count else 0
     word = next(size for size in (8, 4, 2, 1) if width % size == 0)
     if isinstance(array, Tensor):
-        return array.reshape(-1).contiguous().view(torch.uint8).reshape(count, width)
+        flat = array.reshape(-1)
+        if flat.stride(0) != 1:  # `contiguous` would leave the stride of a single element
+            flat = flat.clone(memory_format=torch.contiguous_format)
+        return flat.view(torch.uint8).reshape(count, width)
     return np.ascontiguousarray(array).reshape(-1).view(f"u{word}").reshape(count, width // word)

@@ -11,7 +11,7 @@ from rlstore.arguments import whole
 from rlstore.columns.column import Column
 from rlstore.columns.memory import Memory
 from rlstore.columns.pool import Pool
-from rlstore.columns.ring import BASE, FIRST, STATE_SIZE, Ring
+from rlstore.columns.ring import BASE, FIRST, LOADS, STATE_SIZE, STREAM, Ring
 from rlstore.columns.table import Table
 from rlstore.devices import CPU
 from rlstore.disk.manifest import distrusted
@@ -37,7 +37,9 @@ class Storage:
         self.memory = Memory()
         self.contents: Contents | None = None
         self.linked = bool(repeats)
-        self._rules, self._repeats = rules, repeats
+        # A saved storage's take the place of the first two, once it is loaded.
+        self._rules, self._repeats = self._declared = rules, repeats
+        self._loads = 0  # `LOADS`, when `contents` was made
         self._owner: weakref.ref[Any] | None = None
 
     @property
@@ -134,12 +136,13 @@ class Storage:
         if not self.memory.durable:
             return
         self.memory.refresh()
-        if self.contents is not None and self.ring.state.obj is self.memory.blocks["ring"]:
+        state = self.memory.blocks.get("ring")
+        if self.contents and self.ring.state.obj is state and self.ring.state[LOADS] == self._loads:
             for column in self.contents.columns:
                 column.rebind()
             return
         self._keep_ring()
-        self.contents = None
+        self.contents, self._loads = None, self.ring.state[LOADS]
         if self.memory.document is not None:
             self.contents = self._opened(self.memory.document["storage"], self.ring, None)
             self.adopt(self.memory.document["storage"])
@@ -190,18 +193,20 @@ class Storage:
                 f"The saved storage has max_size={described['max_size']!r}, but this one has "
                 f"{self.max_size}. Give it the same max_size."
             )
-        saved = Repeats.restore(described)
-        if self._repeats and self._repeats.describe() != saved.describe():
+        saved, (rules, repeats) = Repeats.restore(described), self._declared
+        if repeats and repeats.describe() != saved.describe():
             raise ArgumentError(
                 f"The saved storage has {saved.describe()}. Leave dedupe= and frame_stack= out, or "
                 "give the ones that it was written with."
             )
         if described["entries"] is not None:
-            self._rules.check(restore_specs(described["entries"]))
+            rules.check(restore_specs(described["entries"]))
 
     def export(self) -> dict[str, Stream]:
         """The arrays that a checkpoint holds."""
-        arrays = {"ring": Stream.of(np.array(self.ring.state))}
+        state = np.array(self.ring.state)
+        state[LOADS] = 0
+        arrays = {"ring": Stream.of(state)}
         if self.contents is not None:
             for column in self.contents.columns:
                 arrays |= column.export(self.ring)
@@ -219,6 +224,7 @@ class Storage:
                 memory.blocks = {}
                 state = memory.create("ring", (STATE_SIZE,), torch.int64)
                 state[:] = ring.state
+                state[LOADS] = self.ring.state[LOADS] + 1
                 ring.bind(state)
                 contents = self._opened(described, ring, source)
                 _check_ring(ring, contents)
@@ -231,10 +237,14 @@ class Storage:
         except BaseException:
             self.refresh()
             raise
-        self.contents = contents
+        self.contents, self._loads = contents, int(state[LOADS])
         self.ring.bind(state)
         if contents is not None:
             self.adopt(described)
+
+    def streams(self, slots: np.ndarray) -> np.ndarray:
+        """The stream that each of these stored items was written to, as far as that is kept."""
+        return self.links[slots, STREAM] if self.linked else np.zeros(len(slots), np.int64)
 
     @property
     def nbytes(self) -> int:

@@ -4,14 +4,16 @@ The column "links" has three integers for each slot: how many items back its pre
 `START` or `BROKEN`), its stream, and whether it ends its episode.
 """
 
+import heapq
 import math
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from rlstore.columns.ring import BACK, BASE, DONE, FAILED, STREAM, TRIED, Ring
+from rlstore.columns.ring import BACK, DONE, FAILED, STREAM, TRIED, Ring
 from rlstore.errors import DtypeError, EntryError, ShapeError
 from rlstore.schema.arrays import dtype_name
 from rlstore.schema.field import Spec
@@ -21,6 +23,7 @@ from rlstore.schema.parts import Part, Payload, plainly_same, same_rows, select
 
 START = 0  # the step begins an episode
 BROKEN = -1  # what came before it is unknown
+IDLE_STREAMS = 10_000  # so many unfinished streams are remembered after their steps have left
 PART = Part((3,), torch.int64, on_host=True)
 
 _FLAGS = [("next", "done"), ("next", "terminated"), ("next", "truncated")]
@@ -82,6 +85,7 @@ class Linker:
         self.positions = {p for p in (*self._flags, self._stream, self._is_init) if p is not None}
         self.positions.update(*self._guards)
         self.tails: dict[int, int] = {}  # the number of each open stream's newest step
+        self._most_tails = ring.capacity + IDLE_STREAMS
         self.seen = 0
 
     def catch_up(self, links: np.ndarray) -> None:
@@ -102,7 +106,7 @@ class Linker:
     ) -> Linked:
         """Link steps numbered from `number`. `columns` are their streams if they name none."""
         ring, tails = self._ring, self.tails
-        first, base, capacity = ring.first, ring.state[BASE], ring.capacity
+        first, capacity = ring.first, ring.capacity
         streams = columns.tolist() if self._stream is None else _values(payload[self._stream])
         dones = list(map(any, zip(*[_values(payload[p]) for p in self._flags], strict=True)))
         starts = None if self._is_init is None else _values(payload[self._is_init])
@@ -113,7 +117,7 @@ class Linker:
         for i, stream in enumerate(streams):
             last = latest[stream] if stream in latest else tails.get(stream)
             latest[stream] = None if dones[i] else number + i
-            if (last is None or last < base) if starts is None else starts[i]:
+            if last is None if starts is None else starts[i]:
                 backs.append(START)
             elif last is None or last < first:
                 backs.append(BROKEN)
@@ -155,6 +159,9 @@ class Linker:
             else:
                 self.tails[stream] = step
         self.seen = self._ring.next
+        if len(self.tails) > 2 * self._most_tails:
+            newest = heapq.nlargest(self._most_tails, self.tails.items(), itemgetter(1))
+            self.tails = dict(newest)
 
 
 def _scalar(schema: Schema, key: Key) -> int | None:

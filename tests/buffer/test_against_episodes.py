@@ -117,13 +117,17 @@ class Machine(RuleBasedStateMachine):
     def empty(self, really):
         if not really:
             self.rb.empty()
-            self.stored, self.cursor, self.open = {}, 0, {}
+            for one in self.stored.values():
+                one.slot = -1
+            self.stored, self.cursor = {}, 0
 
     @rule()
     def reload(self):
         if self.kind == "live":
             self.rb.close()
             self.rb = self.new_buffer()
+            # A folder knows a stream only by its stored steps.
+            self.open = {stream: e for stream, e in self.open.items() if e[1][-1].slot >= 0}
             return
         other = self.new_buffer()
         other.load_state_dict(self.rb.state_dict())

@@ -219,3 +219,64 @@ def test_a_buffer_without_links_has_no_column_for_them():
     rb = buffer(size=1000)
     rb.add(step(0))
     assert rb.storage.nbytes == 1000 * 13
+
+
+@pytest.mark.parametrize(
+    "changed",
+    [lambda b: b[:, 2:], lambda b: b.transpose(0, 1), lambda b: b.reshape(-1), lambda b: b[0]],
+    ids=["burn-in", "transposed", "flat", "one"],
+)
+def test_priorities_go_to_whole_windows_only(changed):
+    rb = buffer("tensor", PrioritizedSliceSampler(slice_len=5, alpha=1), 30)
+    rb.extend(episodes(30))
+    batch = rb.sample(5).set("td_error", torch.full((5, 5), 1e9))
+    with pytest.raises(errors.ShapeError, match="whole slice"):
+        rb.update_tensordict_priority(changed(batch))
+    with pytest.raises(errors.ShapeError, match="whole slice"):
+        rb.update_priority(batch["index"][:, 2:], batch["td_error"][:, 2:])
+    assert len(windows(rb)) == 26
+    rb.update_priority(batch["index"][:, 0], batch["td_error"][:, 2:].amax(1))
+    assert windows(rb) == set(map(tuple, numbers(batch)))
+
+
+@pytest.mark.parametrize("source_draws", ["random", "slices"])
+def test_a_buffer_extends_another_oldest_first(kind, source_draws):
+    source, rb = buffer(kind, source_draws), buffer(kind, SliceSampler(slice_len=4))
+    assert not len(rb.extend(source))
+    for n in range(14):
+        source.add({"pixels": n, "next": {"done": False}})
+    assert rb.extend(source).tolist() == list(range(10))
+    assert set(rb.sample(500)["pixels"][:, 0].tolist()) == set(range(4, 11))
+
+
+def test_the_columns_of_a_workspace_stay_streams_in_a_copy():
+    source, rb = buffer("tensor", "slices"), buffer("tensor", "slices")
+    steps = {"n": torch.arange(8).view(4, 2), "next": {"done": torch.zeros(4, 2, dtype=torch.bool)}}
+    source.extend(TensorDict(steps, [4, 2], names=["time", None]))
+    rb.extend(source)
+    assert (rb.sample(50)["n"].diff() == 2).all()
+
+
+def test_the_rest_of_an_episode_after_empty_is_not_a_whole_one(kind):
+    rb, steps = buffer(kind, "episodes", 20), episodes(10, 2)
+    rb.extend(steps[:7])
+    rb.empty()
+    rb.extend(steps[7:])
+    assert numbers(rb.sample(20)) == [10, 11] * 20
+
+
+def test_streams_that_never_end_are_not_all_remembered():
+    rb = buffer("tensor", "slices", 100)
+    for first in range(0, 60_000, 1000):
+        done = torch.zeros(1000, dtype=torch.bool)
+        rb.extend({"stream": torch.arange(first, first + 1000), "next": {"done": done}})
+    assert 10_000 <= len(rb.state_dict()["arrays"]["tails"]) <= 20_200
+
+
+def test_one_strided_element_is_compared_on_the_device():
+    rb = buffer("device", "slices", 12)
+    observations = torch.arange(13.0)
+    following = {"observation": observations[1:], "done": torch.zeros(12, dtype=torch.bool)}
+    rb.extend({"observation": observations[:-1], "action": torch.zeros(12), "next": following})
+    rb[[1]] = rb[:].set("action", torch.ones(12)).reshape(3, 4)[:1, 1]
+    assert rb[:]["action"].nonzero().tolist() == [[1]]

@@ -216,3 +216,11 @@ def test_a_lone_thread_is_told_that_it_would_wait_forever():
             rb.sample(timeout=0)
 
     in_fork(alone)
+
+
+def test_a_writer_goes_on_for_a_reader_that_waits_for_a_larger_batch():
+    sampler = rlstore.SamplerWithoutReplacement(drop_last=True)
+    rb = buffer("tensor", sampler, 100, batch_size=8, samples_per_insert=4)
+    with ThreadPoolExecutor(1) as threads, rb:
+        threads.submit(lambda: [rb.add({"n": n}) for n in range(32)])
+        assert len(rb.sample(32, timeout=30)) == 32

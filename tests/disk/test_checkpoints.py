@@ -256,3 +256,13 @@ def test_a_slow_save_shows_progress_on_a_terminal(tmp_path, monkeypatch, termina
     monkeypatch.setattr(progress, "DELAY", 0)
     used().save(tmp_path)
     assert ("Saving [" in screen.getvalue()) == terminal
+
+
+def test_the_arguments_of_one_checkpoint_are_not_held_against_the_next():
+    rb, deduped = buffer(), buffer(dedupe=["observation"])
+    rb.extend(episodes(3))
+    deduped.extend(episodes(5))
+    own = rb.state_dict()
+    rb.load_state_dict(deduped.state_dict())
+    rb.load_state_dict(own)
+    assert len(rb) == 3

@@ -11,7 +11,7 @@ import torch
 
 import rlstore
 from rlstore import errors
-from tests.buffer.support import RAGGED, assert_whole, buffer, item, snapshot
+from tests.buffer.support import RAGGED, assert_whole, buffer, episodes, item, snapshot
 from tests.support import in_fork, python
 
 
@@ -150,3 +150,10 @@ def test_a_write_that_was_cut_short_leaves_a_gap_that_is_never_drawn(tmp_path, d
 @pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_DATA")
 def test_a_buffer_larger_than_the_memory_allowed():
     assert "12,207 items" in python("-m", "tests.disk.large", "--megabytes=200", "--allowed=50")
+
+
+def test_a_copy_of_a_barely_filled_folder_is_no_larger(tmp_path):
+    with live(tmp_path, size=20_000, dedupe=["observation"]) as rb:
+        rb.extend(episodes(20))
+        held = rb.nbytes
+    assert rlstore.load(tmp_path).nbytes == held
