@@ -31,7 +31,7 @@ class Flags:
     env: str = "Pendulum-v1"  # the one that the steps came from
     seed: int = 0
     out: Path | None = None  # by default runs/ALGORITHM-SEED
-    steps: int = 10_000  # updates
+    steps: int = 5_000  # updates
     stop_at: float | None = None  # end once the curve reaches this return
     evaluate_every: int = 1_000
     episodes: int = 20  # for each point of the curve
@@ -44,8 +44,8 @@ class Flags:
     width: int = 64
     min_q_weight: float = 1.0  # CQL's penalty on actions that the data doesn't have
     num_random: int = 3  # CQL's actions for that penalty, from each of its three sources
-    expectile: float = 0.8  # IQL's
-    temperature: float = 3.0  # IQL's, an inverse one
+    expectile: float = 0.7  # IQL's
+    temperature: float = 1.0  # IQL's, an inverse one
 
 
 class Critic(nn.Module):

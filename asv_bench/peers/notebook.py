@@ -10,11 +10,14 @@ from asv_bench.workloads import notebook
 
 @cache
 def measured() -> tuple[float, float]:
-    """The medians of three turns: seconds to the first sample, and the notebook over the script."""
+    """From three turns: the median seconds to the first sample, and the notebook over the script.
+
+    A shared machine slows single runs by up to half, so the ratio is of each side's fastest.
+    """
     turns = [(notebook.in_kernel()[1], notebook.as_script()) for _ in range(3)]
     return (
         statistics.median(times["first-sample"] - times["imports"] for times, _ in turns),
-        statistics.median(times["end"] / script for times, script in turns),
+        min(times["end"] for times, _ in turns) / min(script for _, script in turns),
     )
 
 

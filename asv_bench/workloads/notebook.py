@@ -37,6 +37,8 @@ def in_kernel(last_tag: str | None = None) -> tuple[Any, dict[str, float]]:
     with tempfile.TemporaryDirectory() as folder:
         environment = _environment(folder)
         environment.pop("MPLBACKEND", None)  # the kernel then draws inline
+        client.km = client.create_kernel_manager()
+        client.km.transport, client.km.ip = "ipc", f"{folder}/kernel"  # so it opens no port
         with client.setup_kernel(env=environment, cwd=folder):
             start = time.perf_counter()
             for index, cell in enumerate(notebook.cells):
