@@ -36,6 +36,12 @@ def rows(device: str) -> Iterator[Row]:
     contenders = {"rlstore": collect.function_pendulum, "bare": partial(collect.bare_pendulum, 1)}
     name = "Pendulum, 1 env, the policy a function, a frame"
     yield Race(name, contenders, [Within(1.5, "bare")], collect.PENDULUM_STEPS)
-    pong = partial(collect.batches, "pong", PONG_FRAMES, 2)
-    contenders = {"rlstore": partial(pong, workers=2), "one worker": partial(pong, workers=1)}
-    yield Race("Pong, two workers, a frame", contenders, [Faster(1.6, "one worker")], PONG_FRAMES)
+    # One worker with both environments calls the policy half as often as two workers together do.
+    pong = partial(collect.batches, "pong", PONG_FRAMES)
+    for name, num_envs in (("one env in each", 1), ("the same two envs", 2)):
+        contenders = {
+            "rlstore": partial(pong, 2, workers=2),
+            "one worker": partial(pong, num_envs, workers=1),
+        }
+        name = f"Pong, two workers, {name}, a frame"
+        yield Race(name, contenders, [Faster(1.6, "one worker")], PONG_FRAMES)

@@ -116,7 +116,7 @@ class Driver:
             raise _undeclared("ended an episode in the step that should have reset it")
 
     def _signals(self, *signals: Any) -> list[np.ndarray]:
-        arrays = list(map(np.asarray, signals, (np.float64, np.bool_, np.bool_)))
+        arrays: list[np.ndarray] = list(map(np.asarray, signals, (np.float64, np.bool_, np.bool_)))
         for name, array in zip(("reward", "terminated", "truncated"), arrays, strict=True):
             if array.shape != (self.count,):
                 raise ShapeError(

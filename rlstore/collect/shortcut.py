@@ -13,7 +13,7 @@ from torch.nn.modules import module as modules
 
 from rlstore.schema.keys import Key, as_key
 
-_DEFAULTS = {
+_DEFAULTS: dict[str, Any] = {
     "inplace": True,
     "method": None,
     "method_kwargs": {},
