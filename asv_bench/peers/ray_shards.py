@@ -36,7 +36,7 @@ class OnRay(Race):
         return outcome
 
 
-def torchrl(job: str, front: str, **options: object) -> Operation:
+def torchrl(job: str, front: str) -> Operation:
     library, size = _torchrl.data(), ray_shards.SIZE
     sampler = library.RandomSampler
     if ray_shards.SAMPLERS[job] == "prioritized":
@@ -47,9 +47,8 @@ def torchrl(job: str, front: str, **options: object) -> Operation:
         sampler=sampler,
         batch_size=buffers.BATCH,
         remote_config={"num_cpus": 0, "enable_task_events": False},
-        **options,
     )
-    return ray_shards.operation(job, buffer)
+    return ray_shards.warmed(ray_shards.operation(job, buffer))
 
 
 def rows(device: str) -> Iterator[Row]:

@@ -40,8 +40,15 @@ def operation(job: str, buffer: Any) -> Operation:
     return {"sample": buffer.sample, "learn": learn, "extend": extend}[job]
 
 
+def warmed(run: Operation) -> Operation:
+    """Ray frees objects a hundred at a time, and until then each call touches new pages."""
+    for _ in range(120):
+        run()
+    return run
+
+
 def on_ray(job: str, shards: int) -> Operation:
-    return operation(job, rlstore.distributed.RayReplayBuffer(recipe(job, shards), shards))
+    return warmed(operation(job, rlstore.distributed.RayReplayBuffer(recipe(job, shards), shards)))
 
 
 def carried(value: Any) -> Any:
@@ -58,7 +65,9 @@ def without_ray(job: str, shards: int) -> Operation:
     )
 
     class Here(fleet.Fleet):
-        def _submit(self, shard: int, arguments: tuple[Any, ...]) -> Any:
+        def _submit(self, shard: int, arguments: tuple[Any, ...], chunks: int) -> Any:
+            if chunks > 1:
+                return self.shards[shard].call_in_chunks(chunks, *carried(arguments))
             return carried(self.shards[shard].call(*carried(arguments)))
 
         def _answer(self, ticket: Any, timeout: float | None) -> Any:

@@ -22,7 +22,7 @@ def inferred(tree: Tree, texts: Callable[[Key], Iterator[str]]) -> Any:
     if isinstance(tree, dict):
         return spaces.Dict({name: inferred(child, texts) for name, child in tree.items()})
     if tree.kind == "text":
-        longest, characters = 1, set()
+        longest, characters = 1, set[str]()
         for text in texts(tree.key):
             longest = max(longest, len(text))
             characters.update(text)

@@ -296,7 +296,8 @@ def _write(
             bar.update(len(slots))
 
     with disk_errors("write the dataset", path):
-        root = library("minari.storage").get_dataset_path()
+        # Minari can't write under a relative path.
+        root = library("minari.storage").get_dataset_path().absolute()
         hidden = Path(tempfile.mkdtemp(prefix=".rlstore-", dir=root))
         try:
             (hidden / "dataset").mkdir()

@@ -126,8 +126,11 @@ def close_all(handles: list[Any]) -> None:
 def was_restarted() -> bool:
     """Whether this is an actor whose place an earlier process had."""
     ray = library()
-    with warnings.catch_warnings(action="ignore"):  # Ray's property uses a deprecated one
-        return ray.is_initialized() and ray.get_runtime_context().was_current_actor_reconstructed
+    if not ray.is_initialized():
+        return False
+    context = ray.get_runtime_context()
+    with warnings.catch_warnings(action="ignore"):  # Ray warns of calls in a driver, and of its own
+        return bool(context.get_actor_id() and context.was_current_actor_reconstructed)
 
 
 def pickled(value: Any, name: str) -> bytes:

@@ -155,7 +155,7 @@ class RayReplayBuffer:
     def update_tensordict_priority(self, data: Any) -> None:
         """`update_priority` from a sample to which the `priority_key` entry has been added."""
         if (front := self._enter()).prioritized:
-            front.update(*entries_to_update(data, front.options.priority_key))
+            front.update(*entries_to_update(data, front.options.priority_key, front.prioritized))
 
     # Reading.
 

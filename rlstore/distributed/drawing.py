@@ -26,6 +26,7 @@ class Proportional:
 
     def __init__(self, front: Front) -> None:
         self._front, self._fleet = front, front.fleet
+        self._draw_bytes = 0.0
         self._spare = 0.0  # draws to ask each shard for beyond the guess: as many as it was off by
 
     def shortage(self, count: int) -> str | None:
@@ -44,7 +45,8 @@ class Proportional:
         guess = _owners(statuses, uniforms)[1]
         asked = dict(enumerate(np.minimum(guess + math.ceil(self._spare - 0.1), count).tolist()))
         while asked:
-            tickets = fleet.send("draw", {i: (wanted, seeds[i]) for i, wanted in asked.items()})
+            calls = {shard: (wanted, seeds[shard]) for shard, wanted in asked.items()}
+            tickets = fleet.send("draw", calls, {i: n * self._draw_bytes for i, n in asked.items()})
             fleet.settle()
             for shard, outcome in fleet.receive(tickets).items():
                 statuses[shard], pieces[shard] = outcome
@@ -59,6 +61,7 @@ class Proportional:
             }
         if not counts.any():
             return None
+        self._draw_bytes = pieces[int(counts.argmax())].draw_bytes
         least = min(status.least for status in statuses if status.mass > 0)
         return merged(self._front, owners, pieces, least)
 
@@ -79,7 +82,7 @@ class Passes:
         self._front, self._fleet = front, front.fleet
         arguments = front.sampler.arguments()
         self._drop_last, self._shuffle = arguments["drop_last"], arguments["shuffle"]
-        self.passes = 0
+        self.passes, self._draw_bytes = 0, 0.0
         self.end_pass()
 
     def shortage(self, count: int) -> str | None:
@@ -122,8 +125,12 @@ class Passes:
         while len(self._owners) >= (count if self._drop_last else 1):
             owners, numbers = self._owners[:count], self._numbers[:count]
             groups = self._front.grouped(owners)
-            answers = self._fleet.ask("fetch", {i: (numbers[rows],) for i, rows in groups.items()})
+            calls = {shard: (numbers[rows],) for shard, rows in groups.items()}
+            nbytes = {shard: len(rows) * self._draw_bytes for shard, rows in groups.items()}
+            outcomes = self._fleet.receive(self._fleet.send("fetch", calls, nbytes))
+            answers = {shard: answer for shard, (_, answer) in outcomes.items()}
             if all(stored.all() for stored, _ in answers.values()):
+                self._draw_bytes = answers[int(owners[0])][1].draw_bytes
                 self._owners, self._numbers = self._owners[count:], self._numbers[count:]
                 return merged(self._front, owners, {i: piece for i, (_, piece) in answers.items()})
             self._skip_evicted(groups, answers, count)

@@ -1,6 +1,8 @@
 """One process's view of the shards: calls to them, and what their answers have shown."""
 
 import itertools
+import math
+import pickle
 import threading
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -10,6 +12,7 @@ from rlstore.distributed.messages import Status
 from rlstore.errors import Error, StateError
 
 MAX_UNANSWERED = 64
+CHUNK_BYTES, MAX_CHUNKS = 90_000, 20
 
 
 class LostShardError(StateError):
@@ -39,18 +42,34 @@ class Fleet:
     def __reduce__(self) -> tuple[Any, ...]:
         return Fleet, (self.shards, list(self.statuses), self.timeout)
 
-    def send(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> list[Ticket]:
-        """Start a call on each shard that has `arguments`. A shard takes its calls in order."""
+    def send(
+        self,
+        method: str,
+        arguments: Mapping[int, tuple[Any, ...]],
+        nbytes: Mapping[int, float] | None = None,
+    ) -> list[Ticket]:
+        """Start a call on each shard that has `arguments`. A shard takes its calls in order.
+
+        `nbytes` are the expected sizes of the answers. Ray puts any over 100 kB in its object
+        store, whose fixed cost is most of the time of a batch. So one of middling size is asked for
+        as several small ones, which come in one message. A wrong guess only costs time.
+        """
+        tickets = []
         with self._lock:
             peak = max((status.peak for status in self.statuses if status), default=0.0)
-            return [
-                Ticket(i, next(self._numbers), self._submit(i, (peak, method, *each)))
-                for i, each in arguments.items()
-            ]
+            for shard, each in arguments.items():
+                chunks = math.ceil(nbytes[shard] / CHUNK_BYTES) if nbytes else 1
+                chunks = chunks if 1 < chunks <= MAX_CHUNKS else 1
+                reference = self._submit(shard, (peak, method, *each), chunks)
+                tickets.append(Ticket(shard, next(self._numbers), reference))
+        return tickets
 
-    def _submit(self, shard: int, arguments: tuple[Any, ...]) -> Any:
+    def _submit(self, shard: int, arguments: tuple[Any, ...], chunks: int) -> Any:
         actors.connected()
-        return self.shards[shard].call.remote(*arguments)
+        actor = self.shards[shard]
+        if chunks == 1:
+            return actor.call.remote(*arguments)
+        return actor.call_in_chunks.options(num_returns=chunks).remote(chunks, *arguments)
 
     def _answer(self, ticket: Ticket, timeout: float | None) -> Any:
         return actors.answer(ticket.reference, timeout, f"Shard {ticket.shard}")
@@ -59,7 +78,8 @@ class Fleet:
         """The status after each call, and its result or the error that refused it."""
         outcomes = {}
         for ticket in tickets:
-            fields, result = self._answer(ticket, None if patient else self.timeout)
+            answer = self._answer(ticket, None if patient else self.timeout)
+            fields, result = pickle.loads(b"".join(answer)) if type(answer) is list else answer
             outcomes[ticket.shard] = (status := Status(*fields)), result
             self._note(ticket.shard, ticket.number, status)
         return outcomes

@@ -58,7 +58,7 @@ class Front(Core):
             found = [entries for entries in self.fleet.ask_all("entries") if entries]
             if found:
                 self._adopt(found[0])
-        return self.storage.contents and self.storage.contents.schema
+        return self.storage.contents.schema if self.storage.contents else None
 
     def _adopt(self, entries: str) -> None:
         self.storage.contents = SimpleNamespace(schema=schema_of(entries))  # type: ignore[assignment]

@@ -59,9 +59,14 @@ def merged(front: Front, owners: np.ndarray, pieces: dict[int, Piece], least: fl
     return Drawn(schema, payload, Draw(slots, shape, info, None, names), sums)
 
 
+def _own(array: np.ndarray) -> np.ndarray:
+    """An array that Ray delivered is a read-only view of its memory. One from chunks is ours."""
+    return array if array.flags.writeable else array.copy()
+
+
 def _join(parts: Any, places: list[np.ndarray], total: int) -> np.ndarray:
     if len(parts) == 1:
-        return parts[0][:total].copy()
+        return _own(parts[0][:total])
     out = np.empty((total, *parts[0].shape[1:]), parts[0].dtype)
     for part, rows in zip(parts, places, strict=True):
         out[rows] = part[: len(rows)]
@@ -72,7 +77,7 @@ def _join_rows(parts: Any, places: list[np.ndarray], total: int) -> Rows:
     extents = _join([part.extents for part in parts], places, total)
     sizes = sizes_of(extents)
     if len(parts) == 1:
-        return Rows(parts[0].values[: sizes.sum()].copy(), extents)
+        return Rows(_own(parts[0].values[: sizes.sum()]), extents)
     pool = np.concatenate([part.values for part in parts])
     bases = starts_of(np.array([len(part.values) for part in parts]))
     starts = [starts_of(sizes_of(p.extents)) + base for p, base in zip(parts, bases, strict=True)]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlstore.schema.gate import Schema, restore_specs
-from rlstore.schema.parts import Payload
+from rlstore.schema.parts import Payload, Rows
 
 
 class Status(NamedTuple):
@@ -32,6 +32,12 @@ class Piece(NamedTuple):
     lengths: np.ndarray | None = None  # the rows of each draw, if it is a slice or an episode
     steps: np.ndarray | None = None  # these two are `Sums`
     reward: np.ndarray | None = None
+
+    @property
+    def draw_bytes(self) -> float:
+        """The mean size of a draw."""
+        arrays = [part if isinstance(part, Rows) else (part,) for part in self.payload]
+        return sum(a.nbytes for each in (*arrays, self.info.values()) for a in each) / self.draws
 
     @property
     def draws(self) -> int:

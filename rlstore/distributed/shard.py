@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import pickle
 import secrets
 import time
 from typing import Any
@@ -48,6 +49,12 @@ class Shard:
         except Error as error:
             result = error
         return tuple(self._status(core)), result
+
+    def call_in_chunks(self, chunks: int, *arguments: Any) -> list[bytes]:
+        """The answer of `call`, pickled and cut up. See `Fleet.send`."""
+        data = pickle.dumps(self.call(*arguments), 5)
+        size = -(-len(data) // chunks)
+        return [data[i * size : (i + 1) * size] for i in range(chunks)]
 
     def _open(self) -> Core:
         """This isn't in `__init__`, from which an error would come back as the actor's death."""

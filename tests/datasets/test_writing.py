@@ -206,3 +206,9 @@ def test_an_interrupted_export_leaves_nothing(root, monkeypatch):
         to_minari(rb, "space/half-v0")
     assert not list(root.iterdir())
     assert len(rb) == 4
+
+
+def test_the_folder_of_datasets_may_be_relative(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MINARI_DATASETS_PATH", "here")
+    assert observed(to_minari(holding(counting([2])), "space/near-v0")) == [[0, 1, 2]]

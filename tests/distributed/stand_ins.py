@@ -6,6 +6,7 @@ dies is repeated in a new shard. `test_cluster.py` checks those facts about Ray 
 
 import io
 import pickle
+from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -37,17 +38,19 @@ class Actor:
         self.shard, self.restarts, self.calls = self.make(), 0, []
         self.dies_before_answering = False
         self.call = SimpleNamespace(remote=self._call)
+        in_chunks = SimpleNamespace(remote=partial(self._call, method="call_in_chunks"))
+        self.call_in_chunks = SimpleNamespace(options=lambda num_returns: in_chunks)
 
     def kill(self):
         self.shard.close()  # which only lets go of the files
         self.shard, self.restarts = self.make(), self.restarts + 1
 
-    def _call(self, *arguments):
-        self.calls.append(arguments[1])
+    def _call(self, *arguments, method="call"):
+        self.calls.append(arguments[1] if method == "call" else method)
         while True:
             Actor.restarted = self.restarts > 0
             try:
-                result = self.shard.call(*carried(arguments))
+                result = getattr(self.shard, method)(*carried(arguments))
                 if self.dies_before_answering:
                     self.dies_before_answering = False
                     raise Killed

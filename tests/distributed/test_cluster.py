@@ -118,10 +118,10 @@ def test_draws_and_weights_are_right_across_nodes(rb):
     rb.update_priority(index, priorities)
     batches = [rb.sample(100) for _ in range(40)]
     assert_frequencies(torch.cat([each["id"] for each in batches]).bincount(), priorities)
-    batch = batches[0]
-    torch.testing.assert_close(batch["priority_weight"], (4 * priorities[batch["id"]]) ** -0.5)
-    assert (batch["pixels"] == batch["id"][:, None]).all()
-    assert_whole(batch.exclude("pixels", "stream"))
+    for batch in batches[:2]:  # the first comes through the object store, the second in chunks
+        torch.testing.assert_close(batch["priority_weight"], (4 * priorities[batch["id"]]) ** -0.5)
+        assert (batch["pixels"] == batch["id"][:, None]).all()
+        assert_whole(batch.exclude("pixels", "stream"))
 
 
 def test_errors_come_back_as_themselves(rb, tmp_path):

@@ -7,7 +7,7 @@ from tensordict import TensorDict
 
 import rlstore
 from rlstore import errors
-from rlstore.distributed import RayReplayBuffer
+from rlstore.distributed import RayReplayBuffer, fleet
 from tests.buffer.support import RAGGED, assert_whole, buffer, item, snapshot, step
 from tests.distributed.stand_ins import shards_of
 from tests.support import python
@@ -42,6 +42,17 @@ def test_samples_are_fresh_memory_and_bare_tensors_stay_bare(sharded):
         assert torch.equal(batch, rb[info["index"]])
         batch.zero_()
         assert sorted(rb[:].tolist()) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("draws", ["random", "passes"])
+@pytest.mark.parametrize("sizes", [(12,), (6, 6)])
+def test_a_batch_that_comes_in_chunks_is_exact(sharded, monkeypatch, draws, sizes):
+    monkeypatch.setattr(fleet, "CHUNK_BYTES", 500)
+    rb = sharded(sizes, draws, ragged=RAGGED)
+    rb.extend([item(n) for n in range(6, 18)])
+    for _ in range(3):
+        assert_whole(rb.sample(12))
+    assert "call_in_chunks" in shards_of(rb)[0].calls
 
 
 def test_an_oversized_write_keeps_the_last_items(sharded):
@@ -228,3 +239,15 @@ for call, *arguments in calls:
         print(str(error).split()[-1])
 """
     assert python("-c", script).split() == ['".[minari]"'] * 2 + ['".[ray]"'] * 2
+
+
+def test_a_minari_dataset_is_spread_by_episode(sharded, tmp_path, monkeypatch):
+    pytest.importorskip("minari")
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    local = buffer(size=200)
+    local.extend(rlstore.rollout("CartPole-v1", 200, seed=0))
+    dataset = rlstore.datasets.to_minari(local, "cartpole-v0")
+    rb = rlstore.datasets.from_minari(dataset, sharded((200, 200), "episodes"))
+    lengths = [len(episode) for episode in dataset]
+    assert rb.shard_lengths() == [sum(lengths[1::2]), sum(lengths[::2])]
+    assert set(rb.sample(300)["episode"].bincount().tolist()) == set(lengths)
