@@ -111,6 +111,7 @@ def test_each_worker_may_make_a_vector_environment_with_processes_of_its_own():
         Collector(Counting, frames_per_batch=2, workers=2)
 
 
+@pytest.mark.slow
 def test_lambdas_and_classes_of_a_notebook_reach_the_workers(tmp_path):
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
     pytest.importorskip("ipykernel")
