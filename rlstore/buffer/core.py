@@ -13,7 +13,7 @@ from rlstore.buffer.options import Options
 from rlstore.buffer.updates import written_priorities
 from rlstore.columns.memory import Memory
 from rlstore.columns.ring import LOADS, Ring
-from rlstore.errors import ArgumentError, EmptyError, EntryError, StateError
+from rlstore.errors import ArgumentError, CapacityError, EmptyError, EntryError, StateError
 from rlstore.samplers.base import Draw, Sampler
 from rlstore.samplers.chains import Chains
 from rlstore.samplers.priorities import Prioritized
@@ -145,8 +145,8 @@ class Core:
     def assign(self, index: Any, data: Any) -> None:
         slots = inputs.slots_at(index, self.ring)
         contents = self.storage.contents
+        leaves = inputs.replacements(data, slots.shape, self.reserved)
         if contents is not None and slots.size:
-            leaves = inputs.replacements(data, slots.shape, self.reserved)
             contents.assign(slots.ravel(), contents.schema.encode(leaves))
 
     def empty(self) -> None:
@@ -214,11 +214,14 @@ class Core:
         if draw is None:
             return NoBatch.END
         contents: Any = self.storage.contents
-        if self.nstep:
-            payload, sums = self.nstep.read(contents, self.chains, draw.slots, draw.padding)
-        else:
-            payload = (contents.read_runs if sampler.linked else contents.read)(draw.slots)
-            sums = None
+        try:
+            if self.nstep:
+                payload, sums = self.nstep.read(contents, self.chains, draw.slots, draw.padding)
+            else:
+                payload = (contents.read_runs if sampler.linked else contents.read)(draw.slots)
+                sums = None
+        except MemoryError as error:
+            raise CapacityError(f"A batch of {count:,} is too large: {error}.") from None
         if draw.padding is not None:
             payload = [blank(part, draw.padding) for part in payload]
         return Drawn(contents.schema, payload, draw, sums)

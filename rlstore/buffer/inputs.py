@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from tensordict import TensorDict, TensorDictBase, is_tensorclass
+from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase, is_tensorclass
 from torch import Tensor
 
 from rlstore.columns.ring import Ring
-from rlstore.errors import ArgumentError, EntryError, RangeError, ShapeError
+from rlstore.errors import ArgumentError, DtypeError, EntryError, RangeError, ShapeError
 from rlstore.schema.arrays import Array
 from rlstore.schema.gate import Leaves, read_leaves
 from rlstore.schema.leaves import Stacked
@@ -33,9 +33,7 @@ class Items(NamedTuple):
 
 
 def one_item(item: Any) -> Items:
-    if _is_workspace(item):
-        item = _steps_of(item, "add")
-    return Items(_some(read_leaves(item, 0)), np.zeros(1, np.int64))
+    return Items(_some(read_leaves(_single(item), 0)), np.zeros(1, np.int64))
 
 
 def many_items(data: Any) -> Items:
@@ -51,8 +49,9 @@ def many_items(data: Any) -> Items:
             )
         if not data.batch_size[0]:
             return _no_items()
-        # A lazy stack of episodes of unequal length has a size of -1, and is a list of items.
         time = None if -1 in data.batch_size else time_dim_of(data)
+        if time and isinstance(data, LazyStackedTensorDict) and data.stack_dim == 0:
+            time = None  # a list of episodes, even if their lengths happen to be equal
     elif isinstance(data, (list, tuple)) and not data:
         return _no_items()
     plain = type(data) is TensorDict
@@ -72,12 +71,15 @@ def many_items(data: Any) -> Items:
 
 def replacements(data: Any, shape: tuple[int, ...], ignored: Collection[str]) -> Leaves:
     """The items of `rb[index] = data`, where the index has `shape`."""
-    leaves = _some(read_leaves(_stacked(data) if shape else data, len(shape), ignored))
+    if type(data) is list and not data and shape == (0,):
+        return {}
+    data = _stacked(data) if shape else _single(data)
+    leaves = _some(read_leaves(data, len(shape), ignored))
     batch = next(iter(leaves.values())).batch
     if batch != shape:
         raise ShapeError(
-            f"The index has shape {shape}, but the items have batch size {batch}. "
-            "Nothing was written.\nGive one item for each slot."
+            f"The index names stored items in the shape {shape}, but the new ones have batch size "
+            f"{batch}. Nothing was written.\nGive one for each. To fill new slots, use extend()."
         )
     return leaves
 
@@ -97,7 +99,24 @@ def _steps_of(workspace: Any, action: str) -> TensorDictBase:
 
 def _stacked(data: Any) -> Any:
     """A list of items is dense where their sizes agree, unlike a list of rows under a key."""
-    return Stacked(data) if type(data) in (list, tuple) else data
+    _refuse_tuple(data)
+    return Stacked(map(_single, data)) if type(data) in (list, tuple) else data
+
+
+def _single(item: Any) -> Any:
+    """A Workspace as one item is a whole episode."""
+    if type(item) is dict:
+        return item
+    _refuse_tuple(item)
+    return _steps_of(item, "add") if _is_workspace(item) else item
+
+
+def _refuse_tuple(data: Any) -> None:
+    if type(data) is tuple and any(isinstance(x, (Tensor, np.ndarray)) for x in data):
+        raise DtypeError(
+            "A tuple of tensors could be the fields of an item, or several items. Nothing was "
+            "written.\nName the fields in a dict, or pass a list of items."
+        )
 
 
 def _some(leaves: Leaves) -> Leaves:

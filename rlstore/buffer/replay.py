@@ -185,7 +185,8 @@ class ReplayBuffer:
             if type(drawn) is Drawn:
                 result = self._finisher.sample(drawn)
                 return result if return_info else result[0]
-        batch: Any = self._pacer.read(count, None, timeout and real("timeout", timeout))
+        seconds = None if timeout is None else real("timeout", timeout)
+        batch: Any = self._pacer.read(count, None, seconds)
         return batch[:2] if return_info else batch.data
 
     def __iter__(self) -> Iterator[Any]:

@@ -127,4 +127,7 @@ class RaggedCategorical(Distribution):
 @register_kl(RaggedCategorical, RaggedCategorical)
 def _divergence(p: RaggedCategorical, q: RaggedCategorical) -> Tensor:
     check_same_rows(p._rows, q._rows)
-    return p._expected(p._log_probs - q._log_probs)
+    # A choice that only p can make counts, even if its probability rounds to 0.
+    impossible = (q._log_probs == -math.inf) & (p._log_probs > -math.inf)
+    finite = p._expected((p._log_probs - q._log_probs).masked_fill(impossible, 0))
+    return finite.masked_fill(p._rows.batched(p._rows.sum(impossible.long())) > 0, math.inf)

@@ -156,6 +156,8 @@ def segment_max(x: Tensor) -> Tensor:
     values = rows.values
     if values.is_complex():
         raise DtypeError(f"x must be real to have a maximum, but is {values.dtype}.")
+    if values.dtype in (torch.uint16, torch.uint32, torch.uint64):
+        raise DtypeError(f"Torch can't take the maximum of {values.dtype}. Convert x with .long().")
     if not values.requires_grad:
         return rows.batched(rows.extreme(values, "amax", 0, counted=False))
     # Torch counts the starting value among the ties even when told to leave it out, so a start

@@ -57,7 +57,10 @@ def result_dtype(numbers: Mapping[str, Tensor]) -> torch.dtype:
     """The float type that the inputs promote to."""
     dtype = numbers["reward"].dtype
     for tensor in numbers.values():
-        if tensor.dtype is not dtype:
+        # Integers never decide it, and torch can't promote some of them.
+        if not (dtype.is_floating_point or dtype.is_complex):
+            dtype = tensor.dtype
+        elif tensor.dtype is not dtype and (tensor.is_floating_point() or tensor.is_complex()):
             dtype = torch.promote_types(dtype, tensor.dtype)
     if dtype.is_complex:
         dtypes = listing(numbers, lambda x: x.dtype)

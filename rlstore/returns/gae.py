@@ -158,6 +158,11 @@ def _open(data: Any) -> tuple[TensorDictBase, Callable[[Any], object]]:
     if isinstance(data, TensorDictBase):
         if data.is_locked:
             raise StateError("GAE can't write into a locked TensorDict. Pass data.copy().")
+        if -1 in data.batch_size:
+            raise ShapeError(
+                "GAE can't scan a lazy stack of episodes of unequal length. Call it on each "
+                "episode, or give jagged entries with a row for each."
+            )
         return data, data.update
     if not isinstance(data, Workspace):
         raise DtypeError(

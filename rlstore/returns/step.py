@@ -11,7 +11,7 @@ from tensordict import (
 )
 from torch import Tensor
 
-from rlstore.errors import ArgumentError, DtypeError, EntryError, ShapeError
+from rlstore.errors import ArgumentError, DtypeError, EntryError, ShapeError, StateError
 from rlstore.schema.keys import as_key, listed, show
 from rlstore.schema.tensordicts import entries_of, tensordict_like
 
@@ -64,6 +64,14 @@ def step_mdp(
     if not _is_branch(next_tensordict):
         kind = type(next_tensordict).__name__
         raise DtypeError(f"next_tensordict must be a TensorDict or None, but is a {kind}.")
+    if next_tensordict.is_locked:
+        raise StateError("next_tensordict is locked. Pass next_tensordict.copy(), or None.")
+    size = next_tensordict.batch_size
+    if size != result.batch_size[: len(size)]:
+        raise ShapeError(
+            f"next_tensordict has batch size {tuple(size)}, but the step has "
+            f"{tuple(result.batch_size)}."
+        )
     return next_tensordict.update(result)
 
 

@@ -115,9 +115,12 @@ class Field(ABC):
                 )
             dims = {dim for dim, size in enumerate(shape) if size != spec.shape[dim]}
             if dims - set(spec.varying):
+                fix = declaration(spec.key, dims | set(spec.varying))
+                if spec.varying:  # which may have been a guess
+                    only = dims - set(spec.varying)
+                    fix += f", or {declaration(spec.key, only)} if nothing else varies"
                 raise ShapeError(
-                    f"{fault}\nIf its size varies, declare it when you make the storage: "
-                    f"{declaration(spec.key, dims)}."
+                    f"{fault}\nIf its size varies, declare it when you make the storage: {fix}."
                 )
 
 

@@ -8,6 +8,7 @@ import torch
 from tensordict import TensorDict
 
 from rlstore.errors import ArgumentError, EntryError, Error, ShapeError
+from rlstore.ragged.packed import Packed
 from rlstore.schema.arrays import dtype_name, torch_dtype
 from rlstore.schema.dense import DenseField
 from rlstore.schema.field import Field, Output, Spec
@@ -50,6 +51,11 @@ def read_leaves(data: Any, ndim: int, ignored: Collection[str] = ()) -> Leaves:
                 f"{leaves[first].batch}. Nothing was written.\n"
                 "Give every key one value for each item, or use add() for a single item."
             )
+    for key in [key for key in leaves if key[-1:] == ("edge_index",)]:
+        rows, features = leaves[key].data, (*key[:-1], "edges")
+        values = rows.values if isinstance(rows, Packed) else rows
+        if features not in leaves and isinstance(values, torch.Tensor) and not values.numel():
+            leaves[features] = Leaf(None, leaves[key].batch, absent=True)  # as a Workspace has it
     return leaves
 
 
@@ -63,7 +69,12 @@ class Rules:
         self.dtypes = Declared("dtypes", {k: torch_dtype(v) for k, v in (dtypes or {}).items()})
 
     def infer(self, leaves: Leaves) -> list[Spec]:
-        leaves = {key: leaf for key, leaf in leaves.items() if not leaf.absent}
+        # Graphs without edges show no edge features, but their twins may.
+        shown = {
+            k: leaves.get(_twin(k), leaf) if leaf.absent else leaf for k, leaf in leaves.items()
+        }
+        shown = {key: leaf for key, leaf in shown.items() if not leaf.absent}
+        leaves = {key: shown[key] for key in in_tree_order(shown)}
         if not leaves:
             raise EntryError("The item has no entries. Nothing was written.")
         self.ragged.check_used(leaves)
@@ -71,7 +82,7 @@ class Rules:
         return [self._infer(key, leaf) for key, leaf in leaves.items()]
 
     def _infer(self, key: Key, leaf: Leaf) -> Spec:
-        dims, dtype = self.ragged.get(key), self.dtypes.get(key)
+        dims, dtype = self.ragged.get(key), self._dtype(key)
         kind = "ragged" if leaf.kind == "dense" and dims is not None else leaf.kind
         try:
             spec = KINDS[kind].infer(key, leaf, dims)
@@ -79,10 +90,17 @@ class Rules:
             raise about(key, error) from None
         return spec if dtype is None or kind == "text" else spec._replace(dtype=dtype)
 
+    def _dtype(self, key: Key) -> torch.dtype | None:
+        """A graph's `edge_index` holds positions, so it doesn't take the dtype of its parent."""
+        cover = self.dtypes.cover(key)
+        if cover is None or (key[-1:] == ("edge_index",) and cover[-1:] != key[-1:]):
+            return None
+        return self.dtypes.values[cover]
+
     def check(self, specs: Sequence[Spec]) -> None:
         """Refuse stored specs that these declarations couldn't have given."""
         for spec in specs:
-            dims, dtype = self.ragged.get(spec.key), self.dtypes.get(spec.key)
+            dims, dtype = self.ragged.get(spec.key), self._dtype(spec.key)
             fits = dims is None or (dims == spec.varying if dims else bool(spec.varying))
             if spec.kind != "text" and not (fits and dtype in (None, spec.dtype)):
                 raise ArgumentError(
@@ -179,10 +197,13 @@ class Schema:
         faults = [f"lacks {listed(missing)}"] if missing else []
         faults += [f"has the new key {listed(new)}"] if new else []
         if faults:
-            raise EntryError(
-                f"The item {' and '.join(faults)}. Nothing was written.\n"
-                f"Give every item the keys that the first write fixed: {listed(self.fields)}."
-            )
+            fix = f"Give every item the keys that the first write fixed: {listed(self.fields)}."
+            if any(k[-1:] == ("edges",) and (*k[:-1], "edge_index") in self.fields for k in new):
+                fix = (
+                    "The first graphs written showed no edge features. Give a graph without edges "
+                    "an empty array of them, such as edges=np.zeros((0, 3), np.float32)."
+                )
+            raise EntryError(f"The item {' and '.join(faults)}. Nothing was written.\n{fix}")
 
     def describe(self) -> list[dict[str, Any]]:
         """The specs as JSON values."""
@@ -217,13 +238,18 @@ def restore_specs(described: Sequence[Mapping[str, Any]]) -> list[Spec]:
             raise ValueError(f"the entry {show(key)} is malformed")
         specs.append(spec)
     keys = [spec.key for spec in specs]
-    if not 0 < len(keys) <= MAX_KEYS or keys != list(flatten(_nested(keys), 0)):
+    if not 0 < len(keys) <= MAX_KEYS or keys != in_tree_order(keys):
         raise ValueError("its keys don't form a tree")
     return specs
 
 
-def _nested(keys: list[Key]) -> Any:
-    return 0 if keys == [()] else nest(dict.fromkeys(keys, 0))
+def in_tree_order(keys: Collection[Key]) -> list[Key]:
+    """The keys, with those of one parent together."""
+    return [()] if list(keys) == [()] else list(flatten(nest(dict.fromkeys(keys, 0)), 0))
+
+
+def _twin(key: Key) -> Key:
+    return key[1:] if key[:1] == ("next",) else ("next", *key)
 
 
 def _collect(tree: dict[str, Any], value: Any, values: list[Any]) -> bool:

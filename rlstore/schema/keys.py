@@ -89,6 +89,8 @@ def key_list(argument: str, keys: object) -> list[Any]:
     """The keys of an argument such as `ragged=["nodes"]`."""
     if keys is None:
         return []
+    if type(keys) is tuple and len(keys) > 1 and keys[0] == "next":
+        raise ArgumentError(f"{argument} takes a list of keys. For one nested key: [{keys!r}].")
     if isinstance(keys, (list, tuple, set, frozenset)):
         return list(keys)
     raise ArgumentError(

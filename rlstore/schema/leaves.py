@@ -1,13 +1,14 @@
 """Reads one leaf, however the user wrote it, into one of three plain forms."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
 import numpy as np
 import torch
-from tensordict import NonTensorData, NonTensorStack
+from tensordict import NonTensorData, NonTensorStack, UnbatchedTensor
 from tensordict.utils import is_non_tensor
 from torch import Tensor
 
@@ -117,7 +118,7 @@ def as_leaf(value: Any, ndim: int) -> Leaf:
     if isinstance(value, Tensor):
         return _from_tensor(value, ndim)
     if isinstance(value, str):
-        return _batched(Leaf([str(value)], ()), ndim)
+        return _batched(Leaf([str.__str__(value)], ()), ndim)
     if isinstance(value, (np.ndarray, np.generic)):
         if value.dtype.kind in "OUT":
             return as_leaf(value.tolist(), ndim)
@@ -151,6 +152,8 @@ def text_entry(strings: list[str], batch: tuple[int, ...]) -> Any:
 def _from_tensor(value: Tensor, ndim: int) -> Leaf:
     if isinstance(value, Ragged):
         return _batched(Leaf(value._packed(), tuple(value.shape), carried=True), ndim)
+    if ndim and isinstance(value, UnbatchedTensor):
+        raise DtypeError("is an UnbatchedTensor.\nExpand it to one value for each element.")
     if value.is_nested:
         carried = value.layout is torch.jagged
         return _batched(Leaf(pack_nested(value), (value.size(0),), carried=carried), ndim)
@@ -185,7 +188,8 @@ def _from_numbers(value: Any, ndim: int) -> Leaf:
     if array.dtype.kind == "f" and array.ndim and (np.abs(array) >= 2**53).any():
         # NumPy has turned any integers among the floats into floats.
         given = np.array(value, object).ravel().tolist()
-        if any(type(number) is int and float(number) != number for number in given):
+        integers = [number for number in given if type(number) is int]
+        if len(integers) == len(given) or any(float(number) != number for number in integers):
             raise DtypeError("has integers that no one dtype can hold beside its other values.")
     return replace(_from_tensor(from_user_array(array), ndim), python=True)
 
@@ -196,7 +200,10 @@ def _from_sequence(elements: Any) -> Leaf:
         return Leaf(None, ())
     if _nesting(elements) > 32:
         raise ShapeError("is a list nested deeper than the limit of 32 levels.")
-    leaf = _from_list(Stacked(elements), 1)
+    try:
+        leaf = _from_list(Stacked(elements), 1)
+    except RecursionError:
+        raise ShapeError("is a list that is nested too deeply, or contains itself.") from None
     if leaf.kind != "dense":
         raise ShapeError(
             "is a list of values that don't stack into one numeric tensor.\n"
@@ -270,10 +277,13 @@ def _alike(leaves: list[Leaf], known: list[Leaf]) -> list[Leaf]:
     dtypes = {_values(leaf).dtype for leaf in known}
     if len(dtypes) == 1:
         return leaves
-    try:
-        dtype = reduce(torch.promote_types, dtypes)
-    except RuntimeError:
-        raise DtypeError(f"mixes the dtypes {sorted(map(str, dtypes))}.") from None
+    with suppress(RuntimeError, DtypeError):
+        return _cast_all(leaves, reduce(torch.promote_types, dtypes))
+    widest = torch.float64 if any(dtype.is_floating_point for dtype in dtypes) else torch.int64
+    return _cast_all(leaves, torch.complex128 if any(d.is_complex for d in dtypes) else widest)
+
+
+def _cast_all(leaves: list[Leaf], dtype: torch.dtype) -> list[Leaf]:
     return [leaf if leaf.data is None else cast_leaf(leaf, dtype) for leaf in leaves]
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from tensordict import LazyStackedTensorDict, TensorDictBase, is_tensorclass
+from tensordict import LazyStackedTensorDict, NonTensorData, TensorDictBase, is_tensorclass
 from tensordict.utils import is_non_tensor
 from torch import Tensor
 
@@ -89,7 +89,8 @@ def _tensordict(data: TensorDictBase, ndim: int) -> Mapping[str, Any]:
     if time_dim is None or time_dim < ndim:
         return entries
     # An item with a time dimension is an episode, and episodes differ in length.
-    return {name: Varying(entry, time_dim - ndim) for name, entry in entries.items()}
+    constant = {n: e.data for n, e in entries.items() if type(e) is NonTensorData and not ndim}
+    return {name: Varying(entry, time_dim - ndim) for name, entry in entries.items()} | constant
 
 
 def _columns(elements: Any, ndim: int) -> Mapping[str, Any] | None:

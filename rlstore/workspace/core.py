@@ -10,6 +10,7 @@ from tensordict import TensorDict, TensorDictBase, is_tensorclass
 from torch import Tensor
 
 from rlstore.arguments import flag, whole
+from rlstore.devices import as_device
 from rlstore.errors import ArgumentError, EmptyError, EntryError, ShapeError, StateError
 from rlstore.schema.arrays import from_user_array, to_numpy, to_tensor
 from rlstore.schema.keys import Key, as_key, declare_ragged, key_list, show
@@ -296,10 +297,7 @@ class Workspace:
 
     def to(self, device: torch.device | str | int) -> Self:
         """This workspace on `device`. Variables that are already there share their memory."""
-        try:
-            target = torch.device(device)
-        except (TypeError, RuntimeError) as error:
-            raise ArgumentError(f"device must name a device, but is {device!r}.") from error
+        target = torch.device("meta") if str(device) == "meta" else as_device(device)
 
         def move(variable: Variable) -> Snapshot:
             snapshot = variable.snapshot()

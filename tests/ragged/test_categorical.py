@@ -120,3 +120,11 @@ def test_bad_logits():
         RaggedCategorical(Ragged.from_list([torch.zeros(3, 2)]))
     with pytest.raises(DtypeError, match="logits"):
         RaggedCategorical(torch.zeros(3, 2))
+
+
+def test_a_choice_that_only_the_first_can_make_has_an_infinite_divergence():
+    p, q = (
+        RaggedCategorical(Ragged.from_list([torch.tensor([0, last]), torch.zeros(3)]))
+        for last in (-200.0, -torch.inf)
+    )
+    assert torch.distributions.kl_divergence(p, q).tolist() == [torch.inf, 0]

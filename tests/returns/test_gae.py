@@ -279,3 +279,9 @@ def test_a_workspace_takes_both_results_or_neither():
     with pytest.raises(DtypeError, match='"value_target"'):
         gae()(workspace)
     assert "advantage" not in workspace
+
+
+def test_a_lazy_stack_of_unequal_episodes_is_refused():
+    episodes = [TensorDict(a=torch.zeros(n), batch_size=[n]) for n in (2, 3)]
+    with pytest.raises(rlstore.errors.ShapeError, match="each episode"):
+        rlstore.GAE(gamma=0.9, lmbda=0.9, value_network=None)(TensorDict.lazy_stack(episodes))

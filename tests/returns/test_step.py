@@ -8,6 +8,7 @@ import pytest
 import torch
 from tensordict import LazyStackedTensorDict, TensorDict, lazy_stack, tensorclass
 
+import rlstore
 from rlstore import Ragged
 from rlstore.errors import ArgumentError, DtypeError, EntryError, ShapeError
 from rlstore.returns import step_mdp
@@ -190,3 +191,13 @@ assert step_mdp(tensordict.TensorDict({"next": {"x": 1}}))["x"] == 1
 assert "numba" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize(
+    ("target", "words"),
+    [(TensorDict(batch_size=[3]), "batch size"), (TensorDict().lock_(), "locked")],
+)
+def test_a_next_tensordict_that_cannot_take_the_result(target, words):
+    step = TensorDict(next={"observation": torch.zeros(2)}, batch_size=[2])
+    with pytest.raises(rlstore.Error, match=words):
+        rlstore.step_mdp(step, target)
