@@ -3,7 +3,7 @@
 The environment only scores the policy. Nothing that happens in it is learned from.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -22,9 +22,18 @@ from torch import Tensor, nn
 import rlstore
 from rlstore.losses import CQLLoss, IQLLoss, SoftUpdate, TanhNormal
 
+# IQL's actor copies actions by their advantage, a small difference of two large values, so its
+# critics must be accurate. Smaller values and larger batches see to that.
+DEFAULTS = {
+    "cql": {"batch_size": 128, "reward_scale": 1.0, "tau": 0.01, "learning_rate": 2e-3},
+    "iql": {"batch_size": 256, "reward_scale": 0.1, "tau": 0.05, "learning_rate": 5e-3},
+}
+
 
 @dataclass
 class Flags:
+    """A flag of learning that is left at None takes the algorithm's value."""
+
     algorithm: Literal["cql", "iql"] = "iql"
     buffer: Path | None = None  # a saved buffer, such as runs/sac-0/buffer
     dataset: str | None = None  # or the id of a local Minari dataset
@@ -37,15 +46,16 @@ class Flags:
     episodes: int = 20  # for each point of the curve
     final_episodes: int = 100
     capacity: int = 1_000_000  # for the dataset's steps
-    batch_size: int = 128
+    batch_size: int | None = None
+    reward_scale: float | None = None  # rewards are multiplied by it for learning
     gamma: float = 0.98
-    tau: float = 0.01
-    learning_rate: float = 2e-3
+    tau: float | None = None
+    learning_rate: float | None = None
     width: int = 64
     min_q_weight: float = 1.0  # CQL's penalty on actions that the data doesn't have
     num_random: int = 3  # CQL's actions for that penalty, from each of its three sources
-    expectile: float = 0.7  # IQL's
-    temperature: float = 1.0  # IQL's, an inverse one
+    expectile: float = 0.9  # IQL's
+    temperature: float = 10.0  # IQL's, an inverse one
 
 
 class Critic(nn.Module):
@@ -70,6 +80,8 @@ def recorded_steps(flags: Flags) -> rlstore.ReplayBuffer:
 
 
 def main(flags: Flags) -> dict[str, Any]:
+    defaults = DEFAULTS[flags.algorithm]
+    flags = replace(flags, **{k: v for k, v in defaults.items() if getattr(flags, k) is None})
     run = Run(flags.algorithm, flags, unit="update")
     buffer = recorded_steps(flags)
     with gym.make(flags.env) as env:
@@ -118,7 +130,9 @@ def main(flags: Flags) -> dict[str, Any]:
 
     run.watch(flags.env, actor)
     while True:
-        terms = loss(buffer.sample(flags.batch_size))
+        batch = buffer.sample(flags.batch_size)
+        batch["next", "reward"] *= flags.reward_scale
+        terms = loss(batch)
         optimizer.zero_grad()
         total_loss(terms.exclude("loss_actor_bc")).backward()  # CQL's stand-in for "loss_actor"
         optimizer.step()
