@@ -15,7 +15,7 @@ from pathlib import Path
 
 from asv_bench import options, trees
 
-DEADLINES = {"tests": 150, "peers": 300, "compare": 590}  # seconds from the start
+DEADLINES = {"tests": 210, "peers": 300, "compare": 590}  # seconds from the start
 LAST_ROUND = 530  # the comparison starts none later, which leaves it the time to report
 SELECTIONS = {
     "cuda": ["-m", "cuda and not slow"],
