@@ -17,6 +17,7 @@ from asv_bench import options, trees
 
 DEADLINES = {"tests": 210, "peers": 300, "compare": 590}  # seconds from the start
 LAST_ROUND = 530  # the comparison starts none later, which leaves it the time to report
+FILTER = r"^(?!collect\.)"  # its samples take seconds each, most of them in the environment
 SELECTIONS = {
     "cuda": ["-m", "cuda and not slow"],
     "cpu": ["-k", "cuda or device"],  # also their twins, which run the device's code on the CPU
@@ -61,7 +62,9 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--base", default=str(trees.ROOT), help=either)
     parser.add_argument("--head", default=str(trees.ROOT), help="the same")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda")
-    parser.add_argument("--filter", type=options.regex, default="", help="for the comparison")
+    parser.add_argument(
+        "--filter", type=options.regex, default=FILTER, help="for the comparison; %(default)s"
+    )
     parser.add_argument("--quick", action="store_true")
     parser.add_argument("--output", type=Path, default=trees.WORK / "gpu")
     given = parser.parse_args(arguments)

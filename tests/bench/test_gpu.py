@@ -26,7 +26,7 @@ def test_a_failed_step_fails_the_script_but_the_others_run(monkeypatch, tmp_path
     assert gpu.main(["--device=cpu", f"--output={tmp_path}"]) == 1
     assert [c[0] for c in commands] == ["pytest", "asv_bench.peers", "asv_bench.compare"]
     assert str(Path(__file__).with_name("test_suite.py")) in commands[0]
-    assert "--device-cases" in commands[2]
+    assert {"--device-cases", f"--filter={gpu.FILTER}"} <= set(commands[2])
     assert 500 < int(commands[2][-1].removeprefix("--limit=")) < gpu.DEADLINES["compare"]
 
 
