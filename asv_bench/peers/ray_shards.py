@@ -3,10 +3,13 @@
 Each row has a Ray of its own on loopback, so that no other row shares the machine with one.
 """
 
+import importlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
+
+import numpy as np
 
 import rlstore
 from asv_bench.peers import _torchrl
@@ -48,7 +51,32 @@ def torchrl(job: str, front: str) -> Operation:
         batch_size=buffers.BATCH,
         remote_config={"num_cpus": 0, "enable_task_events": False},
     )
-    return ray_shards.warmed(ray_shards.operation(job, buffer))
+    return ray_shards.steady(ray_shards.operation(job, buffer))
+
+
+def bare(job: str) -> Operation:
+    """One array of the same bytes to or from an actor that does nothing, by the object store."""
+    ray = importlib.import_module("ray")
+    array = np.ones((ray_shards.ITEMS[job], ray_shards.ITEM_BYTES), np.uint8)
+
+    class Idle:
+        def give(self) -> np.ndarray:
+            return array
+
+        def take(self, values: np.ndarray) -> None:
+            pass
+
+    actor = ray.remote(num_cpus=0, enable_task_events=False)(Idle).remote()
+
+    def read() -> np.ndarray:
+        if job == "learn":
+            actor.take.remote(array[:, 0].astype(np.float64))
+        return ray.get(actor.give.remote()).copy()
+
+    def write() -> None:
+        ray.get(actor.take.remote(array))
+
+    return ray_shards.steady(write if job == "extend" else read)
 
 
 def rows(device: str) -> Iterator[Row]:
@@ -59,5 +87,8 @@ def rows(device: str) -> Iterator[Row]:
             "TorchRL": [
                 partial(torchrl, job, front) for front in ("ReplayBuffer", "TensorDictReplayBuffer")
             ],
+            "bare Ray": partial(bare, job),
         }
-        yield OnRay(name, contenders, [Faster(2, "TorchRL")], items=ray_shards.ITEMS[job])
+        yield OnRay(
+            name, contenders, [Faster(2, "TorchRL")], ray_shards.CALLS, ray_shards.ITEMS[job]
+        )

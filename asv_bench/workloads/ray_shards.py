@@ -12,6 +12,7 @@ import rlstore
 from asv_bench.workloads import Operation, buffers, pixels
 
 SIZE = pixels.SIZES["tensor"]
+CALLS = 12
 ITEM_BYTES = 5 * 4 + 3 * 32 * 32
 ITEMS = {"sample": buffers.BATCH, "learn": buffers.BATCH, "extend": pixels.POPULATE}
 SAMPLERS = {"sample": "random", "learn": "prioritized", "extend": "random"}
@@ -40,15 +41,24 @@ def operation(job: str, buffer: Any) -> Operation:
     return {"sample": buffer.sample, "learn": learn, "extend": extend}[job]
 
 
-def warmed(run: Operation) -> Operation:
-    """Ray frees objects a hundred at a time, and until then each call touches new pages."""
+def steady(run: Operation) -> Operation:
+    """`CALLS` calls in a row, once warm.
+
+    Ray frees objects a hundred at a time, and until it first does, each call touches new pages. It
+    also tidies up after a call has returned, which in short turns would slow the next contender.
+    """
     for _ in range(120):
         run()
-    return run
+
+    def several() -> None:
+        for _ in range(CALLS):
+            run()
+
+    return several
 
 
 def on_ray(job: str, shards: int) -> Operation:
-    return warmed(operation(job, rlstore.distributed.RayReplayBuffer(recipe(job, shards), shards)))
+    return steady(operation(job, rlstore.distributed.RayReplayBuffer(recipe(job, shards), shards)))
 
 
 def carried(value: Any) -> Any:

@@ -1,6 +1,8 @@
 """Draws from all the shards as if they were one buffer."""
 
 import math
+from itertools import accumulate
+from operator import sub
 from typing import Any
 
 import numpy as np
@@ -40,39 +42,42 @@ class Proportional:
 
     def draw(self, count: int) -> Drawn | None:
         fleet, random = self._fleet, self._front.random.host
-        uniforms, seeds = random.random(count), random.integers(2**62, size=len(fleet)).tolist()
+        uniforms, seeds = random.random(count), random.bit_generator.random_raw(len(fleet)).tolist()
         statuses, pieces = list(fleet.statuses), {}
-        guess = _owners(statuses, uniforms)[1]
-        asked = dict(enumerate(np.minimum(guess + math.ceil(self._spare - 0.1), count).tolist()))
+        masses = [status.mass for status in statuses]
+        owners, counts = _owners(masses, uniforms)
+        guess = counts
+        asked = {i: min(n + math.ceil(self._spare - 0.1), count) for i, n in enumerate(guess)}
         while asked:
             calls = {shard: (wanted, seeds[shard]) for shard, wanted in asked.items()}
             tickets = fleet.send("draw", calls, {i: n * self._draw_bytes for i, n in asked.items()})
             fleet.settle()
             for shard, outcome in fleet.receive(tickets).items():
                 statuses[shard], pieces[shard] = outcome
-            owners, counts = _owners(statuses, uniforms)
-            off = int((counts - guess).max()) if guess.any() else 0
+            if masses != (masses := [status.mass for status in statuses]):
+                owners, counts = _owners(masses, uniforms)
+            off = max(map(sub, counts, guess)) if any(guess) else 0
             self._spare = max(self._spare * _DRIFT_MEMORY, min(off, count // len(fleet) // 8 + 1))
             # A shard that is asked again gives more than is needed, or its mass could change anew.
             asked = {
                 shard: min(2 * needed, count)
-                for shard, needed in enumerate(counts.tolist())
+                for shard, needed in enumerate(counts)
                 if needed > (pieces[shard].draws if pieces[shard] else 0)
             }
-        if not counts.any():
+        if not any(counts):
             return None
-        self._draw_bytes = pieces[int(counts.argmax())].draw_bytes
+        self._draw_bytes = pieces[counts.index(max(counts))].draw_bytes
         least = min(status.least for status in statuses if status.mass > 0)
         return merged(self._front, owners, pieces, least)
 
 
-def _owners(statuses: list[Any], uniforms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _owners(masses: list[float], uniforms: np.ndarray) -> tuple[np.ndarray, list[int]]:
     """The shard of each draw, and the number of draws of each shard. It has none without mass."""
-    bounds = np.cumsum([status.mass for status in statuses])
+    bounds = list(accumulate(masses))
     if not bounds[-1] > 0:
-        return np.zeros(0, np.int64), np.zeros(len(bounds), np.int64)
-    owners = (bounds / bounds[-1]).searchsorted(uniforms, "right")
-    return owners, np.bincount(owners, minlength=len(bounds))
+        return np.zeros(0, np.int64), [0] * len(bounds)
+    owners = np.array([bound / bounds[-1] for bound in bounds]).searchsorted(uniforms, "right")
+    return owners, np.bincount(owners, minlength=len(bounds)).tolist()
 
 
 class Passes:

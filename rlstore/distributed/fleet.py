@@ -2,12 +2,12 @@
 
 import itertools
 import math
-import pickle
 import threading
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from rlstore.distributed import actors
+from rlstore.distributed.chunks import joined
 from rlstore.distributed.messages import Status
 from rlstore.errors import Error, StateError
 
@@ -34,6 +34,7 @@ class Fleet:
         self._numbers = itertools.count(1)
         self._noted = [0] * len(shards)
         self._unanswered: list[Ticket] = []
+        self._methods: dict[tuple[int, int], Any] = {}
         self._lock = threading.Lock()
 
     def __len__(self) -> int:
@@ -69,7 +70,9 @@ class Fleet:
         actor = self.shards[shard]
         if chunks == 1:
             return actor.call.remote(*arguments)
-        return actor.call_in_chunks.options(num_returns=chunks).remote(chunks, *arguments)
+        if (shard, chunks) not in self._methods:
+            self._methods[shard, chunks] = actor.call_in_chunks.options(num_returns=chunks)
+        return self._methods[shard, chunks].remote(chunks, *arguments)
 
     def _answer(self, ticket: Ticket, timeout: float | None) -> Any:
         return actors.answer(ticket.reference, timeout, f"Shard {ticket.shard}")
@@ -79,7 +82,7 @@ class Fleet:
         outcomes = {}
         for ticket in tickets:
             answer = self._answer(ticket, None if patient else self.timeout)
-            fields, result = pickle.loads(b"".join(answer)) if type(answer) is list else answer
+            fields, result = joined(answer) if type(answer) is list else answer
             outcomes[ticket.shard] = (status := Status(*fields)), result
             self._note(ticket.shard, ticket.number, status)
         return outcomes

@@ -123,7 +123,7 @@ class Front(Core):
 
     def grouped(self, owners: np.ndarray) -> dict[int, np.ndarray]:
         """The positions at which each shard's number stands, for those that occur."""
-        groups = ((shard, np.flatnonzero(owners == shard)) for shard in range(len(self.fleet)))
+        groups = ((shard, (owners == shard).nonzero()[0]) for shard in range(len(self.fleet)))
         return {shard: rows for shard, rows in groups if len(rows)}
 
     def update(self, index: Any, priority: Any, generation: Any) -> None:

@@ -37,7 +37,10 @@ def merged(front: Front, owners: np.ndarray, pieces: dict[int, Piece], least: fl
     payload = [join(parts) for parts in zip(*(piece.payload for piece in used), strict=True)]
     info = {name: join([piece.info[name] for piece in used]) for name in used[0].info}
     slots = info["index"]
-    info["index"] = np.where(slots < 0, -1, slots + front.offsets[owners].repeat(lengths))
+    if used[0].lengths is None:
+        slots += front.offsets.take(owners)
+    else:
+        slots += front.offsets.take(owners).repeat(lengths) * (slots >= 0)  # padding stays -1
     if (masses := info.get("priority_weight")) is not None:
         sampler: Any = front.prioritized
         ratios = min(least, masses.min()) / masses

@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import pickle
 import secrets
 import time
 from typing import Any
@@ -17,6 +16,7 @@ from rlstore.buffer.replay import ReplayBuffer
 from rlstore.columns.ring import NEXT
 from rlstore.disk import checkpoint
 from rlstore.distributed import actors
+from rlstore.distributed.chunks import cut
 from rlstore.distributed.ledger import Ledger
 from rlstore.distributed.messages import Piece, Status, entries_of, schema_of
 from rlstore.errors import ArgumentError, DiskError, Error, StateError
@@ -25,6 +25,7 @@ from rlstore.schema.parts import Part, Payload, Rows
 
 _CALLERS = ("device", "pin_memory", "prefetch")
 _LOCAL = ("shared", "samples_per_insert")
+_STATE = np.random.PCG64(0).state  # setting a state costs a tenth of seeding
 _PATIENCE = 10.0  # seconds for which a killed process may still hold the lock of its folder
 
 
@@ -52,9 +53,7 @@ class Shard:
 
     def call_in_chunks(self, chunks: int, *arguments: Any) -> list[bytes]:
         """The answer of `call`, pickled and cut up. See `Fleet.send`."""
-        data = pickle.dumps(self.call(*arguments), 5)
-        size = -(-len(data) // chunks)
-        return [data[i * size : (i + 1) * size] for i in range(chunks)]
+        return cut(self.call(*arguments), chunks)
 
     def _open(self) -> Core:
         """This isn't in `__init__`, from which an error would come back as the actor's death."""
@@ -160,8 +159,7 @@ class Shard:
         """Independent draws. With the same seed, a larger count only adds to them."""
         if not core.ready(count) or not count:
             return None
-        core.random.seed = seed
-        core.random.split(0)
+        core.random.host.bit_generator.state = {**_STATE, "state": {"state": seed, "inc": 1}}
         drawn: Any = core.draw(count, None)
         return _piece(core, drawn)
 

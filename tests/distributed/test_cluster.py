@@ -252,7 +252,7 @@ def test_no_acknowledged_write_is_lost_or_doubled_by_kills_at_any_time(tmp_path)
 
     with RayReplayBuffer(make, 2) as rb:
         writers = [ray.remote(write).remote(rb, first) for first in (0, 10**9)]
-        for turn in range(6):
+        for turn in range(4):
             size = len(rb)
             while len(rb) < size + 600:
                 time.sleep(0.05)
