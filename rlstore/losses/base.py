@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from rlstore.arguments import real
 from rlstore.errors import ArgumentError, StateError
-from rlstore.losses.batch import Batch
+from rlstore.losses.batch import Batch, cast
 from rlstore.schema.keys import as_key, show
 from rlstore.schema.tensordicts import new_tensordict
 
@@ -72,7 +72,7 @@ class OffPolicyLoss(Loss):
     def _distance(self, value: Tensor, target: Tensor) -> Tensor:
         """For each step, and for each critic if `value` has a dimension of them."""
         target = target if target.ndim == value.ndim else target.expand_as(value)
-        return DISTANCES[self.loss_function](value, target)
+        return DISTANCES[self.loss_function](cast(value, target.dtype), target)
 
     def _close(
         self, data: TensorDictBase, batch: Batch, value: Tensor, target: Tensor, terms: Terms

@@ -43,6 +43,7 @@ class States:
 
     def __init__(self, data: TensorDictBase, prefix: Key = ()) -> None:
         self.data, self.prefix, self.shape = data, prefix, data.batch_size
+        self.mask: Tensor | None = None
 
     def find(self, key: Any) -> Any:
         """The entry, or None."""
@@ -60,6 +61,23 @@ class States:
             message = f"The loss needs {self.name(key)}, but the keys are: {keys}. {fix}"
             raise EntryError(message.rstrip())
         return entry
+
+    def filled(self, entry: Any) -> Any:
+        """A network's input, with a real step's dense floats at padded steps.
+
+        Masking the output isn't enough: a backward pass multiplies 0 by any NaN that padding gave.
+        """
+        if self.mask is None:
+            return entry
+        if type(entry) is TensorDict:
+            return entry.apply(self.filled)
+        if not (is_dense(entry) and entry.is_floating_point()):
+            return entry
+        first = self.mask.flatten().byte().argmax(0, keepdim=True)
+        rest = entry.shape[len(self.shape) :]
+        real = entry.reshape(self.mask.numel(), *rest).index_select(0, first)[0].detach()
+        real = real.nan_to_num(0, 0, 0)  # for a batch without real steps
+        return entry.where(self.mask.reshape((*self.shape, *[1] * len(rest))), real)
 
     def name(self, key: Any) -> str:
         return show((*self.prefix, *path_of(key)))
@@ -83,7 +101,7 @@ class Batch:
         if not self.shape.numel():
             raise ShapeError(f"The batch has no steps: its batch size is {tuple(self.shape)}.")
         self.now, self.next = States(data), States(data, ("next",))
-        self.mask = self._flags(self.now, "step_mask")
+        self.mask = self.now.mask = self.next.mask = self._flags(self.now, "step_mask")
         self.weight = None
         if prioritized and self.now.find("priority_weight") is not None:
             self.weight = self.number("priority_weight")
@@ -103,7 +121,7 @@ class Batch:
 
     def action(self, like: Any = None) -> Any:
         """The stored action. If `like` is a dense tensor, it must have that shape."""
-        action = self.now.get("action")
+        action = self.now.filled(self.now.get("action"))
         if is_dense(like) and is_dense(action) and action.shape != like.shape:
             raise ShapeError(
                 f'"action" has shape {tuple(action.shape)}, but actor_network\'s actions have '
@@ -113,6 +131,8 @@ class Batch:
 
     def backup(self, next_value: Tensor, gamma: float) -> Tensor:
         """r + γⁿ·V′, with V′ = 0 after termination. n is "steps_to_next_obs", or else 1."""
+        if next_value.itemsize < 4:  # half precision would round a discount near 1 away
+            next_value = next_value.float()
         reward = cast(self.number(("next", "reward")), next_value.dtype)
         future = self.real(next_value.masked_fill(self._terminated(), 0))
         if self.now.find("steps_to_next_obs") is None:

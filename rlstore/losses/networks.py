@@ -129,7 +129,9 @@ def held_constant(network: nn.Module) -> Iterator[None]:
 def inputs_of(name: str, network: Any, states: States, action: Any = None) -> Inputs:
     fix = f"{name} reads it."
     return {
-        key: action if key == "action" and action is not None else states.get(key, fix)
+        key: action
+        if key == "action" and action is not None
+        else states.filled(states.get(key, fix))
         for key in network.in_keys
     }
 

@@ -113,7 +113,8 @@ def test_padded_steps_count_for_nothing(name, monkeypatch):
     for key in (("next", "reward"), "advantage", "value_target", "action_log_prob", "state_value"):
         if key in data:
             data[key][~mask] = torch.nan
-    data["action"][~mask] = -7
+    data["action"][~mask] = torch.nan if data["action"].is_floating_point() else -7
+    data["observation"][~mask] = data["next", "observation"][~mask] = torch.nan
     assert_close(outcome(loss, data), wanted)
     if name in OFF_POLICY:
         assert_close(data["td_error"][mask], real["td_error"])
@@ -257,3 +258,14 @@ def test_on_cuda(name, monkeypatch):
     wanted = outcome(loss, data)
     got = outcome(loss.cuda(), data.cuda())
     assert_close(got, wanted, check_device=False, rtol=1e-3, atol=1e-4)
+
+
+def test_a_target_keeps_a_discount_near_one_in_half_precision():
+    layer = torch.nn.Linear(OBS, 2).bfloat16()
+    torch.nn.init.zeros_(layer.weight)
+    torch.nn.init.constant_(layer.bias, 100)
+    network = TensorDictModule(layer, ["observation"], ["action_value"])
+    data = steps("dqn").apply(lambda x: x.bfloat16() if x.is_floating_point() else x * False)
+    data["next", "reward"].zero_()
+    rlstore.losses.DQNLoss(network, gamma=0.999)(data)["loss"].backward()
+    assert_close(data["td_error"], torch.full((12,), 0.1), atol=1e-4, rtol=0)
