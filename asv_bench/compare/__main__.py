@@ -58,7 +58,7 @@ def main(arguments: list[str] | None = None) -> int:
     given.output.write_text(text, "utf-8")
     print(text)
     print(f"Written to {given.output}", file=sys.stderr)
-    return report.exit_status(comparison.results)
+    return report.exit_status(comparison.results, comparison.pending())
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections import Counter
+from collections.abc import Sequence
 
 from asv_bench import machine
 from asv_bench.compare.rounds import BASE, HEAD, QUICK, SIDES, Comparison, Result
@@ -20,8 +21,11 @@ OTHER_COUNTS = {
 }
 
 
-def exit_status(results: list[Result]) -> int:
-    """A crash on the base alone is reported but passes, or the change that mends it couldn't."""
+def exit_status(results: list[Result], cut: Sequence[Result] = ()) -> int:
+    """A crash on the base alone is reported but passes, or the change that mends it couldn't.
+
+    `cut` are the results that the time limit left short of rounds.
+    """
     on_head = [result.faults.get(HEAD) for result in results]
     if (
         any(fault and fault.kind == "crashed" for fault in on_head)
@@ -29,7 +33,10 @@ def exit_status(results: list[Result]) -> int:
         or not any(samples for result in results for samples in result.samples.values())
     ):
         return CRASHED
-    return WORSENED if any(result.status == "worsened" for result in results) else 0
+    if any(result.status == "worsened" for result in results):
+        return WORSENED
+    unconfirmed = [r.estimate for r in cut if r.status == "unsure" and r.estimate]
+    return CRASHED if any(estimate.shift > 0 for estimate in unconfirmed) else 0
 
 
 def render(comparison: Comparison) -> str:

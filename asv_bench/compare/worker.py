@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import pkgutil
 import random
+import re
 import signal
 import sys
 import tempfile
@@ -16,6 +17,7 @@ import traceback
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Literal
 
 from asv_runner import discovery
@@ -23,6 +25,7 @@ from asv_runner.benchmarks.mark import SkipNotImplemented
 
 from asv_bench import trees
 
+_ARGUMENTS = re.compile(r"unexpected keyword argument|positional argument|takes no arguments")
 ONE_SAMPLE = {"repeat": 1, "number": 1, "warmup_time": 0, "min_run_count": 1}
 
 
@@ -122,11 +125,20 @@ def classify(error: Exception, tree: Path) -> Fault:
     """A name or an argument that the tree lacks fails in the suite's own frames, not in its."""
     frames = traceback.extract_tb(error.__traceback__)
     inside = [f.name for f in frames if Path(f.filename).is_relative_to(tree / "rlstore")]
-    if (isinstance(error, ImportError | TypeError) and not inside) or (
-        isinstance(error, AttributeError) and inside in ([], ["__getattr__"])
-    ):
+    if inside in ([], ["__getattr__"]) and _is_lack(error):
         return Fault("missing", f"{type(error).__name__}: {error}")
     return Fault("crashed", "".join(traceback.format_exception(error, limit=-3)).strip())
+
+
+def _is_lack(error: Exception) -> bool:
+    """Whether `error` says that rlstore has no such module, name or argument."""
+    if isinstance(error, ImportError):
+        return (error.name or "").partition(".")[0] == "rlstore"
+    if isinstance(error, AttributeError):
+        owner = error.obj if isinstance(error.obj, type) else type(error.obj)
+        home = error.obj.__name__ if isinstance(error.obj, ModuleType) else owner.__module__
+        return home.partition(".")[0] == "rlstore"
+    return isinstance(error, TypeError) and bool(_ARGUMENTS.search(str(error)))
 
 
 class Session:

@@ -1,15 +1,17 @@
 import contextlib
 import math
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 pytest.importorskip("asv_runner")
+import rlstore
 from asv_bench.compare import rounds
 from asv_bench.compare.__main__ import main
 from asv_bench.compare.report import exit_status, render
 from asv_bench.compare.rounds import Comparison, Result
-from asv_bench.compare.worker import Case, Worker
+from asv_bench.compare.worker import Case, Worker, classify
 from asv_bench.trees import Tree
 
 FIRST, SECOND = "`toy.Calls.time_first(cpu)`", "`toy.Calls.time_second(cpu)`"
@@ -85,6 +87,7 @@ def test_under_a_time_limit_quick_benchmarks_get_their_rounds_first(monkeypatch,
     comparison = schedule(monkeypatch, tmp_path, {"slow": 10, "quick": 0.1}, limit=15)
     assert [(r.rounds, r.status) for r in comparison.results] == [(2, "unsure"), (4, "worsened")]
     assert "15 s left 1 of the benchmarks short of rounds" in render(comparison)
+    assert exit_status(comparison.results[:1], comparison.pending()) == 3
     unlimited = schedule(monkeypatch, tmp_path, {"slow": 10, "quick": 0.1}, limit=math.inf)
     assert [result.status for result in unlimited.results] == ["worsened"] * 2
     assert "time limit" not in render(unlimited)
@@ -179,3 +182,22 @@ def test_each_device_has_its_section(tmp_path):
     assert "Total: 1. Improved: 0. Worsened: 1." in gpu
     assert "<details>" in gpu
     assert "| `a.B(cuda)` | 6,000 µs | 3,000 µs | 1,000 | 500 | **+22.1%" in gpu
+
+
+@pytest.mark.parametrize(
+    ("code", "kind"),
+    [
+        ("rlstore.no_such_name", "missing"),
+        ("rlstore.Workspace().no_such_method", "missing"),
+        ("rlstore.Workspace(no_such_argument=1)", "missing"),
+        ("import rlstore.no_such_module", "missing"),
+        ("from rlstore import no_such_name", "missing"),
+        ("print()['x']", "crashed"),
+        ("None.shape", "crashed"),
+        ("import no_such_dependency", "crashed"),
+    ],
+)
+def test_only_what_rlstore_lacks_excuses_a_benchmark(code, kind):
+    with pytest.raises((TypeError, AttributeError, ImportError)) as caught:
+        exec(code, {"rlstore": rlstore})
+    assert classify(caught.value, Path(rlstore.__file__).parents[1]).kind == kind
