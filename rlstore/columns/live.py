@@ -56,8 +56,8 @@ class LiveFolder(MappedMemory):
             )
         if manifest.content and not resume:
             raise DiskError(
-                f"{path} isn't empty: it holds a storage. Pass resume=True to go on with that, "
-                "or choose another scratch_dir."
+                f"{path} isn't empty: it holds a storage. Go on with that by "
+                "LazyMemmapStorage(..., resume=True), or choose another scratch_dir."
             )
 
     def __reduce__(self) -> tuple[Any, ...]:
