@@ -1,6 +1,7 @@
 """Calls the policy: builds its input, checks what it wrote, and carries its state."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -13,7 +14,7 @@ from torch import Tensor
 from rlstore.collect.dtypes import Dtypes, dtype_of
 from rlstore.collect.entries import Column, Entry
 from rlstore.collect.shortcut import shortcut_of
-from rlstore.errors import ArgumentError, EntryError, ShapeError
+from rlstore.errors import ArgumentError, EntryError, Error, ShapeError
 from rlstore.ragged.jagged import jagged_of
 from rlstore.ragged.layout import Packed, offsets_of
 from rlstore.ragged.tensor import Ragged
@@ -51,6 +52,16 @@ def declare_state(initial_state: object) -> State:
 def _is_dense(value: Any) -> bool:
     plain = isinstance(value, Tensor) and not isinstance(value, Ragged)
     return plain and value.layout is torch.strided and not value.is_nested
+
+
+def _as_tensor(value: Any) -> Any:
+    """NumPy arrays and lists of numbers as they will be kept. Anything else is left alone."""
+    if not isinstance(value, Tensor):
+        with suppress(Error):  # it is refused by name when it is kept
+            leaf = as_leaf(value, 1)
+            if isinstance(leaf.data, Tensor):
+                return leaf.data.to(leaf.dtype(()))
+    return value
 
 
 class Actor:
@@ -190,7 +201,9 @@ class Actor:
                 )
         for (first, *rest), value in list(written.items()):
             key = tuple(rest)
-            if first != "next" or key in self._state or key in actions or not _is_dense(value):
+            if first != "next" or key in self._state or key in actions:
+                continue
+            if not _is_dense(value := _as_tensor(value)):
                 continue
             self._check_free([key], list(self._given), "The policy's carried state would be")
             self._initial[key] = value.new_zeros(value.shape[1:], device=self._device)
@@ -210,7 +223,7 @@ class Actor:
                     )
 
     def _carried(self, key: Key, value: Any) -> Tensor:
-        initial = self._initial[key]
+        initial, value = self._initial[key], _as_tensor(value)
         shape = (*self._batch, *initial.shape)
         if not (_is_dense(value) and value.shape == shape and value.dtype is initial.dtype):
             dense = _is_dense(value)

@@ -1,14 +1,13 @@
 """A PettingZoo parallel environment as a Gymnasium one, with a Sequence of living agents."""
 
 import copy
-from dataclasses import replace
 from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from rlstore.collect.spaces import layout_of
+from rlstore.collect.spaces import Layout, layout_of
 from rlstore.errors import EntryError, ShapeError, UnsupportedError
 
 
@@ -26,6 +25,7 @@ class Team(gymnasium.Env):
             names = list(env.agents)
         self._ids: dict[Any, int] = {}
         self._samplers: list[Any] = []
+        self._kinds: list[tuple[Any, Layout, set[Any]]] = []  # each action space, and its agents
         self._living: list[Any] = []
         self._random = np.random.default_rng()
         self._first = names[0]
@@ -46,17 +46,14 @@ class Team(gymnasium.Env):
             agent_id=rows(spaces.Discrete(2**31)),
             agents=spaces.Dict(**{name: rows(space) for name, space in outcome.items()}),
         )
-        # Agents may differ in how many actions they have, so the widest range is checked.
-        widest = max(self._samplers, key=lambda space: int(np.max(getattr(space, "n", 0))))
-        self.action_space = rows(widest)
+        self.action_space = rows(self._samplers[0])
 
     def _id(self, name: Any) -> int:
         if name not in self._ids:
             for kind in ("observation", "action"):
                 space_of = getattr(self.env, f"{kind}_space")
                 ours, theirs = (
-                    [replace(e, choices=None) for e in layout_of(space_of(agent), (kind,)).entries]
-                    for agent in (name, self._first)
+                    layout_of(space_of(agent), (kind,)).entries for agent in (name, self._first)
                 )
                 if ours != theirs:
                     raise UnsupportedError(
@@ -67,7 +64,20 @@ class Team(gymnasium.Env):
             self._ids[name] = len(self._ids)
             self._samplers.append(copy.deepcopy(self.env.action_space(name)))
             self._samplers[-1].seed(int(self._random.integers(2**31)))
+            space = self._samplers[-1]
+            if not any(space == other for other, _, _ in self._kinds):
+                self._kinds.append((space, layout_of(space, ("action",)), set()))
+            next(names for other, _, names in self._kinds if space == other).add(name)
         return self._ids[name]
+
+    def _check_limits(self, actions: dict[Any, Any]) -> None:
+        """Agents may differ in how many actions they have."""
+        for _, layout, names in self._kinds:
+            if any(entry.limits for entry in layout.entries):
+                columns = layout.gather([x for name, x in actions.items() if name in names])
+                whose = f" for the agent {next(iter(names))!r}" if len(names) == 1 else ""
+                for entry, column in zip(layout.entries, columns, strict=True):
+                    entry.check_limits(column, whose)
 
     def seed_actions(self, seed: int | None) -> None:
         self._random = np.random.default_rng(seed)
@@ -89,7 +99,9 @@ class Team(gymnasium.Env):
                 f'The policy wrote {len(action)} rows of "action" for an environment with '
                 f'{len(acting)} living agents.\nWrite one for each row of "agent_id".'
             )
-        seen, rewards, ended, cut, _ = self.env.step(dict(zip(acting, action, strict=True)))
+        actions = dict(zip(acting, action, strict=True))
+        self._check_limits(actions)
+        seen, rewards, ended, cut, _ = self.env.step(actions)
         self._steps += 1
         terminated = np.array(_each(ended, acting, "termination"), np.bool_)
         truncated = np.array(_each(cut, acting, "truncation"), np.bool_)
@@ -119,6 +131,11 @@ class Team(gymnasium.Env):
 
     def close(self) -> None:
         self.env.close()
+
+
+def core_of(env: Any) -> Any:
+    """What is beneath all the wrappers of a Gymnasium or PettingZoo environment."""
+    return getattr(env.env, "unwrapped", env.env) if isinstance(env, Team) else env.unwrapped
 
 
 def _each(values: Any, names: list[Any], what: str) -> list[Any]:

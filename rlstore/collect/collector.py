@@ -2,6 +2,7 @@
 
 import math
 import os
+import threading
 import weakref
 from contextlib import ExitStack
 from typing import Any, Self
@@ -101,6 +102,7 @@ class Collector:
         self._asked = self._yielded = 0
         self._owner, self._bar = os.getpid(), None
         self._pool: Any = None
+        self._turn = threading.RLock()
         cleanup = ExitStack()
         self._close = weakref.finalize(self, _clean_up, cleanup, self._owner)
         try:
@@ -136,6 +138,12 @@ class Collector:
         return self
 
     def __next__(self) -> Workspace:
+        if os.getpid() != self._owner:  # a fork may have copied the lock while it was held
+            self._check_open()
+        with self._turn:
+            return self._next()
+
+    def _next(self) -> Workspace:
         if self._yielded >= self._batches:
             self.close()
             raise StopIteration

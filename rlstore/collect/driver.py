@@ -1,18 +1,20 @@
 """Steps a vector environment, and hides which autoreset mode it has."""
 
 import copy
+import weakref
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
-import gymnasium
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
 from gymnasium.wrappers import vector as wrappers
 
-from rlstore.collect.agents import Team
+from rlstore.collect.agents import Team, core_of
 from rlstore.collect.entries import Column
+from rlstore.collect.finals import CopyFinal, Witness
 from rlstore.collect.spaces import layout_of
-from rlstore.errors import ArgumentError, ShapeError, UnsupportedError
+from rlstore.errors import ArgumentError, ShapeError, StateError, UnsupportedError
 
 # Wrappers that a reset of some environments doesn't disturb. Any other may keep state for all.
 _MASKABLE = (
@@ -25,6 +27,9 @@ _MASKABLE = (
     wrappers.RecordEpisodeStatistics,
     wrappers.DictInfoToList,
 )
+
+# For the id of an unwrapped environment, the driver that reset it last, which keeps it alive.
+_DRIVERS: "weakref.WeakValueDictionary[int, Driver]" = weakref.WeakValueDictionary()
 
 Outcome = tuple[list[Column], np.ndarray, np.ndarray, np.ndarray]
 """The true next observation, the reward, `terminated` and `truncated`."""
@@ -39,11 +44,16 @@ class Driver:
     def __init__(self, env: Any, max_steps: int | None, cleanup: ExitStack) -> None:
         self._env, self.count = env, env.num_envs
         base = env.unwrapped
-        singles = [single.unwrapped for single in getattr(base, "envs", ())]
+        serial = isinstance(base, SyncVectorEnv)
+        singles = [single.unwrapped for single in base.envs] if serial else []
+        self._cores = [core_of(single) for single in singles] or [base]
+        self._displaced = False
         self._teams = [single for single in singles if isinstance(single, Team)]
         root = () if self._teams else ("observation",)
         self.observations = layout_of(env.single_observation_space, root)
         self.actions = layout_of(env.single_action_space, ("action",))
+        if self._teams:  # they hold each agent to its own limits
+            self.actions.entries = [replace(entry, limits=None) for entry in self.actions.entries]
         self._sampler: Any = None
 
         # The attribute comes first: environments of one class may share one metadata dict.
@@ -58,17 +68,30 @@ class Driver:
                 "that.\nGive the limit to the environments themselves, as max_episode_steps."
             )
         self._restarted: Any = None  # under same-step autoreset: who did, and their observations
-        if self._same_step and isinstance(base, SyncVectorEnv):
+        if self._same_step and serial:
             cleanup.callback(setattr, base, "envs", base.envs)
-            base.envs = [_CopyFinal(single) for single in base.envs]
+            base.envs = [CopyFinal(single) for single in base.envs]
+        self._witness = Witness(env, cleanup) if self._same_step and env is not base else None
 
     def reset(self, seed: int | None, action_seed: int | None) -> list[Column]:
+        for core in self._cores:
+            if (other := _DRIVERS.get(id(core))) is not None:
+                other._displaced = True
+            _DRIVERS[id(core)] = self
         self._sampler = copy.deepcopy(self._env.action_space)
         seeds = np.random.default_rng(action_seed).integers(2**31, size=1 + self.count).tolist()
         self._sampler.seed(seeds.pop())
         for team, team_seed in zip(self._teams, seeds, strict=False):
             team.seed_actions(team_seed)
         return own(self.observations.read(self._env.reset(seed=seed)[0], self.count))
+
+    def check_undisturbed(self) -> None:
+        if self._displaced:
+            raise StateError(
+                "A rollout or another collector has reset this collector's environment, so its "
+                "episodes can't go on.\nGive each an environment of its own: pass an id, or a "
+                "function that makes a new one."
+            )
 
     def random_action(self) -> list[Column]:
         if self._teams:
@@ -91,7 +114,7 @@ class Driver:
             done = terminated | truncated
             self._restarted = done, arrived
             if np.count_nonzero(done):
-                arrived = _patched(arrived, done, self._finals(info, done))
+                arrived = _patched(arrived, done, self._finals(info, done, arrived))
         elif self.idles and "final_obs" in info:
             raise _undeclared('gives info["final_obs"]')
         return arrived, reward, terminated, truncated
@@ -125,18 +148,21 @@ class Driver:
                 )
         return arrays
 
-    def _finals(self, info: Any, done: np.ndarray) -> list[Column]:
+    def _finals(self, info: Any, done: np.ndarray, arrived: list[Column]) -> list[Column]:
         rows = np.flatnonzero(done)
         try:
             if isinstance(info, list):
-                return self.observations.gather([info[row]["final_obs"] for row in rows])
-            finals = info["final_obs"]
+                finals = [info[row]["final_obs"] for row in rows]
+            else:
+                finals = [info["final_obs"][row] for row in rows]
         except KeyError:
             raise UnsupportedError(
                 'The vector environment has same-step autoreset, but gave no info["final_obs"], '
                 "so the last observation of an episode is lost.\nUse another autoreset mode."
             ) from None
-        return self.observations.gather([finals[row] for row in rows])
+        if self._witness:
+            self._witness.check(arrived, int(rows[0]), finals[0])
+        return self.observations.gather(finals)
 
 
 def own(columns: list[Column]) -> list[Column]:
@@ -172,36 +198,30 @@ def _obstacle(env: Any, mode: Any) -> str | None:
 
 
 class _Mask(dict[str, Any]):
-    """The options of a partial reset, which every layer can pop, and which list no key.
+    """The options of a partial reset, whose mask every layer can pop.
 
     From a plain dict the vector environment would take the mask away, and then a wrapper such as
-    RecordEpisodeStatistics would restart its counts for all environments.
+    RecordEpisodeStatistics would restart its counts for all environments. Once popped, it
+    is no longer listed, so that the single environments are given no options.
     """
 
     def __init__(self, mask: np.ndarray) -> None:
+        super().__init__(reset_mask=mask)
         self._mask = mask
 
     def __contains__(self, key: object) -> bool:
-        return key == "reset_mask"
+        return key == "reset_mask" or super().__contains__(key)
 
     def __missing__(self, key: str) -> np.ndarray:
-        if key not in self:
+        if key != "reset_mask":
             raise KeyError(key)
         return self._mask
 
     def get(self, key: str, default: Any = None) -> Any:
-        return self._mask if key in self else default
+        return self._mask if key == "reset_mask" else super().get(key, default)
 
-    pop = get  # type: ignore[assignment]
+    def pop(self, key: str, default: Any = None) -> Any:
+        return super().pop(key, self.get(key, default))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return dict, ()
-
-
-class _CopyFinal(gymnasium.Wrapper):
-    """Same-step autoreset keeps the final observation by reference while `reset` may edit it."""
-
-    def step(self, action: Any) -> Any:
-        seen, reward, terminated, truncated, info = self.env.step(action)
-        seen = copy.deepcopy(seen) if terminated or truncated else seen
-        return seen, reward, terminated, truncated, info
+        return dict, (dict(self),)

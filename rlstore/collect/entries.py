@@ -4,7 +4,7 @@ Those values, a *column*, are an array `[B, ...]` if the leaf is dense, a list o
 is ragged, and a list of B strings if it is text.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -29,7 +29,8 @@ class Entry:
     shape: tuple[int, ...]
     dtype: Any
     dim: int | None = None
-    choices: range | None = None  # of a Discrete space
+    # The least and the greatest of a discrete space: numbers, or arrays of this shape.
+    limits: tuple[Any, Any] | None = field(default=None, compare=False)
 
     @property
     def dense(self) -> bool:
@@ -100,15 +101,26 @@ class Entry:
                 array = self._cast(value)
             except Error as error:
                 raise named(self.key, error) from None
-        if self.choices is not None and array.size:
-            numbers = array.ravel().tolist()
-            for number in (min(numbers), max(numbers)):
-                if number not in self.choices:
-                    raise RangeError(
-                        f"The policy wrote {number} in {show(self.key)}, but the actions run from "
-                        f"{self.choices[0]} to {self.choices[-1]}.\nChoose one of those."
-                    )
+        if self.limits is not None:
+            self.check_limits(array)
         return array
+
+    def check_limits(self, actions: np.ndarray, whose: str = "") -> None:
+        if self.limits is None or not actions.size:
+            return
+        low, high = self.limits
+        if type(low) is int:  # for a few numbers, Python is faster
+            numbers = actions.ravel().tolist()
+            if low <= min(numbers) and max(numbers) <= high:
+                return
+        elif actions.shape[1:] != self.shape:  # the caller refuses that
+            return
+        if (outside := (actions < low) | (actions > high)).any():
+            value, low, high = (x[outside][0] for x in np.broadcast_arrays(actions, low, high))
+            raise RangeError(
+                f"The policy wrote {value} in {show(self.key)}{whose}, but the actions run from "
+                f"{low} to {high}.\nChoose one of those."
+            )
 
     def _cast(self, value: Tensor) -> np.ndarray:
         try:

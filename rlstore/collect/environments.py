@@ -3,15 +3,17 @@
 import importlib
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
 import gymnasium
+import numpy as np
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 from rlstore.collect.agents import Team
-from rlstore.errors import ArgumentError
+from rlstore.collect.spaces import layout_of
+from rlstore.errors import ArgumentError, DtypeError, UnsupportedError
 
 
 def factory_of(env: Any) -> Callable[[], Any] | None:
@@ -103,7 +105,7 @@ def open_vector(
             )
         return first, True
     singles = [first, *(make() for _ in range((count or 1) - 1))]
-    if len({id(single) for single in singles}) < len(singles):
+    if len({id(single.unwrapped) for single in singles}) < len(singles):
         raise ArgumentError(
             f"num_envs asks for {count} environments, but env gives the same one each time.\n"
             "Pass an id, or a function that makes a new one at each call."
@@ -115,12 +117,46 @@ def open_vector(
 
 
 class _Borrowed(gymnasium.Wrapper):
-    """Keeps the vector environment from closing `env`, or writing into its metadata."""
+    """Keeps the vector environment from closing `env`, or writing into its metadata.
+
+    It checks the first reset and step, where Gymnasium's errors would name nothing.
+    """
 
     def __init__(self, env: Any) -> None:
         super().__init__(env)
         self.metadata = dict(env.metadata)
-        self.step = env.step  # one call fewer
+        if isinstance(env, Team):
+            self.step = env.step
+        else:
+            self.reset, self.step = self._first_reset, self._first_step
+
+    def _first_reset(self, **options: Any) -> Any:
+        self.reset = self.env.reset  # from now on, one call fewer
+        return self._checked(self.env.reset(**options), "reset", ("observation", "info"))
+
+    def _first_step(self, action: Any) -> Any:
+        self.step = self.env.step
+        names = ("observation", "reward", "terminated", "truncated", "info")
+        outcome = self._checked(self.env.step(action), "step", names)
+        for name, value in zip(names[1:4], outcome[1:4], strict=True):
+            with suppress(TypeError, ValueError):
+                np.empty(1, np.float64 if name == "reward" else np.bool_)[0] = value
+                if value is not None or name != "reward":
+                    continue
+            raise DtypeError(
+                f'The environment gave {value!r:.80} as "{name}", where one number is expected.\n'
+                "Correct its step(), or wrap it."
+            )
+        return outcome
+
+    def _checked(self, outcome: Any, method: str, names: tuple[str, ...]) -> Any:
+        if not (isinstance(outcome, (tuple, list)) and len(outcome) == len(names)):
+            raise UnsupportedError(
+                f"The environment's {method}() must return ({', '.join(names)}), but returned "
+                f"{outcome!r:.80}.\nMove it to Gymnasium's interface."
+            )
+        layout_of(self.observation_space, ("observation",)).gather([outcome[0]])
+        return outcome
 
     def close(self) -> None:
         """Whoever made it closes it."""

@@ -34,20 +34,23 @@ def launch(parent: int, channel: int, memory: int, path: list[str]) -> NoReturn:
 
 def _watch(parent: int, worker: int) -> NoReturn:
     try:
-        _wait_for_end(parent)
-        os.kill(worker, signal.SIGTERM)
-        time.sleep(GRACE)
+        _wait_for_end(parent, worker)
+        # If the worker has died, what it forked ends at once: that may have its connection, and
+        # the parent would wait forever to send on it.
+        if os.getppid() == worker:
+            os.kill(worker, signal.SIGTERM)
+            time.sleep(GRACE)
     finally:
         _end_group()
 
 
-def _wait_for_end(pid: int) -> None:
+def _wait_for_end(parent: int, worker: int) -> None:
     try:
-        select.select([os.pidfd_open(pid)], [], [])
-    except (AttributeError, OSError):  # it has ended already, or this isn't a recent Linux
+        select.select([os.pidfd_open(parent), os.pidfd_open(worker)], [], [])
+    except (AttributeError, OSError):  # one has ended already, or this isn't a recent Linux
         with suppress(OSError):
-            while True:
-                os.kill(pid, 0)
+            while os.getppid() == worker:
+                os.kill(parent, 0)
                 time.sleep(0.2)
 
 

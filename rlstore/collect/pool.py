@@ -126,8 +126,8 @@ class Pool:
             worker.policy = sent
 
     def ask(self, worker: Worker, *request: Any) -> None:
-        worker.send(worker.policy, *request)
-        worker.policy = None
+        policy, worker.policy = worker.policy, None  # another thread may set one during the send
+        worker.send(policy, *request)
         self.busy.append(worker)
 
     def take_all(self) -> Workspace:

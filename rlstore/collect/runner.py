@@ -87,6 +87,7 @@ class Runner:
 
     def collect(self, steps: int, random_steps: int, interaction: Any) -> Workspace:
         """`steps` transitions from each environment, of which the first take random actions."""
+        self._driver.check_undisturbed()
         if self.policy is None:
             return self._run(steps, steps)
         self._actor.use(self.policy, self._settings.device)
@@ -182,6 +183,7 @@ class Runner:
             if idles and taken.min() >= steps:
                 break
 
+        driver.check_undisturbed()
         self._observation, self._starts, self._idle = own(observation), starts, idle
         self._returns, self._lengths = returns, lengths
         if not idles:

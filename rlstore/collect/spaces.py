@@ -44,9 +44,14 @@ class Layout(ABC):
 
 def layout_of(space: Any, key: Key) -> Layout:
     if isinstance(space, spaces.Discrete):
-        choices = range(int(space.start), int(space.start + space.n))
-        return _Array(Entry(key, (), space.dtype, choices=choices))
-    if isinstance(space, (spaces.Box, spaces.MultiDiscrete, spaces.MultiBinary)):
+        low = int(space.start)
+        return _Array(Entry(key, (), space.dtype, limits=(low, low + int(space.n) - 1)))
+    if isinstance(space, spaces.MultiDiscrete):
+        limits = space.start, space.start + (space.nvec - 1)
+        return _Array(Entry(key, tuple(space.shape), space.dtype, limits=limits))
+    if isinstance(space, spaces.MultiBinary):
+        return _Array(Entry(key, tuple(space.shape), space.dtype, limits=(0, 1)))
+    if isinstance(space, spaces.Box):
         return _Array(Entry(key, tuple(space.shape), space.dtype))
     if isinstance(space, (spaces.Dict, spaces.Tuple)) and len(space.spaces):
         return _Group(space, key)

@@ -165,3 +165,22 @@ def test_an_agent_that_vanishes_without_a_report_is_named():
 
     with pytest.raises(errors.EntryError, match="no observation for the agent 'a'"):
         rollout(Forgetful, 1)
+
+
+def test_each_agent_is_held_to_its_own_actions():
+    class Unequal(Lives):
+        def action_space(self, agent):
+            return spaces.Discrete(2, start=-1) if agent == "a" else spaces.Discrete(5)
+
+    steps = rollout(Unequal, 1, lambda _: {"action": [torch.tensor([-1, 4])]})
+    assert rows(steps["action"]) == [[-1, 4]]
+    with pytest.raises(errors.RangeError, match="4 .* the agent 'a', .* from -1 to 0"):
+        rollout(Unequal, 1, lambda _: {"action": [torch.tensor([4, 4])]})
+
+
+def test_a_collector_whose_agents_were_reset_by_another_stops():
+    env = Lives()
+    collector = Collector(env, frames_per_batch=1)
+    rollout(env, 1)
+    with pytest.raises(errors.StateError, match="has reset this collector's environment"):
+        next(collector)

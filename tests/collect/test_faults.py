@@ -132,3 +132,21 @@ def test_no_process_outlives_the_parent(tmp_path, number, stuck):
         os.killpg(parent.pid, number)  # as a terminal sends Ctrl-C
         assert_they_end([parent.pid, *pids])
         assert parent.stderr.read().count("Traceback") == (number == signal.SIGINT)
+
+
+def test_a_large_policy_for_a_killed_worker_whose_child_has_the_connection_is_an_error():
+    weights = torch.zeros(10**6)  # more than a socket holds
+
+    def forking(data):
+        if not (child := os.fork()):
+            time.sleep(30)
+            os._exit(0)
+        return {"action": weights[:1], "child": [child]}
+
+    with Collector(Counting, forking, frames_per_batch=1, workers=1) as collector:
+        child = int(next(collector)["child"])
+        os.kill(pids_of(collector)[0], signal.SIGKILL)
+        assert_they_end([child])
+        collector.update_policy_weights_()
+        with pytest.raises(errors.StateError, match="Worker 0 .* was killed"):
+            next(collector)
