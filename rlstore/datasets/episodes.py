@@ -7,6 +7,7 @@ from rlstore.columns.ring import BACK, BASE, DONE, FIRST, NEXT, STREAM, Ring
 from rlstore.errors import EmptyError
 from rlstore.samplers.chains import Chains
 from rlstore.samplers.windows import STREAM_HINT
+from rlstore.schema.parts import on_host
 from rlstore.storage.contents import Contents
 from rlstore.storage.links import BROKEN, Linker
 
@@ -21,7 +22,10 @@ def whole_episodes(contents: Contents) -> list[np.ndarray]:
         chains = Chains(ring, memory, lambda: links)
     chains.catch_up()
     numbers = np.arange(ring.first, ring.next)
-    starts = np.sort(chains.back(numbers[links[ring.slots(), DONE] != 0], -1))
+    ends = numbers[links[ring.slots(), DONE] != 0]
+    for position in contents.schema.positions.get(("next", "cut"), ()):  # the episode went on
+        ends = ends[~on_host(contents.readers[position](ends % ring.capacity)).ravel().astype(bool)]
+    starts = np.sort(chains.back(ends, -1))
     if not len(starts):
         raise EmptyError(
             "No episode is stored whole, from its first step to one that is done: the longest "

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import tempfile
+import warnings
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import closing
 from pathlib import Path
@@ -33,6 +34,7 @@ _IMPLIED = {("stream",), ("is_init",)} | {
 _TEXTS = ("algorithm_name", "code_permalink", "description")
 _OWN_METADATA = {
     *("dataset_id", "minari_version", "observation_space", "action_space", "env_spec"),
+    "eval_env_spec",
     *("data_format", "jpeg_encoding", "total_episodes", "total_steps", "dataset_size"),
 }
 
@@ -122,7 +124,7 @@ def _environment(env: Any, observation_space: Any, action_space: Any) -> tuple[A
     if isinstance(env, str):
         try:
             made = gym.make(env)
-        except gym.error.Error as error:
+        except (gym.error.Error, ImportError) as error:
             raise ArgumentError(f"Gymnasium can't make env={env!r}: {error}") from error
         with closing(made):
             return _environment(made, observation_space, action_space)
@@ -130,8 +132,18 @@ def _environment(env: Any, observation_space: Any, action_space: Any) -> tuple[A
         return None, observation_space, action_space
     if not isinstance(env, gym.Env):
         raise ArgumentError(f"env must be a Gymnasium id or Env, but is {env!r:.80}.")
+    spec = env.spec
+    try:
+        if spec is not None:
+            spec.to_json()
+    except (TypeError, ValueError):  # such as one whose entry point is a class
+        warnings.warn(
+            f"Minari can't record how {spec.id} is made, so recover_environment() won't work.",
+            stacklevel=3,
+        )
+        spec = None
     return (
-        env.spec,
+        spec,
         env.observation_space if observation_space is None else observation_space,
         env.action_space if action_space is None else action_space,
     )

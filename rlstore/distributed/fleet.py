@@ -57,7 +57,7 @@ class Fleet:
         """
         tickets = []
         with self._lock:
-            peak = max((status.peak for status in self.statuses if status), default=0.0)
+            peak = max((status.peak for status in self.statuses if status), default=(0, 0.0))
             for shard, each in arguments.items():
                 chunks = math.ceil(nbytes[shard] / CHUNK_BYTES) if nbytes else 1
                 chunks = chunks if 1 < chunks <= MAX_CHUNKS else 1

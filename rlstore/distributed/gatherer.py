@@ -55,7 +55,10 @@ class Gatherer:
     def collect(self, sent: list[Any], version: int, frames: int) -> list[float]:
         """Write a batch to the buffer, and return the returns of the episodes that it ended."""
         steps = next(self.prepare(sent, version, frames))
-        returns = steps["next", "episode_reward"][steps["next", "done"]].tolist()
+        ended = steps["next", "done"]
+        if ("next", "cut") in steps:  # the batch ended there, not the episode
+            ended = ended & ~steps["next", "cut"]
+        returns = steps["next", "episode_reward"][ended].tolist()
         if self._postproc is not None:
             with torch.no_grad():
                 result = self._postproc(steps)

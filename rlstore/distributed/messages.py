@@ -17,7 +17,7 @@ class Status(NamedTuple):
     next: int
     mass: float  # its share of the draws is in proportion to this
     least: float  # the least positive mass of an item, if it has priorities
-    peak: float  # the largest so far
+    peak: tuple[int, float]  # how often the items were replaced, and the largest mass since
 
     @property
     def size(self) -> int:

@@ -36,15 +36,20 @@ class Shard:
         self._recipe = make_buffer, number, owner
         self._buffer: ReplayBuffer | None = None
         self._entries: str | None = None
+        self._era: Any = None  # counts `empty` and `load`; a restarted shard is told by its caller
 
-    def call(self, peak: float, method: str, *arguments: Any) -> tuple[tuple[Any, ...], Any]:
+    def call(
+        self, peak: tuple[int, float], method: str, *arguments: Any
+    ) -> tuple[tuple[Any, ...], Any]:
         """The status after `method`, and its result or the error that refused it.
 
-        `peak` is the largest mass that the caller has heard of from any shard.
+        `peak` is the largest mass that the caller has heard of from any shard, after its era.
         """
         core = self._open() if self._buffer is None else self._buffer._core
-        if (sampler := core.prioritized) and peak > sampler._peak[0]:
-            sampler._peak[0] = peak
+        if self._era is None:
+            self._era = peak[0]
+        if (sampler := core.prioritized) and peak[0] == self._era:
+            sampler._peak[0] = max(sampler._peak[0], peak[1])
         try:
             result = getattr(self, method)(core, *arguments)
         except Error as error:
@@ -90,7 +95,7 @@ class Shard:
             mass, least = float(tree.total), float(tree.least)
         if core.prioritized:
             peak = float(core.prioritized._peak[0])
-        return Status(self._ledger.history, ring.first, ring.next, mass, least, peak)
+        return Status(self._ledger.history, ring.first, ring.next, mass, least, (self._era, peak))
 
     def status(self, core: Core) -> None:
         """Every answer has it."""
@@ -152,6 +157,7 @@ class Shard:
 
     def empty(self, core: Core) -> None:
         core.empty()
+        self._era += 1
 
     # Reading.
 
@@ -204,7 +210,7 @@ class Shard:
 
     def load(self, core: Core, path: str) -> None:
         ReplayBuffer.loads(self._buffer, path)  # type: ignore[arg-type]
-        self._entries = None
+        self._entries, self._era = None, self._era + 1
         self._ledger.follow_restore()
 
     def close(self) -> None:
@@ -214,11 +220,12 @@ class Shard:
 
 
 def _takes_number(make: Any) -> bool:
+    """Only a required argument gets it: one with a default is the caller's own."""
     try:
-        inspect.signature(make).bind(0)
+        inspect.signature(make).bind()
     except TypeError:
-        return False
-    return True
+        return True
+    return False
 
 
 def _check(buffer: object) -> None:

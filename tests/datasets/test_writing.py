@@ -212,3 +212,25 @@ def test_the_folder_of_datasets_may_be_relative(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MINARI_DATASETS_PATH", "here")
     assert observed(to_minari(holding(counting([2])), "space/near-v0")) == [[0, 1, 2]]
+
+
+def test_an_episode_that_a_collector_cut_is_not_whole():
+    steps = counting([2, 3, 2])
+    steps["next", "cut"] = torch.arange(7)[:, None] == 4
+    assert observed(to_minari(holding(steps), "cut-v0")) == [[0, 1, 2], [5, 6, 7]]
+
+
+def test_an_environment_that_minari_cannot_describe_still_gives_its_spaces():
+    from gymnasium.envs.classic_control import CartPoleEnv
+
+    env = gym.make(gym.envs.registration.EnvSpec("ByClass-v0", CartPoleEnv))
+    rb = holding(rlstore.rollout(env, 200, seed=0))
+    with pytest.warns(UserWarning, match="recover_environment"):
+        assert to_minari(rb, "class-v0", env=env).action_space == env.action_space
+
+
+@pytest.mark.parametrize("options", [{"env": "nomodule:X-v0"}, {"metadata": {"eval_env_spec": 3}}])
+def test_what_minari_would_trip_over_is_refused(options):
+    with pytest.raises(errors.ArgumentError, match=next(iter(options))):
+        to_minari(holding(counting([2])), "bad-v0", **options)
+    assert not minari.list_local_datasets()

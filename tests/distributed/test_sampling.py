@@ -233,3 +233,29 @@ def test_a_seed_reproduces_the_draws_and_the_transform_runs_here(sharded):
         return next(iter(rb))
 
     assert drawn(1) == drawn(1) != drawn(2)
+
+
+@pytest.mark.parametrize("how", ["loads", "empty"])
+def test_another_process_does_not_bring_an_old_largest_priority_back(sharded, tmp_path, how):
+    rb = sharded((5, 5), rlstore.PrioritizedSampler(alpha=1))
+    slots = rb.extend(uneven([1, 1]))
+    rb.save(tmp_path)
+    rb.update_priority(slots[0], 1000)
+    writer = copy.deepcopy(rb)
+    assert len(rb) == len(writer) == 2
+    if how == "loads":
+        rb.loads(tmp_path)
+    else:
+        rb.empty()
+        rb.extend(uneven([1, 1]))
+        assert len(rb) == 2
+    writer.add({"id": 2, "stream": 0})
+    assert_frequencies(counted([rb.sample(3000)], 3), np.ones(3))
+
+
+def test_an_argument_with_a_default_does_not_get_the_shards_number(sharded):
+    def make(alpha=0.7):
+        return buffer(draws=rlstore.PrioritizedSampler(alpha=alpha))
+
+    with rlstore.distributed.RayReplayBuffer(make, 2) as rb:
+        assert rb.sampler.alpha == 0.7
