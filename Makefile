@@ -3,6 +3,9 @@
 BASE ?= main
 HEAD ?= .
 
+# Only the modules that are used get compiled, at their first import, and that must be kept.
+unexport PYTHONDONTWRITEBYTECODE
+
 ifndef PYTHON
 PYTHON := .venv/bin/python
 extra = .venv/.has-$(1)
@@ -41,5 +44,5 @@ bench-gpu: $(call extra,dev)
 	python3 -m venv .venv
 
 .venv/.has-%: pyproject.toml | .venv/bin/python
-	.venv/bin/python -m pip install --quiet --editable ".[$*]"
+	.venv/bin/python -m pip install --quiet --no-compile --editable ".[$*]"
 	touch $@
