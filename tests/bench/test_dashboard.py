@@ -80,4 +80,5 @@ def test_the_graphs_draw_in_a_browser_with_no_network(repo, suite, tmp_path, mon
         finally:
             server.shutdown()
     assert 'class="flot-base"' in page
-    assert ">3.00e+3</div>" in page  # the axis reaches the last commit's 3,000 µs
+    # The axis reaches the last commit's 3 ms. Rounding of the first, 1 ms, decides its unit.
+    assert re.search(r">3\.00(e\+3)?</div>", page)
