@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -264,20 +265,21 @@ def test_no_acknowledged_write_is_lost_or_doubled_by_kills_at_any_time(tmp_path)
 
 @pytest.mark.slow
 def test_a_shard_on_shared_storage_outlives_its_node(tmp_path):
-    third = add_node(resources={"doomed": 1})
-    place = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(third.node_id, soft=True)
-    while len([node for node in ray.nodes() if node["Alive"]]) < 3:
-        time.sleep(0.1)
+    needs = {"resources": {"disk": 1}}
+    doomed = add_node(**needs)
     with RayReplayBuffer(
-        lambda: buffer("memmap", scratch_dir=tmp_path, resume=True),
-        options={"scheduling_strategy": place},
+        lambda: buffer("memmap", scratch_dir=tmp_path, resume=True), options=needs
     ) as rb:
         rb.extend(torch.arange(3))
-        assert node_of(shards_of(rb)[0]) == third.node_id
-        third.kill_all_processes(check_alive=False, wait=True)
+        assert node_of(shards_of(rb)[0]) == doomed.node_id
+        shard, spare = inside(shards_of(rb)[0], os.getpid), add_node(**needs)
+        doomed.kill_all_processes(check_alive=False, allow_graceful=False, wait=True)
+        with suppress(ProcessLookupError):  # it would outlive the node's processes for a moment
+            os.kill(shard, signal.SIGKILL)
         rb.extend(torch.arange(3, 5))
-        assert node_of(shards_of(rb)[0]) != third.node_id
+        assert node_of(shards_of(rb)[0]) == spare.node_id
         assert rb[:].tolist() == [0, 1, 2, 3, 4]
+    spare.kill_all_processes(check_alive=False, wait=True)
 
 
 @pytest.mark.slow
