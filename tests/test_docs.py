@@ -23,7 +23,12 @@ def anchors(page):
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", list(filter(code, PAGES)), ids=lambda page: page.name)
+def marked(page):
+    """Starting Ray takes long."""
+    return pytest.param(page, marks=[pytest.mark.slow] * (page.name == "ray.md"), id=page.name)
+
+
+@pytest.mark.parametrize("page", [marked(page) for page in PAGES if code(page)])
 def test_the_code_runs(page, tmp_path, monkeypatch):
     script = tmp_path / "page.py"
     script.write_text(code(page))
