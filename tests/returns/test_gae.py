@@ -115,7 +115,9 @@ def test_two_flags_give_the_third(absent):
 
 
 @pytest.mark.parametrize(
-    "network", [critic(out_key="v"), lambda step: step["observation"], None], ids=str
+    "network",
+    [critic(out_key="v"), lambda step: step["observation"], None],
+    ids=["module", "function", "stored"],
 )
 def test_other_sources_of_values(network):
     data, wanted = rollout(1)
