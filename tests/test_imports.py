@@ -1,10 +1,12 @@
 """What each entry point loads, and the order of the layers."""
 
 import ast
+import gc
 import json
 
 import pytest
 
+from rlstore import kernels
 from tests.support import ROOT, python
 
 HEAVY = ["torch", "tensordict", "numba", "gymnasium", "ray", "minari", "torchrl", "cpprb"]
@@ -74,3 +76,12 @@ def test_imports_point_down(layer):
 
 def test_every_module_has_a_layer():
     assert {path.relative_to(ROOT).with_suffix("").parts[1] for path in MODULES} <= set(DEPTH)
+
+
+@pytest.mark.parametrize("collecting", [True, False])
+def test_loading_a_loop_leaves_the_garbage_collector_as_it_was(collecting):
+    (gc.enable if collecting else gc.disable)()
+    try:
+        assert kernels.__getattr__("sumtree").FANOUT and gc.isenabled() == collecting
+    finally:
+        gc.enable()

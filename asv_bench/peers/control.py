@@ -55,9 +55,9 @@ def torchrl_sample_and_update(device: str = "cpu") -> Operation:
     return lambda: buffer.update_priority(buffer.sample(return_info=True)[1]["index"], next(new))
 
 
-def torchrl_add(sampler: str) -> Operation:
+def torchrl_add(sampler: str, device: str = "cpu") -> Operation:
     """TorchRL is handed a ready TensorDict, and not charged for making it."""
-    buffer = control.full(sampler, library=_torchrl.data())
+    buffer = control.full(sampler, device, _torchrl.data())
     return partial(buffer.add, TensorDict(control.step(), []))
 
 

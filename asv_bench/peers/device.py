@@ -10,10 +10,12 @@ from itertools import cycle
 import torch
 
 from asv_bench.peers import _torchrl
-from asv_bench.peers.control import torchrl_sample_and_update
+from asv_bench.peers.control import torchrl_add, torchrl_sample_and_update
+from asv_bench.peers.episodes import torchrl_slices
 from asv_bench.peers.graphs import stored, torchrl_sample
+from asv_bench.peers.returns import torchrl as torchrl_estimate
 from asv_bench.rows import Faster, Race, Row
-from asv_bench.workloads import Operation, control, graphs, pixels
+from asv_bench.workloads import Operation, control, episodes, graphs, pixels, returns
 from asv_bench.workloads.buffers import BATCH
 
 
@@ -84,7 +86,21 @@ def rows(device: str) -> Iterator[Row]:
             partial(torch_graphs, device),
         ),
     }
+    races |= {
+        "control: add": (
+            partial(control.add, "random", device),
+            partial(torchrl_add, "random", device),
+        ),
+        "control: write 8 steps, sample slices": (
+            partial(episodes.write_and_sample, "slices", device),
+            [partial(torchrl_slices, cached, device) for cached in (False, True)],
+        ),
+    }
+    for shape in returns.SHAPES:
+        case = ("gae", shape, "scalar", device)
+        name = f"GAE, [{shape.replace('x', ', ')}, 1]"
+        races[name] = (partial(returns.estimate, *case), torchrl_estimate(*case)[-1])  # vectorised
     targets = [Faster(3, "TorchRL", fallback="plain torch")] if device == "cuda" else []
     for name, builders in races.items():
         names = ("rlstore", "TorchRL", "plain torch")
-        yield Race(name, dict(zip(names, builders, strict=True)), targets)
+        yield Race(name, dict(zip(names, builders, strict=False)), targets)

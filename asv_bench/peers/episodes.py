@@ -10,17 +10,17 @@ from asv_bench.workloads import Operation, control, episodes
 SMALL = "100,000 steps"
 
 
-def torchrl_slices(cache_values: bool) -> Operation:
+def torchrl_slices(cache_values: bool, device: str = "cpu") -> Operation:
     data = _torchrl.data()
     sampler = data.SliceSampler(
         slice_len=episodes.LENGTH, end_key=("next", "done"), cache_values=cache_values
     )
     buffer = data.ReplayBuffer(
-        storage=data.LazyTensorStorage(control.SIZE),
+        storage=data.LazyTensorStorage(control.SIZE, device=device),
         sampler=sampler,
         batch_size=episodes.SLICES * episodes.LENGTH,
     )
-    steps = episodes.steps()
+    steps = episodes.steps(device)
     return episodes.write_then_sample(episodes.filled(buffer, control.SIZE, steps), steps)
 
 

@@ -129,9 +129,8 @@ class Core:
 
     def _write(self, schema: Schema, payload: Payload, streams: np.ndarray) -> np.ndarray:
         sampler, capacity = self.prioritized, self.ring.capacity
-        priorities = sampler and written_priorities(
-            sampler, self.options.priority_key, schema, payload
-        )
+        key = self.options.priority_key
+        priorities = written_priorities(sampler, key, schema, payload) if sampler else None
         dropped = max(len(streams) - capacity, 0)
         start = self.storage.write(schema, payload, streams) - dropped
         slots = np.arange(start, start + len(streams))
@@ -183,7 +182,8 @@ class Core:
             return False
         self.sampler.catch_up()
         if self.chains:
-            self.chains.catch_up()
+            if not self.sampler.linked:
+                self.chains.catch_up()
             if fault := self.chains.fault():
                 raise StateError(fault)
         return self.sampler.ready(count)

@@ -1,8 +1,8 @@
 """Turns drawn items into what the caller gets: tensors on the right device, transformed."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from tensordict import TensorDict
 from torch import Tensor
@@ -17,6 +17,7 @@ from rlstore.schema.arrays import Array, to_tensor
 from rlstore.schema.field import Output
 from rlstore.schema.tensordicts import put_entries
 
+T = TypeVar("T")
 Info = dict[str, Tensor]
 
 
@@ -33,6 +34,18 @@ class Finisher:
         self._pin = options.pin_memory and torch.cuda.is_available()
         self._plain = home is None and self._device == CPU and not self._pin
         self._stream: Any = None
+        self._cards = {place for place in (home, self._device) if place and place.type == "cuda"}
+
+    def on_callers_streams(self, function: Callable[..., T]) -> Callable[..., T]:
+        """`function`, for a prefetch thread to queue its work where this thread now queues its."""
+        streams = [torch.cuda.current_stream(card) for card in self._cards]
+
+        def run(*arguments: Any) -> T:
+            for stream in streams:
+                torch.cuda.set_stream(stream)
+            return function(*arguments)
+
+        return run
 
     def items(self, drawn: Drawn, ahead: bool = False) -> tuple[Any, Info]:
         """The items and what the sampler says of them. `ahead` is set on the prefetch thread."""
@@ -78,7 +91,7 @@ class _Placed(Output):
     def tensor(self, array: Array, dtype: torch.dtype) -> Tensor:  # type: ignore[override]
         tensor = to_tensor(array, dtype)
         if not (self._pin and tensor.is_cpu):
-            return tensor.to(self.device)
+            return tensor if tensor.device == self.device else tensor.to(self.device)
         pinned = tensor.pin_memory()
         if self._stream is None:
             return pinned.to(self.device, non_blocking=True)
@@ -86,11 +99,12 @@ class _Placed(Output):
         with torch.cuda.stream(self._stream):
             moved = pinned.to(self.device, non_blocking=True)
         self._stream.synchronize()
-        moved.record_stream(torch.cuda.default_stream(self.device))
+        moved.record_stream(torch.cuda.current_stream(self.device))
         return moved
 
     def numbers(self, array: Array) -> Tensor:
-        if isinstance(array, np.ndarray) and not self._pin:
-            return upload(array, self.device)
-        tensor = torch.as_tensor(array, device=array.device if isinstance(array, Tensor) else CPU)
-        return self.tensor(tensor, tensor.dtype)
+        if isinstance(array, Tensor):
+            return self.tensor(array, array.dtype)
+        if self.device == CPU:
+            return torch.from_numpy(array).pin_memory() if self._pin else torch.from_numpy(array)
+        return upload(array, self.device)

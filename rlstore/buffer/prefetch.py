@@ -86,7 +86,8 @@ class Prefetcher:
         with suppress(RuntimeError):  # an exiting interpreter starts no work
             while len(self._jobs) < self._depth:
                 job = _Job(count, self._guard.core.sampler.passes)
-                job.future = self._executor.submit(_produce, self._guard, self._finisher, job)
+                produce = self._finisher.on_callers_streams(_produce)
+                job.future = self._executor.submit(produce, self._guard, self._finisher, job)
                 self._jobs.append(job)
 
     @contextmanager

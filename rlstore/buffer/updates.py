@@ -17,7 +17,7 @@ from rlstore.schema.arrays import Array, to_tensor
 from rlstore.schema.gate import Schema
 from rlstore.schema.keys import Key, about, show
 from rlstore.schema.leaves import as_leaf
-from rlstore.schema.parts import Payload, Rows, beside
+from rlstore.schema.parts import Payload, Rows, flat_on_host, on_host
 from rlstore.schema.tensordicts import time_dim_of
 
 _PLAIN = (torch.float32, torch.float64)
@@ -25,12 +25,11 @@ _PLAIN = (torch.float32, torch.float64)
 
 def read_update(
     sampler: Prioritized, index: Any, priority: Any, generation: Any
-) -> tuple[Array, Array, Array | None]:
-    """Flat slots, priorities and generations, beside the sampler's tree."""
-    home = sampler.tree.leaves
-    slots = _beside(integers("index", index), home)
+) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    """Flat slots, priorities and generations on the host, after one wait for a device."""
+    slots = integers("index", index)
     if generation is not None:
-        generation = _beside(integers("generation", generation), home)
+        generation = integers("generation", generation)
         if generation.shape != slots.shape:
             raise ShapeError(
                 f"index has shape {tuple(slots.shape)}, but generation has "
@@ -42,12 +41,9 @@ def read_update(
         slots, generation = slots[:, 0], generation if generation is None else generation[:, 0]
     else:
         values = _of_items(priority, tuple(slots.shape), sampler.max_share)
-    values = _beside(values, home)
-    if not isinstance(values, Tensor):
-        values = values.astype(np.float64, copy=False)
-    elif values.dtype is not torch.float64:
-        values = values.double()
-    return slots.ravel(), values.ravel(), generation if generation is None else generation.ravel()
+    known = () if generation is None else (generation,)
+    slots, *laps, priorities = flat_on_host(slots, *known, values)
+    return slots, priorities.astype(np.float64, copy=False), laps[0] if laps else None
 
 
 def _check_windows(shape: tuple[int, ...], length: int, time_is_last: bool) -> None:
@@ -62,7 +58,7 @@ def _check_windows(shape: tuple[int, ...], length: int, time_is_last: bool) -> N
 
 def written_priorities(
     sampler: Prioritized, key: Key, schema: Schema, payload: Payload
-) -> Array | None:
+) -> np.ndarray | None:
     """The checked priorities that new items bring under `key`, if they have that entry."""
     if key not in schema.fields:
         return None
@@ -80,20 +76,16 @@ def written_priorities(
         errors = (
             values[:, 0] if values.shape[1] == 1 else reduce_errors(values, None, sampler.max_share)
         )
+    priorities = on_host(errors)
     try:
-        return sampler.checked(_beside(errors, sampler.tree.leaves))
+        sampler.check_priorities(priorities)
     except Error as error:
         raise type(error)(f"{show(key)}: {error}") from None
+    return priorities
 
 
 def _tensor(array: Array, dtype: torch.dtype) -> Tensor:
     return to_tensor(array if isinstance(array, Tensor) else array.copy(), dtype).double()
-
-
-def _beside(array: Array, home: Array) -> Array:
-    if isinstance(array, Tensor) and isinstance(home, Tensor):
-        return array.to(home.device)
-    return beside(array, home)
 
 
 def _of_items(priority: Any, shape: tuple[int, ...], max_share: float) -> Tensor:

@@ -33,9 +33,10 @@ class Table(Column):
         put_rows(self.array, beside(slots, self.array), rows)
 
     def take(self, slots: Array) -> Array:
-        if isinstance(self.array, Tensor):
-            return take_rows(self.array, beside(slots, self.array))
-        return self.array.take(slots, 0)
+        array = self.array
+        if not isinstance(array, Tensor):
+            return array.take(slots, 0)
+        return take_rows(array, slots if type(slots) is Tensor else beside(slots, array))
 
     def export(self, ring: Ring) -> dict[str, Stream]:
         return {self.name: stream_of(self.array, ring.filled)}

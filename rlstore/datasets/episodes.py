@@ -1,11 +1,13 @@
 """Finds the whole episodes in a storage, whether or not it keeps links."""
 
+from itertools import compress
+
 import numpy as np
 
 from rlstore.columns.memory import Memory
-from rlstore.columns.ring import BACK, BASE, DONE, FIRST, NEXT, STREAM, Ring
+from rlstore.columns.ring import BACK, BASE, FIRST, NEXT, STREAM, Ring
 from rlstore.errors import EmptyError
-from rlstore.samplers.chains import Chains
+from rlstore.samplers.chains import Chains, Change
 from rlstore.samplers.windows import STREAM_HINT
 from rlstore.schema.parts import on_host
 from rlstore.storage.contents import Contents
@@ -21,18 +23,19 @@ def whole_episodes(contents: Contents) -> list[np.ndarray]:
     with memory.change():
         chains = Chains(ring, memory, lambda: links)
     chains.catch_up()
-    numbers = np.arange(ring.first, ring.next)
-    ends = numbers[links[ring.slots(), DONE] != 0]
-    for position in contents.schema.positions.get(("next", "cut"), ()):  # the episode went on
-        ends = ends[~on_host(contents.readers[position](ends % ring.capacity)).ravel().astype(bool)]
-    starts = np.sort(chains.back(ends, -1))
-    if not len(starts):
+    stored = Change(True, range(0), range(ring.first, ring.next), np.zeros(0, np.int64))
+    starts = chains.windows(stored, -1)
+    slots, lengths = chains.unroll(starts[np.argsort((starts - ring.first) % ring.capacity)])
+    stops = lengths.cumsum()
+    cut = np.zeros(len(stops), bool)  # the episode went on
+    for position in contents.schema.positions.get(("next", "cut"), ()):
+        cut = on_host(contents.readers[position](slots[stops - 1])).ravel().astype(bool)
+    if cut.all():
         raise EmptyError(
             "No episode is stored whole, from its first step to one that is done: the longest "
             f"part of one has {chains.longest()} steps. Nothing was written.\n{STREAM_HINT}"
         )
-    slots, lengths = chains.unroll(starts % ring.capacity)
-    return np.split(slots, lengths.cumsum()[:-1])
+    return list(compress(np.split(slots, stops[:-1]), ~cut))
 
 
 def _links(contents: Contents) -> np.ndarray:

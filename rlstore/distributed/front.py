@@ -129,7 +129,7 @@ class Front(Core):
     def update(self, index: Any, priority: Any, generation: Any) -> None:
         sampler: Any = self.prioritized
         index, priorities, generations = read_update(sampler, index, priority, generation)
-        sampler.checked(priorities)
+        sampler.check_priorities(priorities)
         skipped = index == -1
         owners, slots = self.located(index[~skipped], stored=generations is None)
         priorities, calls = priorities[~skipped], {}

@@ -53,7 +53,8 @@ class Reader:
                 return self._draw(count)
             batch = self._ahead.popleft().result() if self._ahead else self._draw(count)
             while batch and len(self._ahead) < (options.prefetch or 0):
-                self._ahead.append(self._thread.submit(self._draw, count, True))
+                draw = self._finisher.on_callers_streams(self._draw)
+                self._ahead.append(self._thread.submit(draw, count, True))
             return batch
 
     def batches(self, count: int) -> Iterator[Any]:

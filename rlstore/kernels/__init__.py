@@ -1,4 +1,24 @@
 """Compiled loops and their twins in torch operations.
 
-A module that imports Numba is itself imported only when one of its loops is about to run.
+A module that imports Numba is itself imported only when one of its loops is about to run: write
+`kernels.sumtree.assign(...)`, and not `from rlstore.kernels import sumtree`.
 """
+
+import gc
+from importlib import import_module
+from typing import Any
+
+
+def __getattr__(name: str) -> Any:
+    if name not in ("chains", "gather", "scan", "sumtree"):
+        raise AttributeError(name)
+    # Numba makes so many objects as it starts that the garbage collector would walk all of
+    # torch's too, find nothing, and take a third of the time.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        import_module(f"{__name__}.jit").start()
+        return import_module(f"{__name__}.{name}")
+    finally:
+        if collecting:
+            gc.enable()

@@ -37,26 +37,41 @@ def advance(
 
 
 @compiled
-def walk_back(links: np.ndarray, first: int, numbers: np.ndarray, steps: int) -> None:
-    """Replace each of `numbers` with the step `steps` links before it, or -1 if none is stored.
+def windows(
+    links: np.ndarray,
+    capacity: int,
+    first: int,
+    gone: int,
+    closed: int,
+    new: int,
+    steps: int,
+    out: np.ndarray,
+) -> int:
+    """Put in `out` the slots of `closed` steps from `gone` on, then those of new windows' starts.
 
-    If `steps` is negative, go back to the start of the episode. Column 0 of `links` has each slot's
-    link to its predecessor, which is 0 at the start of an episode.
+    The rest of `out` has room for one for each step from `new` on: the stored step `steps` links
+    before it. If `steps` is negative, that is the start of the episode that it ends. Return how
+    many slots there are. A row of `links` begins with the link to the step's predecessor, which is
+    0 at the start of an episode, and ends with whether it is done.
     """
-    capacity = len(links)
-    for i in range(len(numbers)):
-        number, left = numbers[i], steps
-        slot = number % capacity
+    for i in range(closed):
+        out[i] = (gone + i) % capacity
+    found = closed
+    for last in range(new, new + len(out) - closed):
+        number, slot, left = last, last % capacity, steps
+        if steps < 0 and not links[slot, -1]:
+            continue
         while left != 0:
             back = links[slot, 0]
             if back <= 0 or back > number - first:
-                if not (left < 0 and back == 0):
-                    number = -1
                 break
             number, slot, left = number - back, slot - back, left - 1
             if slot < 0:
                 slot += capacity
-        numbers[i] = number
+        if left == 0 or (left < 0 and links[slot, 0] == 0):
+            out[found] = slot
+            found += 1
+    return found
 
 
 @compiled

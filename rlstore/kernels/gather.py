@@ -5,7 +5,8 @@ import numpy as np
 from rlstore.kernels.intrinsics import copy_bytes, prefetch
 from rlstore.kernels.jit import compiled
 
-_ROWS_AHEAD, _SLOTS_AHEAD, _BYTES_AHEAD, _LINE = 2, 8, 1024, 64
+_ROWS_AHEAD, _LINE = 2, 64
+_BYTES_AHEAD, _RUNS_AHEAD = 1024, 4096  # bytes to prefetch of a row, and of the runs to come
 
 
 @compiled
@@ -33,13 +34,16 @@ def copy_spans(
 @compiled
 def copy_runs(table: np.ndarray, slots: np.ndarray, width: int, out: np.ndarray) -> None:
     """Copy the rows of `width` bytes at `slots` to `out`, with one copy for consecutive slots."""
-    row = 0
+    row, fetched = 0, 0
     while row < len(slots):
         start, count = slots[row], 1
         while row + count < len(slots) and slots[row + count] == start + count:
             count += 1
         if start < 0 or (start + count) * width > len(table) or (row + count) * width > len(out):
             raise IndexError("a slot lies outside its table")
-        prefetch(table, slots[min(row + count + _SLOTS_AHEAD, len(slots) - 1)] * width)
+        fetched, step = max(fetched, row + count), max(_LINE // max(width, 1), 1)
+        while fetched < len(slots) and (fetched - row - count) * width < _RUNS_AHEAD:
+            prefetch(table, slots[fetched] * width)
+            fetched += step
         copy_bytes(out, row * width, table, start * width, count * width)
         row += count

@@ -13,3 +13,8 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
         return numba.njit(cache=True, **options)(function)
     except RuntimeError:  # neither the package's folder nor the user's cache is writable
         return numba.njit(**options)(function)
+
+
+@compiled
+def start() -> None:
+    """Have Numba load what it leaves until the first call of any loop."""

@@ -1,6 +1,5 @@
 """Calls the loops of `scan`. They read raw memory, so all that makes that safe is checked here."""
 
-import importlib
 import math
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -10,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+
+from rlstore import kernels
 
 _ZEROS = {torch.float32: np.float32(0), torch.float64: np.float64(0)}
 _BLOCK = 32_768  # elements a call, so that a loop's later passes read from the cache
@@ -41,7 +42,7 @@ def plain(x: Tensor) -> Tensor:
 
 @cache
 def _loop(name: str) -> Any:
-    return getattr(importlib.import_module("rlstore.kernels.scan"), name)
+    return getattr(kernels.scan, name)
 
 
 def launch(

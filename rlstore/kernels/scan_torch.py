@@ -1,9 +1,10 @@
 """The twins of `scan`'s loops, in differentiable torch operations for any device.
 
-A scan takes O(log T) launches and O(size) memory, and never waits for the device. Each function
-takes its twin's inputs, as numbers and tensors of one shape, and the time dimension.
+A scan takes O(log T) launches and O(size) memory or 100 MB, and never waits for the device. Each
+function takes its twin's inputs, as numbers and tensors of one shape, and the time dimension.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from rlstore.kernels.scan_launch import is_transformed, launch, plain
 
 Rate = Tensor | float
+_MOST_TERMS = 1 << 22  # that a round of `scan_by_windows` may hold: about 100 MB
 
 
 def _weigh(weight: Rate, value: Tensor) -> Tensor:
@@ -45,6 +47,24 @@ def scan_by_doubling(a: Tensor, c: Tensor, dim: int) -> Tensor:
     return x if steps > 1 else x.clone()
 
 
+def scan_by_windows(a: Tensor, c: Tensor, dim: int, radix: int) -> Tensor:
+    """The same with `radix` terms a round: fewer launches, for `radix` times the memory."""
+    x, c, span, steps = a.movedim(dim, -1), c.movedim(dim, -1), 1, a.shape[dim]
+    while span < steps:
+        reach = (min(radix, -(-steps // span)) - 1) * span
+        # Term k of step t is x[t + (k + 1) * span], weighed by the rates up to c[t + k * span].
+        windows = torch.nn.functional.pad(torch.stack([x, c]), (0, reach)).unfold(-1, reach + 1, 1)
+        terms, rates = windows[0, ..., span::span], windows[1, ..., ::span]
+        weights = rates.cumprod(-1)
+        # A weight of 0 stays so, unless a NaN or an infinity that it cuts off follows.
+        cut = (weights == 0).cummax(-1).values
+        x = x + (weights[..., :-1] * terms).masked_fill_(cut[..., :-1], 0.0).sum(-1)
+        span += reach
+        if span < steps:
+            c = weights[..., -1].masked_fill(cut[..., -1], 0.0)
+    return x.movedim(-1, dim).contiguous() if steps > 1 else a.clone()
+
+
 class _Scan(torch.autograd.Function):
     """Differentiates by a second scan, so that no round of the first has to be kept."""
 
@@ -73,7 +93,11 @@ def _scan_values(a: Tensor, c: Tensor, dim: int) -> Tensor:
         a, c = plain(a), plain(c)
         if results := launch("scan", (a, c), "tt", a, dim, 1):
             return results[0]
-    return scan_by_doubling(a, c, dim)
+    if torch.compiler.is_compiling() or not 0 < 4 * a.numel() <= _MOST_TERMS:
+        return scan_by_doubling(a, c, dim)
+    steps = max(a.shape[dim], 2)
+    rounds = math.ceil(math.log(steps, min(_MOST_TERMS // a.numel(), 32)))
+    return scan_by_windows(a, c, dim, math.ceil(steps ** (1 / rounds)))
 
 
 def scan(a: Tensor, c: Tensor, dim: int) -> Tensor:

@@ -82,3 +82,42 @@ def descend(
                 while chosen and not children[start + chosen] > 0.0:
                     chosen -= 1
             out[i], targets[i] = start + chosen, target - skipped
+
+
+@compiled
+def screen(
+    slots: np.ndarray,
+    priorities: np.ndarray,
+    generations: np.ndarray,
+    limit: float,
+    first: int,
+    stop: int,
+    capacity: int,
+    out: np.ndarray,
+) -> int:
+    """Check an update of the items `first..stop`. Return the position of its first fault, or -1.
+
+    `out` gets the slots, with -1 for those whose item is gone. That is a fault if `generations`
+    is empty.
+    """
+    lap, end = (stop - 1) // capacity, (stop - 1) % capacity
+    for i in range(len(slots)):
+        slot = out[i] = slots[i]
+        if not (0.0 <= priorities[i] <= limit and -1 <= slot < capacity):
+            return i
+        generation = lap if slot <= end else lap - 1
+        held = generation * capacity + slot >= first
+        if len(generations):
+            if not (held and generations[i] == generation):
+                out[i] = -1
+        elif slot >= 0 and not held:
+            return i
+    return -1
+
+
+@compiled
+def raise_peak(peak: np.ndarray, slots: np.ndarray, masses: np.ndarray) -> None:
+    """Raise `peak[0]` to the largest of the masses whose slots aren't negative."""
+    for i in range(len(slots)):
+        if slots[i] >= 0 and masses[i] > peak[0]:
+            peak[0] = masses[i]

@@ -38,7 +38,8 @@ def _nest(values: Tensor, offsets: Tensor, ragged_idx: int, spans: dict[str, Ten
         if torch.is_grad_enabled():
             return _Nest.apply(values, offsets, ragged_idx, spans)
         values = values.detach()
-    nested = NestedTensor(values, offsets, _ragged_idx=ragged_idx)
+    with torch._C.DisableTorchFunctionSubclass():  # or it asks itself its rank, through Python
+        nested = NestedTensor(values, offsets, _ragged_idx=ragged_idx)
     # Given to the constructor, these would be marked for torch.compile, which imports it.
     nested._metadata_cache = spans
     return nested

@@ -1,12 +1,12 @@
 """The way forward from each step, worked out from the stored links to predecessors."""
 
 from collections.abc import Callable
-from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from rlstore import kernels
 from rlstore.columns.memory import Memory
 from rlstore.columns.ring import BACK, FAILED, TRIED, Ring
 
@@ -20,8 +20,8 @@ class Change(NamedTuple):
     """What has happened to the ring. Steps are given by their numbers."""
 
     anew: bool  # everything known before is void, and all stored steps are in `new`
-    gone: np.ndarray
-    new: np.ndarray
+    gone: range
+    new: range
     heads: np.ndarray  # stored steps that newly have no stored predecessor
 
 
@@ -52,10 +52,10 @@ class Chains:
         heads = np.empty(len(gone) + len(new), np.int64)
         if new or gone:
             links = self.links() if new else _NO_LINKS
-            found = _kernels().advance(links, after, old_first, old_stop, first, stop, heads)
+            found = kernels.chains.advance(links, after, old_first, old_stop, first, stop, heads)
             heads = heads[:found]
         if react is not None:
-            react(Change(anew, _numbers(gone), _numbers(new), heads))
+            react(Change(anew, gone, new, heads))
         state[_FIRST], state[_NEXT], state[_SOUND] = first, stop, 1
 
     def forget(self) -> None:
@@ -74,36 +74,42 @@ class Chains:
             "the last one before a reset."
         )
 
-    def back(self, numbers: np.ndarray, steps: int) -> np.ndarray:
-        """The stored steps that lie `steps` before `numbers`; if -1, their episodes' starts."""
-        numbers = numbers.copy()
-        if len(numbers):
-            _kernels().walk_back(self.links(), self.ring.first, numbers, steps)
-        return numbers[numbers >= 0]
+    def windows(self, change: Change, steps: int) -> np.ndarray:
+        """The slots of the steps that are gone, and then of those where a window now starts.
+
+        It ends `steps` links later, at a new step. With -1, it is a whole episode.
+        """
+        gone, new = change.gone, change.new
+        slots = np.empty(len(gone) + len(new), np.int64)
+        links, ring = self.links() if new else _NO_LINKS, self.ring
+        found = kernels.chains.windows(
+            links, ring.capacity, ring.first, gone.start, len(gone), new.start, steps, slots
+        )
+        return slots[:found]
 
     def follow(self, starts: np.ndarray, length: int) -> np.ndarray:
         """The slots of `length` steps from each of `starts`, with -1 past the end of a chain."""
         slots = np.empty((len(starts), length), np.int64)
-        _kernels().follow(self._after, starts, slots)
+        kernels.chains.follow(self._after, starts, slots)
         return slots
 
     def ahead(self, starts: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
         """`[length, n]` slots from `starts` on, staying at a chain's end; and how many differ."""
         slots, counts = np.empty((length, len(starts)), np.int64), np.empty(len(starts), np.int64)
-        _kernels().look_ahead(self._after, starts, slots, counts)
+        kernels.chains.look_ahead(self._after, starts, slots, counts)
         return slots, counts
 
     def lengths(self, starts: np.ndarray) -> np.ndarray:
         """The number of steps from each of `starts` to the end of its chain."""
         lengths = np.empty_like(starts)
-        _kernels().unroll(self._after, starts, lengths, starts[:0])
+        kernels.chains.unroll(self._after, starts, lengths, starts[:0])
         return lengths
 
     def unroll(self, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The slots of the whole chains from `starts`, end to end, and the length of each."""
         lengths = self.lengths(starts)
         slots = np.empty(lengths.sum(), np.int64)
-        _kernels().unroll(self._after, starts, lengths, slots)
+        kernels.chains.unroll(self._after, starts, lengths, slots)
         return slots, lengths
 
     def longest(self) -> int:
@@ -113,14 +119,3 @@ class Chains:
         back = self.links()[slots, BACK]
         heads = slots[(back <= 0) | (back > np.arange(len(slots)))]
         return int(self.lengths(heads).max(initial=0))
-
-
-def _numbers(span: range) -> np.ndarray:
-    return np.arange(span.start, span.stop)
-
-
-@cache
-def _kernels() -> Any:
-    from rlstore.kernels import chains
-
-    return chains

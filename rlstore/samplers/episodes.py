@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from rlstore.columns.ring import DONE
 from rlstore.samplers.base import Draw
 from rlstore.samplers.chains import Change
 from rlstore.samplers.random import Random
@@ -18,11 +17,8 @@ class EpisodeSampler(WindowSampler):
     name = "EpisodeSampler"
     adds = ("index", "episode")
 
-    def _opened(self, change: Change) -> np.ndarray:
-        if not len(change.new):
-            return change.new
-        done = self.chains.links()[change.new % self.ring.capacity, DONE] != 0
-        return self.chains.back(change.new[done], -1)
+    def _windows(self, change: Change) -> np.ndarray:
+        return self.chains.windows(change, -1)
 
     def shortage(self, count: int) -> str:
         return (

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlstore import kernels
 from rlstore.arguments import real
 from rlstore.columns.memory import Memory
 from rlstore.columns.ring import Ring
@@ -16,11 +17,10 @@ from rlstore.disk.streams import Source, Stream
 from rlstore.errors import ArgumentError, RangeError
 from rlstore.samplers.base import Sampler
 from rlstore.samplers.tree import MassTree
-from rlstore.schema.arrays import Array
-from rlstore.schema.parts import beside, on_host
 
 MAX_MASS = 1e290  # so that the sum over any storage stays finite
 VANISHED = "Every stored priority is 0. Set a positive one, or make eps positive."
+_NO_GENERATIONS = np.zeros(0, np.int64)
 
 
 class Prioritized(Sampler):
@@ -66,63 +66,54 @@ class Prioritized(Sampler):
 
     def _bind_peak(self, memory: Memory) -> None:
         # The largest mass so far; 0 stands for that of a priority of 1.
-        self._peak = memory.block("peak", (1,), torch.float64, self.tree.on_host)
+        self._peak = memory.block("peak", (1,), torch.float64)
 
-    def _new_mass(self) -> Array:
-        """The mass of an item that comes without a priority, as an array of one."""
-        return _backend(self._peak).clip(self._peak, self._first_mass, None)
+    def _new_mass(self) -> float:
+        """The mass of an item that comes without a priority."""
+        return max(self._peak.item(), self._first_mass)
 
-    def checked(self, priorities: Array) -> Array:
-        """Flat float64 `priorities` beside the tree, if they are all valid."""
-        priorities = beside(priorities, self.tree.leaves)
-        if not self._valid(priorities).all():
-            self._refuse(priorities)
-        return priorities
-
-    def _valid(self, priorities: Array) -> Array:
-        return (priorities >= 0) & (priorities <= self._limit)
-
-    def _refuse(self, priorities: Array) -> None:
-        values = on_host(priorities)
-        for position in np.flatnonzero(~self._valid(values))[:1]:
+    def check_priorities(self, priorities: np.ndarray) -> None:
+        """Refuse flat float64 `priorities` unless they are all valid."""
+        valid = (priorities >= 0) & (priorities <= self._limit)
+        if not valid.all():
+            position = valid.argmin()
             raise ArgumentError(
                 f"A priority must be a number from 0 to {self._limit:.3g}, but the one at position "
-                f"{position} is {values[position]}. Nothing was changed.\n"
+                f"{position} is {priorities[position]}. Nothing was changed.\n"
                 "Pass the absolute error, and look for what made it NaN or infinite."
             )
 
-    def update(self, slots: Array, priorities: Array, generations: Array | None) -> None:
+    def update(
+        self, slots: np.ndarray, priorities: np.ndarray, generations: np.ndarray | None
+    ) -> None:
         """Set the priorities of `slots`, all or none. The arguments are flat."""
-        ring, leaves = self.ring, self.tree.leaves
-        slots, priorities = beside(slots, leaves), beside(priorities, leaves)
-        inside = (slots >= 0) & (slots < ring.capacity)
-        fresh = allowed = inside if len(ring) == ring.capacity else inside & ring.holds(slots)
-        if generations is not None:
-            fresh, allowed = fresh & (beside(generations, leaves) == ring.generation(slots)), inside
-        allowed = allowed | (slots == -1)
-        if not (allowed & self._valid(priorities)).all():  # on a device, the only wait
-            self._refuse(priorities)
+        ring, fresh = self.ring, np.empty(len(slots), np.int64)
+        laps = _NO_GENERATIONS if generations is None else generations
+        fault = kernels.sumtree.screen(
+            slots, priorities, laps, self._limit, ring.first, ring.next, ring.capacity, fresh
+        )
+        if fault >= 0:
+            self.check_priorities(priorities)
             raise RangeError(
-                f"Slot {int(slots[~allowed][0])} holds no item: the buffer has {len(ring)}. "
+                f"Slot {slots[fault]} holds no item: the buffer has {len(ring)}. "
                 'Nothing was changed.\nPass a sample\'s "index", or what a write returned.'
             )
-        self.assign(_backend(slots).where(fresh, slots, -1), priorities)
+        self.assign(fresh, priorities)
 
-    def assign(self, slots: Array, priorities: Array) -> None:
+    def assign(self, slots: np.ndarray, priorities: np.ndarray) -> None:
         """`update` for checked arguments. Slot -1 is skipped."""
         if len(slots):
-            slots, masses = beside(slots, priorities), (priorities + self._eps) ** self._alpha
+            masses = (priorities + self._eps) ** self._alpha
             self.catch_up()
             self._set_masses(slots, masses)
-            _backend(masses).maximum(self._peak, (masses * (slots >= 0)).max(), out=self._peak)
+            kernels.sumtree.raise_peak(self._peak, slots, masses)
 
     @abstractmethod
-    def _set_masses(self, slots: Array, masses: Array) -> None: ...
+    def _set_masses(self, slots: np.ndarray, masses: np.ndarray) -> None: ...
 
-    def _weights(self, slots: Array) -> Array:
+    def _weights(self, slots: np.ndarray) -> np.ndarray:
         # As a power of a ratio that is at most 1, this can't overflow.
-        weights = (self.tree.least / self.tree.leaves.take(slots)) ** self._beta
-        return weights.float() if isinstance(weights, Tensor) else weights.astype(np.float32)
+        return ((self.tree.least / self.tree.leaves.take(slots)) ** self._beta).astype(np.float32)
 
     def arguments(self) -> dict[str, Any]:
         return {
@@ -132,9 +123,9 @@ class Prioritized(Sampler):
             "reduction": self._reduction,
         }
 
-    def _export(self, masses: Array) -> dict[str, Stream]:
+    def _export(self, masses: np.ndarray) -> dict[str, Stream]:
         arrays = {"masses": masses[: self.ring.filled], "peak": self._peak}
-        return {name: Stream.of(on_host(array)) for name, array in arrays.items()}
+        return {name: Stream.of(array) for name, array in arrays.items()}
 
     def _read(
         self, source: Source, ring: Ring, least: float, adopt: Callable[[np.ndarray], None]
@@ -145,7 +136,7 @@ class Prioritized(Sampler):
             raise ValueError("its priorities are impossible")
 
         def take_over() -> None:
-            self._peak[:] = beside(peak, self._peak)
+            self._peak[:] = peak
             adopt(masses)
 
         return take_over
@@ -164,7 +155,3 @@ def reduce_errors(values: Tensor, real_steps: Tensor | None, max_share: float) -
 def mixed(most: Tensor, mean: Tensor, least: Tensor, max_share: float) -> Tensor:
     mix = most if math.isclose(max_share, 1) else max_share * most + (1 - max_share) * mean
     return least.where(least < 0, mix)
-
-
-def _backend(array: Array) -> Any:
-    return torch if isinstance(array, Tensor) else np

@@ -16,7 +16,6 @@ from rlstore.samplers.chains import Chains
 from rlstore.samplers.priorities import VANISHED, Prioritized
 from rlstore.samplers.random import Random
 from rlstore.samplers.tree import MassTree
-from rlstore.schema.arrays import Array
 
 
 class PrioritizedSampler(Prioritized):
@@ -49,7 +48,6 @@ class PrioritizedSampler(Prioritized):
         super().__init__(alpha, beta, eps, reduction)
         self._max_capacity = None if max_capacity is None else whole("max_capacity", max_capacity)
         self._within = flag("max_priority_within_buffer", max_priority_within_buffer)
-        self._always_positive = self._eps**self._alpha > 0  # which saves waiting for a device
 
     def check(self, capacity: int, batch_size: int | None) -> None:
         if self._max_capacity is not None and self._max_capacity < capacity:
@@ -59,7 +57,7 @@ class PrioritizedSampler(Prioritized):
             )
 
     def bind(self, ring: Ring, memory: Memory, chains: Chains | None) -> None:
-        self.tree = MassTree(memory, ring.capacity, on_host=False)
+        self.tree = MassTree(memory, ring.capacity)
         self._bind_peak(memory)
         # The range of item numbers that have a mass.
         self._seen = memoryview(memory.block("seen", (2,), torch.int64))
@@ -75,26 +73,23 @@ class PrioritizedSampler(Prioritized):
             gone = np.arange(seen[0], min(first, seen[1])) % ring.capacity
             self.tree.assign(gone, np.zeros(len(gone)))
         slots = ring.slots(seen[1])
-        self.tree.assign(slots, mass.repeat(len(slots)))
+        self.tree.assign(slots, np.full(len(slots), mass))
         seen[1], seen[0] = stop, first
 
-    def _new_mass(self) -> Array:
-        if not self._within:
-            return super()._new_mass()
-        most = self.tree.most
-        return (most + (most <= 0) * (most + self._first_mass)).reshape(1)
+    def _new_mass(self) -> float:
+        return (self.tree.most or self._first_mass) if self._within else super()._new_mass()
 
-    def _set_masses(self, slots: Array, masses: Array) -> None:
+    def _set_masses(self, slots: np.ndarray, masses: np.ndarray) -> None:
         self.tree.assign(slots, masses)
 
     def ready(self, count: int) -> bool:
-        return self._always_positive or bool(self.tree.total > 0)
+        return self.tree.total > 0
 
     def shortage(self, count: int) -> str:
         return VANISHED
 
     def draw(self, count: int, random: Random) -> Draw:
-        slots = self.tree.draw(random.uniforms(count))
+        slots = self.tree.draw(random.host.random(count))
         info = {
             "index": slots,
             "priority_weight": self._weights(slots),

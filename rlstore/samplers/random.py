@@ -9,7 +9,7 @@ from rlstore.schema.arrays import Array
 
 
 class Random:
-    """Draws on `device`, or in NumPy if that is None. `host` always draws in NumPy."""
+    """`integers` draws on `device`, or in NumPy if that is None. `host` always draws in NumPy."""
 
     def __init__(self, seed: int, device: torch.device | None) -> None:
         self.seed, self.device = seed, device
@@ -20,13 +20,7 @@ class Random:
         self.host = np.random.Generator(np.random.PCG64([self.seed, process]))
         if self.device is not None:
             self._generator = torch.Generator(self.device)
-            self._generator.manual_seed(int(self.host.integers(2**63)))
-
-    def uniforms(self, count: int) -> Array:
-        """Float64 numbers in [0, 1)."""
-        if self.device is None:
-            return self.host.random(count)
-        return torch.rand(count, dtype=torch.float64, device=self.device, generator=self._generator)
+            self._generator.manual_seed(int(np.random.PCG64([self.seed, process, 1]).random_raw()))
 
     def integers(self, high: int, count: int) -> Array:
         if self.device is None:

@@ -16,7 +16,6 @@ from rlstore.samplers.chains import Chains, Change
 from rlstore.samplers.priorities import VANISHED, Prioritized
 from rlstore.samplers.random import Random
 from rlstore.samplers.windows import STREAM_HINT, WindowSampler
-from rlstore.schema.arrays import Array
 
 MAX_SLICE = 10_000_000
 _UNSET = -1.0
@@ -50,9 +49,9 @@ class SliceSampler(WindowSampler):
                 "Lower slice_len, or raise max_size."
             )
 
-    def _opened(self, change: Change) -> np.ndarray:
-        starts = self.chains.back(change.new, self._slice_len - 1)
-        return starts if self._strict else np.concatenate([starts, change.heads])
+    def _windows(self, change: Change) -> np.ndarray:
+        slots = self.chains.windows(change, self._slice_len - 1)
+        return slots if self._strict else np.concatenate([slots, change.heads % self.ring.capacity])
 
     def shortage(self, count: int) -> str:
         return (
@@ -110,16 +109,16 @@ class PrioritizedSliceSampler(Prioritized, SliceSampler):
         self._open = memory.block("open", (ring.capacity,), torch.bool)
         self._given_to = memoryview(memory.block("given.to", (1,), torch.int64))
 
-    def _masses(self, change: Change, opened: np.ndarray) -> np.ndarray:
+    def _masses(self, change: Change, gone: np.ndarray, opened: np.ndarray) -> np.ndarray:
         self._given[self.ring.slots(self._given_to[0])] = _UNSET
         self._given_to[0] = self.ring.next
-        self._open[slice(None) if change.anew else change.gone % self.ring.capacity] = False
+        self._open[slice(None) if change.anew else gone] = False
         self._open[opened] = True
         masses = self._given[opened]
         self._given[opened] = masses = np.where(masses < 0, self._new_mass(), masses)
         return masses
 
-    def _set_masses(self, slots: Array, masses: Array) -> None:
+    def _set_masses(self, slots: np.ndarray, masses: np.ndarray) -> None:
         backwards = np.flatnonzero(slots >= 0)[::-1]
         slots, last = np.unique(slots[backwards], return_index=True)
         self._given[slots] = masses = masses[backwards[last]]

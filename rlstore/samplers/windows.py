@@ -24,7 +24,7 @@ class WindowSampler(Sampler):
     def bind(self, ring: Ring, memory: Memory, chains: Chains | None) -> None:
         assert chains is not None
         self.chains = chains
-        self.tree = MassTree(memory, ring.capacity, on_host=True)
+        self.tree = MassTree(memory, ring.capacity)
         super().bind(ring, memory, chains)
 
     def catch_up(self) -> None:
@@ -36,16 +36,14 @@ class WindowSampler(Sampler):
     def _react(self, change: Change) -> None:
         if change.anew:
             self.tree.replace(np.zeros(0))
-        capacity = self.ring.capacity
-        slots, closed = np.concatenate([change.gone, self._opened(change)]), len(change.gone)
-        slots %= capacity
+        slots, closed = self._windows(change), len(change.gone)
         masses = np.zeros(len(slots))
-        masses[closed:] = self._masses(change, slots[closed:])
+        masses[closed:] = self._masses(change, slots[:closed], slots[closed:])
         self.tree.assign(slots, masses)
 
     @abstractmethod
-    def _opened(self, change: Change) -> np.ndarray:
-        """The numbers of the steps at which a window now starts."""
+    def _windows(self, change: Change) -> np.ndarray:
+        """The slots of the steps that are gone, and then of those at which a window now starts."""
 
-    def _masses(self, change: Change, opened: np.ndarray) -> np.ndarray | float:
+    def _masses(self, change: Change, gone: np.ndarray, opened: np.ndarray) -> np.ndarray | float:
         return 1.0

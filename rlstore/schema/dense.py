@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlstore.schema.arrays import NATIVE, to_numpy
+from rlstore.kernels.rows import upload
+from rlstore.schema.arrays import NATIVE, Array, to_numpy
 from rlstore.schema.field import Field, Output, Spec, flat_batch
 from rlstore.schema.keys import Key
 from rlstore.schema.leaves import Leaf
@@ -22,7 +23,7 @@ class DenseField(Field):
         super().__init__(spec, device)
         self.shape = tuple(size or 0 for size in spec.shape)
         self.parts = (Part(self.shape, spec.dtype),)
-        self._native = NATIVE.get(spec.dtype) if device is None else None
+        self._native = NATIVE.get(spec.dtype)
         self._floats = self._native is not None and self._native.kind == "f"
         self._largest = float(torch.finfo(spec.dtype).max) if self._floats else 0.0
         self._scalars = _safe_scalars(self._native) if not self.shape else {}
@@ -49,28 +50,34 @@ class DenseField(Field):
                 value.dtype is self._native or self._rounds(value)
             )
         elif kind is Tensor:
-            part = self.as_it_is(value, ())
-            if fits := part is not None:
-                value = part
+            if (part := self.as_it_is(value, ())) is not None:
+                payload.append(part)
+                return
+            fits = False
         else:
             span = self._scalars.get(kind)
             fits = span is not None and (span is _ALL or span[0] <= value <= span[1])
-        if fits:
+        if not fits:
+            super().encode_one(value, payload)
+        elif self.device is None:
             payload.append(value)
         else:
-            super().encode_one(value, payload)
+            payload.append(upload(np.asarray(value, self._native), self.device))
 
-    def as_it_is(self, value: Any, batch: tuple[int, ...]) -> np.ndarray | None:
+    def as_it_is(self, value: Any, batch: tuple[int, ...]) -> Array | None:
         if not (
             type(value) is Tensor
             and value.dtype is self.dtype
-            and self.device is None
-            and value.is_cpu
             and value.layout is torch.strided
             and not value.is_nested
         ):
             return None
-        array = to_numpy(value)
+        if self.device is not None:
+            array = self._array(value, self.dtype)
+        elif value.is_cpu:
+            array = to_numpy(value)
+        else:
+            return None
         if array.shape != batch + self.shape:
             return None
         return array if len(batch) < 2 else array.reshape(math.prod(batch), *self.shape)

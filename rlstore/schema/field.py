@@ -86,7 +86,7 @@ class Field(ABC):
             part if layout.rank else part[0] for part, layout in zip(parts, self.parts, strict=True)
         )
 
-    def as_it_is(self, value: Any, batch: tuple[int, ...]) -> np.ndarray | None:
+    def as_it_is(self, value: Any, batch: tuple[int, ...]) -> Array | None:
         """The field's one part, if the raw `value` plainly is that already. Otherwise None."""
         return None
 

@@ -230,7 +230,7 @@ def restore_specs(described: Sequence[Mapping[str, Any]]) -> list[Spec]:
         sizes = [size for size in (*spec.shape, spec.sparse_dim) if size is not None]
         varies = {"dense": False, "text": False, "ragged": True}.get(spec.kind, bool(spec.varying))
         if (
-            any(type(size) is not int or size < 0 for size in sizes)
+            any(type(size) is not int or not 0 <= size < 2**63 for size in sizes)
             or spec.kind not in KINDS
             or spec.sparse_dim > len(spec.shape)
             or varies != bool(spec.varying)

@@ -67,6 +67,25 @@ def on_host(array: Array) -> np.ndarray:
     return array.numpy(force=True) if isinstance(array, Tensor) else array
 
 
+def flat_on_host(*arrays: Array) -> list[np.ndarray]:
+    """Each array, flat and in NumPy. Those on one device come in one copy, so with one wait.
+
+    Wider dtypes must come first.
+    """
+    away = [i for i, array in enumerate(arrays) if _is_away(array)]
+    if len(away) < 2 or len({arrays[i].device for i in away}) > 1:
+        return [on_host(array).ravel() for array in arrays]
+    data, found = on_host(torch.cat([_flat_bytes(arrays[i]) for i in away])), list(arrays)
+    for i in away:
+        size = arrays[i].nbytes
+        found[i], data = data[:size].view(numpy_dtype(arrays[i].dtype)), data[size:]
+    return [on_host(array).ravel() for array in found]
+
+
+def _is_away(array: Array) -> bool:
+    return isinstance(array, Tensor) and not array.is_cpu
+
+
 def select(part: Any, index: np.ndarray) -> Any:
     """A copy of the rows of `part` at `index`."""
     if type(part) is np.ndarray:
@@ -126,8 +145,12 @@ def _bytes(array: Array) -> Array:
     width = array.nbytes // count if count else 0
     word = next(size for size in (8, 4, 2, 1) if width % size == 0)
     if isinstance(array, Tensor):
-        flat = array.reshape(-1)
-        if flat.stride(0) != 1:  # `contiguous` would leave the stride of a single element
-            flat = flat.clone(memory_format=torch.contiguous_format)
-        return flat.view(torch.uint8).reshape(count, width)
+        return _flat_bytes(array).reshape(count, width)
     return np.ascontiguousarray(array).reshape(-1).view(f"u{word}").reshape(count, width // word)
+
+
+def _flat_bytes(tensor: Tensor) -> Tensor:
+    flat = tensor if tensor.ndim == 1 else tensor.reshape(-1)
+    if flat.stride(0) != 1:  # `contiguous` would leave the stride of a single element
+        flat = flat.clone(memory_format=torch.contiguous_format)
+    return flat.view(torch.uint8)

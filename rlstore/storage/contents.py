@@ -14,7 +14,7 @@ from rlstore.columns.ring import Ring
 from rlstore.columns.table import Table
 from rlstore.disk.streams import Source
 from rlstore.errors import UnsupportedError
-from rlstore.kernels.rows import take_runs
+from rlstore.kernels.rows import run_taker, upload
 from rlstore.schema.arrays import Array
 from rlstore.schema.gate import Schema
 from rlstore.schema.keys import show
@@ -69,7 +69,7 @@ class Contents:
 
         self.readers = [readers[position] for position in range(len(parts))]
         self.columns = [self.owners[p] for p in self._plain] + [pool for _, pool in self._frames]
-        self._tables = [_host_table(self.owners[position]) for position in range(len(parts))]
+        self._run_readers = [_run_reader(self.owners[p], readers[p]) for p in range(len(parts))]
         self._puts = [column.put for column in self.columns]
         if linked:
             self.links = Table(memory, "links", capacity, links.PART)
@@ -83,21 +83,29 @@ class Contents:
     def read(self, slots: Array, next_slots: Array | None = None) -> Payload:
         """Fresh copies of the parts at `slots`; those under "next" from `next_slots` if given."""
         if next_slots is not None:
-            payload = []
-            for key, positions in self.schema.positions.items():
-                at = next_slots if key[0] == "next" else slots
-                payload += [self.readers[position](at) for position in positions]
-            return payload
-        if type(slots) is np.ndarray or not any(self._on_host):
+            sides = self._places(slots), self._places(next_slots)
+            return [
+                self.readers[position](sides[key[0] == "next"][self._on_host[position]])
+                for key, positions in self.schema.positions.items()
+                for position in positions
+            ]
+        if self.memory.device is None:
             return [read(slots) for read in self.readers]
-        host = on_host(slots)  # the one wait for the device that pooled rows cost
-        pairs = zip(self.readers, self._on_host, strict=True)
-        return [read(host if wants_host else slots) for read, wants_host in pairs]
+        places = self._places(slots)
+        return [read(places[host]) for read, host in zip(self.readers, self._on_host, strict=True)]
+
+    def _places(self, slots: Array) -> tuple[Array, Array]:
+        """The slots for columns on the device, and for those that look rows up on the host."""
+        if type(slots) is not np.ndarray:  # this is the one wait that pooled rows cost
+            return slots, on_host(slots) if any(self._on_host) else None
+        device = self.memory.device
+        return slots if device is None else upload(slots, device), slots
 
     def read_runs(self, slots: np.ndarray) -> Payload:
         """`read`, for the slots of consecutive steps."""
-        pairs = zip(self._tables, self.readers, strict=True)
-        return [read(slots) if array is None else take_runs(array, slots) for array, read in pairs]
+        if self.memory.device is not None:
+            return self.read(slots)
+        return [read(slots) for read in self._run_readers]
 
     def put(self, payload: Payload) -> int:
         """Write one item, and return its slot."""
@@ -218,8 +226,9 @@ class Contents:
             self.owners[position].scatter(slots, rows)
 
 
-def _host_table(column: Column) -> np.ndarray | None:
-    return column.array if type(column) is Table and type(column.array) is np.ndarray else None
+def _run_reader(column: Column, read: Callable[[Array], Any]) -> Callable[[Array], Any]:
+    plain = type(column) is Table and type(column.array) is np.ndarray
+    return run_taker(column.array) if plain else read  # type: ignore[attr-defined]
 
 
 def bytes_needed(schema: Schema, groups: Sequence[Group], capacity: int) -> int:

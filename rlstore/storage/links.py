@@ -19,7 +19,7 @@ from rlstore.schema.arrays import dtype_name
 from rlstore.schema.field import Spec
 from rlstore.schema.gate import Schema
 from rlstore.schema.keys import Key, show
-from rlstore.schema.parts import Part, Payload, plainly_same, same_rows, select
+from rlstore.schema.parts import Part, Payload, Rows, plainly_same, same_rows, select
 
 START = 0  # the step begins an episode
 BROKEN = -1  # what came before it is unknown
@@ -108,7 +108,8 @@ class Linker:
         ring, tails = self._ring, self.tails
         first, capacity = ring.first, ring.capacity
         streams = columns.tolist() if self._stream is None else _values(payload[self._stream])
-        dones = list(map(any, zip(*[_values(payload[p]) for p in self._flags], strict=True)))
+        flags = [_values(payload[p]) for p in self._flags]
+        dones = list(map(any, zip(*flags, strict=True)) if flags[1:] else map(bool, flags[0]))
         starts = None if self._is_init is None else _values(payload[self._is_init])
 
         # Most writes are a few steps, for which this loop costs less than one pass in NumPy.
@@ -133,7 +134,7 @@ class Linker:
         broken: set[int] = set()
         for ours, theirs in self._guards:
             if inside:
-                expected = select(payload[theirs], np.array(earlier))
+                expected = _rows(payload[theirs], earlier)
                 broken.update(_differing(payload[ours], inside, expected))
             if outside:
                 broken.update(_differing(payload[ours], outside, readers[theirs](np.array(slots))))
@@ -186,8 +187,15 @@ def predecessors(rows: np.ndarray, number: int, capacity: int) -> tuple[np.ndarr
     return earlier, np.where(position < 0, (number + position) % capacity, -1)
 
 
+def _rows(part: Any, steps: list[int]) -> Any:
+    start, stop = steps[0], steps[0] + len(steps)
+    if type(part) is not Rows and steps == list(range(start, stop)):
+        return part[start:stop]
+    return select(part, np.array(steps))
+
+
 def _differing(part: Any, steps: list[int], expected: Any) -> list[int]:
-    found = select(part, np.array(steps))
+    found = _rows(part, steps)
     if plainly_same(found, expected):
         return []
     return np.array(steps)[~same_rows(found, expected)].tolist()

@@ -5,9 +5,8 @@ from tensordict import TensorDict
 
 import rlstore
 from rlstore import PrioritizedSampler
-from rlstore.columns.memory import DeviceMemory, Memory
+from rlstore.columns.memory import Memory
 from rlstore.samplers.tree import MassTree
-from rlstore.schema.parts import beside, on_host
 from tests.buffer.support import assert_frequencies, buffer
 
 
@@ -24,7 +23,7 @@ def counts(rb, draws=30_000):
 
 def masses(rb):
     rb.can_sample()
-    return on_host(rb.sampler.tree.leaves)[: len(rb)].tolist()
+    return rb.sampler.tree.leaves[: len(rb)].tolist()
 
 
 def test_equal_priorities_in_a_capacity_of_three(kind):
@@ -43,12 +42,11 @@ def test_frequencies_and_weights_follow_the_formulas(kind):
         torch.testing.assert_close(batch["priority_weight"], expected.float())
 
 
-@pytest.mark.parametrize("memory", [Memory, lambda: DeviceMemory(torch.device("cpu"))])
 @pytest.mark.parametrize("capacity", [1, 15, 16, 128, 500, 4096, 20_000])
-def test_the_tree_against_a_cumulative_sum(memory, capacity):
-    memory, rng, expected = memory(), np.random.default_rng(0), np.zeros(capacity)
+def test_the_tree_against_a_cumulative_sum(capacity):
+    memory, rng, expected = Memory(), np.random.default_rng(0), np.zeros(capacity)
     with memory.change():
-        tree = MassTree(memory, capacity, on_host=False)
+        tree = MassTree(memory, capacity)
     for count in (1, 7, 300, 5):
         slots = rng.integers(-1, -(-capacity // 5), count)
         new = rng.integers(0, 4, count).astype(float)
@@ -64,7 +62,7 @@ def test_the_tree_against_a_cumulative_sum(memory, capacity):
             positive.max(),
         )
         uniforms = np.append(rng.random(200), [0.0, 1.0])
-        found = on_host(tree.draw(beside(uniforms, tree.leaves)))
+        found = tree.draw(uniforms)
         right = expected.cumsum().searchsorted(uniforms * expected.sum(), "right")
         right[-1] = np.flatnonzero(expected)[-1]  # a draw at the total mass
         assert found.tolist() == right.tolist()

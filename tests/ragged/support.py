@@ -31,7 +31,8 @@ def coo(indices, values, shape):
 
 
 def jagged(values, offsets, **options):
-    return torch.nested.nested_tensor_from_jagged(values, torch.as_tensor(offsets), **options)
+    offsets = torch.as_tensor(offsets, device=values.device)
+    return torch.nested.nested_tensor_from_jagged(values, offsets, **options)
 
 
 def nested(rows, dim=0):

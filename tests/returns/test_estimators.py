@@ -284,3 +284,15 @@ returns.td0_return_estimate(0.5, torch.ones(1), torch.ones(1), torch.tensor([Fal
 assert "numba" in sys.modules and "tensordict" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("radix", [2, 3, 7, 40])
+@pytest.mark.parametrize("steps", [1, 2, 9, 10, 50])
+def test_wide_rounds_give_what_doubling_does(steps, radix):
+    a, c = torch.randn(2, 40, steps, 2, dtype=torch.float64)
+    c[torch.rand(c.shape) < 0.3] = 0
+    for x in (a, c):
+        x[torch.rand(x.shape) < 0.05] = torch.nan
+    c[:, -1] = 0
+    wide, narrow = scan_torch.scan_by_windows(a, c, 1, radix), scan_torch.scan_by_doubling(a, c, 1)
+    torch.testing.assert_close(wide, narrow, equal_nan=True)
