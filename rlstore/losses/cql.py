@@ -14,9 +14,7 @@ from rlstore.errors import ArgumentError
 from rlstore.losses import networks, policies
 from rlstore.losses.base import Terms
 from rlstore.losses.batch import Batch
-from rlstore.losses.ensembles import critics_from
 from rlstore.losses.spaces import as_bounds, box_of, check_fits
-from rlstore.losses.targets import target_of
 from rlstore.losses.temperature import TemperedLoss
 
 
@@ -59,11 +57,7 @@ class CQLLoss(TemperedLoss):
         reduction: str = "mean",
     ) -> None:
         super().__init__(gamma, loss_function, priority_key, reduction)
-        self.actor_network = networks.check_policy(actor_network)
-        self.qvalue_network = critics_from(qvalue_network, num_qvalue_nets, 2, actor_network)
-        self.target_qvalue_network = target_of(
-            "qvalue_network", self.qvalue_network, "delay_qvalue", delay_qvalue
-        )
+        self._add_networks(actor_network, qvalue_network, num_qvalue_nets, 2, delay_qvalue)
         self._add_temperature(
             alpha_init, min_alpha, max_alpha, fixed_alpha, target_entropy, action_space
         )

@@ -9,8 +9,6 @@ from torch import nn
 
 from rlstore.arguments import whole
 from rlstore.losses import networks, policies
-from rlstore.losses.ensembles import critics_from
-from rlstore.losses.targets import target_of
 from rlstore.losses.temperature import TemperedLoss
 
 
@@ -44,12 +42,8 @@ class REDQLoss(TemperedLoss):
         reduction: str = "mean",
     ) -> None:
         super().__init__(gamma, loss_function, priority_key, reduction)
-        self.actor_network = networks.check_policy(actor_network)
-        self.qvalue_network = critics_from(qvalue_network, num_qvalue_nets, 10, actor_network)
+        self._add_networks(actor_network, qvalue_network, num_qvalue_nets, 10, delay_qvalue)
         self.sub_sample_len = whole("sub_sample_len", sub_sample_len, 1, len(self.qvalue_network))
-        self.target_qvalue_network = target_of(
-            "qvalue_network", self.qvalue_network, "delay_qvalue", delay_qvalue
-        )
         self._add_temperature(
             alpha_init, min_alpha, max_alpha, fixed_alpha, target_entropy, action_space
         )

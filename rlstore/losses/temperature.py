@@ -1,4 +1,4 @@
-"""The entropy temperature α of SAC, REDQ and CQL."""
+"""What SAC, REDQ and CQL share: a stochastic actor, critics, and the entropy temperature α."""
 
 import math
 from typing import Any
@@ -9,13 +9,25 @@ from torch import Tensor, nn
 from rlstore.arguments import flag, real
 from rlstore.errors import ArgumentError
 from rlstore.losses.base import OffPolicyLoss
+from rlstore.losses.ensembles import critics_from
+from rlstore.losses.networks import check_policy
 from rlstore.losses.spaces import box_of
+from rlstore.losses.targets import target_of
 
 
 class TemperedLoss(OffPolicyLoss):
     """A loss that learns `log_alpha`, so as to hold the policy's entropy at `target_entropy`."""
 
     log_alpha: Tensor
+
+    def _add_networks(
+        self, actor: nn.Module, critics: Any, count: int | None, default: int, delay: bool
+    ) -> None:
+        self.actor_network = check_policy(actor)
+        self.qvalue_network = critics_from(critics, count, default, actor)
+        self.target_qvalue_network = target_of(
+            "qvalue_network", self.qvalue_network, "delay_qvalue", delay
+        )
 
     def _add_temperature(
         self,

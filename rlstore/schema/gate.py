@@ -12,7 +12,17 @@ from rlstore.ragged.packed import Packed
 from rlstore.schema.arrays import dtype_name, torch_dtype
 from rlstore.schema.dense import DenseField
 from rlstore.schema.field import Field, Output, Spec
-from rlstore.schema.keys import MAX_KEYS, Declared, Key, about, as_key, declare_ragged, listed, show
+from rlstore.schema.keys import (
+    MAX_KEYS,
+    Declared,
+    Key,
+    about,
+    as_key,
+    declare_ragged,
+    listed,
+    show,
+    twin_of,
+)
 from rlstore.schema.leaves import Leaf, as_leaf
 from rlstore.schema.parts import Payload
 from rlstore.schema.ragged import RaggedField
@@ -71,7 +81,7 @@ class Rules:
     def infer(self, leaves: Leaves) -> list[Spec]:
         # Graphs without edges show no edge features, but their twins may.
         shown = {
-            k: leaves.get(_twin(k), leaf) if leaf.absent else leaf for k, leaf in leaves.items()
+            k: leaves.get(twin_of(k), leaf) if leaf.absent else leaf for k, leaf in leaves.items()
         }
         shown = {key: leaf for key, leaf in shown.items() if not leaf.absent}
         leaves = {key: shown[key] for key in in_tree_order(shown)}
@@ -246,10 +256,6 @@ def restore_specs(described: Sequence[Mapping[str, Any]]) -> list[Spec]:
 def in_tree_order(keys: Collection[Key]) -> list[Key]:
     """The keys, with those of one parent together."""
     return [()] if list(keys) == [()] else list(flatten(nest(dict.fromkeys(keys, 0)), 0))
-
-
-def _twin(key: Key) -> Key:
-    return key[1:] if key[:1] == ("next",) else ("next", *key)
 
 
 def _collect(tree: dict[str, Any], value: Any, values: list[Any]) -> bool:

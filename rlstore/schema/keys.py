@@ -125,3 +125,8 @@ def declaration(key: Key, dims: Iterable[int]) -> str:
 
 def _hashable(key: object) -> Key:
     return () if key == () else as_key(key)
+
+
+def twin_of(key: Key) -> Key:
+    """The same entry one step later, or for one under "next", one step earlier."""
+    return key[1:] if key[:1] == ("next",) else ("next", *key)

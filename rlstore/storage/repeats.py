@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from rlstore.arguments import whole
 from rlstore.errors import ArgumentError, EntryError, ShapeError
 from rlstore.schema.field import Spec
-from rlstore.schema.keys import Declared, Key, as_key, key_list, show
+from rlstore.schema.keys import Declared, Key, as_key, key_list, show, twin_of
 
 
 class Group(NamedTuple):
@@ -52,10 +52,10 @@ class Repeats:
                 )
             deduped = any(map(self.dedupe.get, covered))
             if deduped and twin not in keys:
-                other = key[1:] if key[:1] == ("next",) else twin
                 raise EntryError(
-                    f"dedupe= covers {show(key)}, but the item has no {show(other)} for it to "
-                    "repeat. Nothing was written.\nAdd that entry, or take the key out of dedupe=."
+                    f"dedupe= covers {show(key)}, but the item has no {show(twin_of(key))} for it "
+                    "to repeat. Nothing was written.\nAdd that entry, or take the key out of "
+                    "dedupe=."
                 )
             if deduped or depth:
                 groups.append(Group(key, twin in keys, depth))
