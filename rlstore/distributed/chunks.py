@@ -1,9 +1,22 @@
-"""A value as several byte strings of one size, with one copy of its arrays on each side."""
+"""A value as several byte strings of one size, with one copy of its arrays on each side.
 
+Ray puts any argument or answer over 100 kB in its object store, whose fixed cost is most of the
+time of a batch. So one of middling size goes as several small ones, which travel in one message.
+"""
+
+import math
 import pickle
+from collections.abc import Sequence
 from typing import Any
 
+CHUNK_BYTES, MAX_CHUNKS = 90_000, 20
 _ALIGN = 16
+
+
+def chunks_for(nbytes: float) -> int:
+    """How many chunks a value of about this size is best sent in. With 1 it is sent as it is."""
+    count = math.ceil(nbytes / CHUNK_BYTES)
+    return count if 1 < count <= MAX_CHUNKS else 1
 
 
 def cut(value: Any, count: int) -> list[bytes]:
@@ -25,9 +38,15 @@ def cut(value: Any, count: int) -> list[bytes]:
     return [b"".join(chunk) for chunk in chunks]
 
 
-def joined(chunks: list[bytes]) -> Any:
-    """Undo `cut`. The arrays are views of one new block of memory."""
-    data = memoryview(bytearray().join(chunks))
+def joined(chunks: Sequence[bytes], room: memoryview | None = None) -> Any:
+    """Undo `cut`. The arrays are views of `room` if they fit there, else of one new block."""
+    if room is None or sum(map(len, chunks)) > len(room):
+        data = memoryview(bytearray().join(chunks))
+    else:
+        end = 0
+        for chunk in chunks:
+            room[end : (end := end + len(chunk))] = chunk
+        data = room[:end]
     rest, sizes = pickle.loads(data[-8 - int.from_bytes(data[-8:], "little") : -8])
     views, position = [], 0
     for size in sizes:

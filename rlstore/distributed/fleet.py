@@ -1,18 +1,16 @@
 """One process's view of the shards: calls to them, and what their answers have shown."""
 
 import itertools
-import math
 import threading
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from rlstore.distributed import actors
-from rlstore.distributed.chunks import joined
+from rlstore.distributed.chunks import chunks_for, joined
 from rlstore.distributed.messages import Status
 from rlstore.errors import Error, StateError
 
 MAX_UNANSWERED = 64
-CHUNK_BYTES, MAX_CHUNKS = 90_000, 20
 
 
 class LostShardError(StateError):
@@ -51,16 +49,13 @@ class Fleet:
     ) -> list[Ticket]:
         """Start a call on each shard that has `arguments`. A shard takes its calls in order.
 
-        `nbytes` are the expected sizes of the answers. Ray puts any over 100 kB in its object
-        store, whose fixed cost is most of the time of a batch. So one of middling size is asked for
-        as several small ones, which come in one message. A wrong guess only costs time.
+        `nbytes` are the expected sizes of the answers. A wrong guess only costs time.
         """
         tickets = []
         with self._lock:
             peak = max((status.peak for status in self.statuses if status), default=(0, 0.0))
             for shard, each in arguments.items():
-                chunks = math.ceil(nbytes[shard] / CHUNK_BYTES) if nbytes else 1
-                chunks = chunks if 1 < chunks <= MAX_CHUNKS else 1
+                chunks = chunks_for(nbytes[shard]) if nbytes else 1
                 reference = self._submit(shard, (peak, method, *each), chunks)
                 tickets.append(Ticket(shard, next(self._numbers), reference))
         return tickets

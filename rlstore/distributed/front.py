@@ -17,9 +17,10 @@ from rlstore.buffer.inputs import Items
 from rlstore.buffer.options import Options
 from rlstore.buffer.updates import read_update, written_priorities
 from rlstore.columns.memory import Memory
+from rlstore.distributed.chunks import chunks_for, cut
 from rlstore.distributed.fleet import Fleet
 from rlstore.distributed.ledger import new_id
-from rlstore.distributed.messages import entries_of, schema_of
+from rlstore.distributed.messages import entries_of, nbytes_of, schema_of
 from rlstore.errors import ArgumentError, Error, RangeError
 from rlstore.schema.gate import Schema
 from rlstore.schema.parts import Payload, select
@@ -91,12 +92,19 @@ class Front(Core):
             self._fix(schema)
         groups = self.grouped(self._owners(schema, payload, streams))
         self._serial += 1
-        head, calls = (self._writer, self._serial, self.entries), {}
+        head = (self._writer, self._serial, self.entries)
+        calls: dict[int, tuple[Any, ...]] = {}
         for shard, rows in groups.items():
             part = payload if len(groups) == 1 else [select(part, rows) for part in payload]
             calls[shard] = (*head, part, streams[rows])
+        method, most = (
+            "write",
+            max(nbytes_of(call[-2]) + call[-1].nbytes for call in calls.values()),
+        )
+        if (chunks := chunks_for(most)) > 1:
+            method, calls = "write_chunks", {i: tuple(cut(c, chunks)) for i, c in calls.items()}
         # A loss that this reveals is raised by the next call: this one has been carried out.
-        outcomes = self.fleet.outcomes(self.fleet.send("write", calls))
+        outcomes = self.fleet.outcomes(self.fleet.send(method, calls))
         ends = {shard: end for shard, (_, end) in outcomes.items()}
         _raise_refusal(ends)
         index = np.empty(len(streams), np.int64)

@@ -36,12 +36,15 @@ class Piece(NamedTuple):
     @property
     def draw_bytes(self) -> float:
         """The mean size of a draw."""
-        arrays = [part if isinstance(part, Rows) else (part,) for part in self.payload]
-        return sum(a.nbytes for each in (*arrays, self.info.values()) for a in each) / self.draws
+        return nbytes_of([*self.payload, *self.info.values()]) / self.draws
 
     @property
     def draws(self) -> int:
         return len(self.info["index"] if self.lengths is None else self.lengths)
+
+
+def nbytes_of(payload: Payload) -> int:
+    return sum(a.nbytes for part in payload for a in (part if isinstance(part, Rows) else (part,)))
 
 
 def entries_of(schema: Schema) -> str:

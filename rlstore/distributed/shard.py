@@ -16,7 +16,7 @@ from rlstore.buffer.replay import ReplayBuffer
 from rlstore.columns.ring import NEXT
 from rlstore.disk import checkpoint
 from rlstore.distributed import actors
-from rlstore.distributed.chunks import cut
+from rlstore.distributed.chunks import CHUNK_BYTES, MAX_CHUNKS, cut, joined
 from rlstore.distributed.ledger import Ledger
 from rlstore.distributed.messages import Piece, Status, entries_of, schema_of
 from rlstore.errors import ArgumentError, DiskError, Error, StateError
@@ -36,6 +36,8 @@ class Shard:
         self._recipe = make_buffer, number, owner
         self._buffer: ReplayBuffer | None = None
         self._entries: str | None = None
+        # Writes are put together here. New memory for each would cost more in page faults.
+        self._room = np.empty((MAX_CHUNKS + 1) * CHUNK_BYTES, np.uint8).data
         self._era: Any = None  # counts `empty` and `load`; a restarted shard is told by its caller
 
     def call(
@@ -146,6 +148,9 @@ class Shard:
             self._ledger.drop_unfinished()
             raise
         return end
+
+    def write_chunks(self, core: Core, *chunks: bytes) -> int:
+        return self.write(core, *joined(chunks, self._room))
 
     def update(
         self, core: Core, slots: np.ndarray, priorities: np.ndarray, generations: np.ndarray | None

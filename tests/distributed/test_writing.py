@@ -7,7 +7,7 @@ from tensordict import TensorDict
 
 import rlstore
 from rlstore import errors
-from rlstore.distributed import RayReplayBuffer, fleet
+from rlstore.distributed import RayReplayBuffer, chunks
 from tests.buffer.support import RAGGED, assert_whole, buffer, item, snapshot, step
 from tests.distributed.stand_ins import shards_of
 from tests.support import python
@@ -47,12 +47,22 @@ def test_samples_are_fresh_memory_and_bare_tensors_stay_bare(sharded):
 @pytest.mark.parametrize("draws", ["random", "passes"])
 @pytest.mark.parametrize("sizes", [(12,), (6, 6)])
 def test_a_batch_that_comes_in_chunks_is_exact(sharded, monkeypatch, draws, sizes):
-    monkeypatch.setattr(fleet, "CHUNK_BYTES", 500)
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 500)
     rb = sharded(sizes, draws, ragged=RAGGED)
     rb.extend([item(n) for n in range(6, 18)])
     for _ in range(3):
         assert_whole(rb.sample(12))
     assert "call_in_chunks" in shards_of(rb)[0].calls
+
+
+@pytest.mark.parametrize("kind", ["list", "tensor"])
+def test_writes_that_go_in_chunks_are_exact_and_outlast_the_next(sharded, monkeypatch, kind):
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 300)
+    rb = sharded((20, 20), kind=kind, ragged=RAGGED)
+    for start in (6, 18, 32):
+        rb.extend([item(n) for n in range(start, start + 12)])
+    assert shards_of(rb)[0].calls.count("write_chunks") == 3 and len(rb) == 36
+    assert_whole(rb[:])
 
 
 def test_an_oversized_write_keeps_the_last_items(sharded):
@@ -226,6 +236,7 @@ def test_ray_and_minari_are_imported_only_when_used_and_their_absence_names_the_
     script = """
 import sys
 import rlstore
+from rlstore.distributed import chunks
 from rlstore.datasets import from_minari, to_minari
 from rlstore.distributed import RayReplayBuffer, init_local
 assert not {"ray", "minari", "h5py", "gymnasium"} & set(sys.modules)
