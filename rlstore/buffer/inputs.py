@@ -38,6 +38,8 @@ def one_item(item: Any) -> Items:
 
 def many_items(data: Any) -> Items:
     """The items of an `extend`. Steps are written in order of time, and a column is a stream."""
+    if type(data) is TensorDict and len(size := data.batch_size) == 1:  # the usual write
+        return Items(data, np.zeros(size[0], np.int64))
     if _is_workspace(data):
         data = _steps_of(data, "extend")
     time = None

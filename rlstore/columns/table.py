@@ -27,14 +27,17 @@ class Table(Column):
         self.array[slot] = row
 
     def write(self, start: int, rows: Array) -> None:
-        write_around(self.memory, self.array, start, rows)
+        if start + len(rows) <= len(self.array):
+            self.memory.write(self.array, start, rows)
+        else:
+            write_around(self.memory, self.array, start, rows)
 
     def scatter(self, slots: np.ndarray, rows: Array) -> None:
         put_rows(self.array, beside(slots, self.array), rows)
 
     def take(self, slots: Array) -> Array:
         array = self.array
-        if not isinstance(array, Tensor):
+        if isinstance(array, np.ndarray):
             return array.take(slots, 0)
         return take_rows(array, slots if type(slots) is Tensor else beside(slots, array))
 

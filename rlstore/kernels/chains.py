@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from rlstore.kernels.intrinsics import prefetch
 from rlstore.kernels.jit import compiled
 
 
@@ -79,6 +80,8 @@ def follow(after: np.ndarray, starts: np.ndarray, out: np.ndarray) -> None:
     """Fill row i of `out` with the slots of the steps from `starts[i]` on, then with -1."""
     for i in range(len(starts)):
         out[i, 0] = starts[i]
+        for step in range(0, min(out.shape[1], 64), 8):  # most chains run straight on
+            prefetch(after, starts[i] + step)
     for step in range(1, out.shape[1]):  # across the batch, so that cache misses overlap
         for i in range(len(starts)):
             slot = out[i, step - 1]

@@ -52,7 +52,7 @@ def to_numpy(tensor: Tensor) -> np.ndarray:
 
 def to_tensor(array: Array, dtype: torch.dtype) -> Tensor:
     """Undo `to_numpy`, without a copy. A tensor passes through."""
-    tensor = array if isinstance(array, Tensor) else torch.from_numpy(array)
+    tensor = torch.from_numpy(array) if isinstance(array, np.ndarray) else array
     return tensor if tensor.dtype is dtype else tensor.view(dtype)
 
 

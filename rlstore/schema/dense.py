@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rlstore.kernels.rows import upload
-from rlstore.schema.arrays import NATIVE, Array, to_numpy
+from rlstore.schema.arrays import NATIVE, Array
 from rlstore.schema.field import Field, Output, Spec, flat_batch
 from rlstore.schema.keys import Key
 from rlstore.schema.leaves import Leaf
@@ -24,6 +24,7 @@ class DenseField(Field):
         self.shape = tuple(size or 0 for size in spec.shape)
         self.parts = (Part(self.shape, spec.dtype),)
         self._native = NATIVE.get(spec.dtype)
+        self._viewed = self._native is not None and device is None
         self._floats = self._native is not None and self._native.kind == "f"
         self._largest = float(torch.finfo(spec.dtype).max) if self._floats else 0.0
         self._scalars = _safe_scalars(self._native) if not self.shape else {}
@@ -65,17 +66,16 @@ class DenseField(Field):
             payload.append(upload(np.asarray(value, self._native), self.device))
 
     def as_it_is(self, value: Any, batch: tuple[int, ...]) -> Array | None:
-        if not (
-            type(value) is Tensor
-            and value.dtype is self.dtype
-            and value.layout is torch.strided
-            and not value.is_nested
-        ):
+        if type(value) is not Tensor or value.dtype is not self.dtype:
             return None
-        if self.device is not None:
+        array: Array
+        if self._viewed and value.is_cpu:
+            try:
+                array = value.numpy(force=True)
+            except (RuntimeError, TypeError):  # it is sparse or nested
+                return None
+        elif value.layout is torch.strided and not value.is_nested:
             array = self._array(value, self.dtype)
-        elif value.is_cpu:
-            array = to_numpy(value)
         else:
             return None
         if array.shape != batch + self.shape:

@@ -27,6 +27,7 @@ IDLE_STREAMS = 10_000  # so many unfinished streams are remembered after their s
 PART = Part((3,), torch.int64, on_host=True)
 
 _FLAGS = [("next", "done"), ("next", "terminated"), ("next", "truncated")]
+Readers = Sequence[Callable[[np.ndarray], Any]]
 
 
 class Linked(NamedTuple):
@@ -97,22 +98,19 @@ class Linker:
             latest = zip(rows[:, STREAM].tolist(), rows[:, DONE].tolist(), steps, strict=True)
             self._update({stream: None if done else step for stream, done, step in latest})
 
-    def link(
-        self,
-        payload: Payload,
-        number: int,
-        columns: np.ndarray,
-        readers: Sequence[Callable[[np.ndarray], Any]],
-    ) -> Linked:
+    def link(self, payload: Payload, number: int, columns: np.ndarray, readers: Readers) -> Linked:
         """Link steps numbered from `number`. `columns` are their streams if they name none."""
-        ring, tails = self._ring, self.tails
-        first, capacity = ring.first, ring.capacity
         streams = columns.tolist() if self._stream is None else _values(payload[self._stream])
-        flags = [_values(payload[p]) for p in self._flags]
-        dones = list(map(any, zip(*flags, strict=True)) if flags[1:] else map(bool, flags[0]))
+        dones = _values(payload[self._flags[0]])
+        for position in self._flags[1:]:
+            dones = list(map(any, zip(dones, _values(payload[position]), strict=True)))
         starts = None if self._is_init is None else _values(payload[self._is_init])
+        begins = starts and any(starts)
+        if not begins and (run := self._run(payload, number, streams, dones, readers)):
+            return run
 
         # Most writes are a few steps, for which this loop costs less than one pass in NumPy.
+        tails, first, capacity = self.tails, self._ring.first, self._ring.capacity
         latest: dict[int, int | None] = {}
         backs, inside, earlier, outside, slots = [], [], [], [], []
         for i, stream in enumerate(streams):
@@ -140,8 +138,26 @@ class Linker:
                 broken.update(_differing(payload[ours], outside, readers[theirs](np.array(slots))))
         for i in broken:
             backs[i] = BROKEN
-        rows = np.array([backs, streams, dones], np.int64).T
+        rows = np.array([backs, streams, list(map(bool, dones))], np.int64).T
         return Linked(rows, latest, len(inside) + len(outside), len(broken))
+
+    def _run(
+        self, payload: Payload, number: int, streams: list[int], dones: list[Any], readers: Readers
+    ) -> Linked | None:
+        """`link` for the usual write: steps that plainly go on with one episode. Otherwise None."""
+        count, ring = len(streams), self._ring
+        last = self.tails.get(streams[0], -1) if count else -1
+        if last < ring.first or streams.count(streams[0]) < count or any(dones):
+            return None
+        for ours, theirs in self._guards:
+            found, following = payload[ours], payload[theirs]
+            if type(found) is not np.ndarray or not plainly_same(found[1:], following[:-1]):
+                return None
+            if not plainly_same(found[:1], readers[theirs](np.array([last % ring.capacity]))):
+                return None
+        rows = np.empty((count, 3), np.int64)
+        rows[:], rows[0, BACK] = (1, streams[0], 0), number - last
+        return Linked(rows, {streams[0]: number + count - 1}, count, 0)
 
     def commit(self, linked: Linked) -> None:
         """Note that the steps have been written."""
