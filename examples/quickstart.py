@@ -25,15 +25,15 @@ Curve = list[tuple[int, float]]  # frames so far, and a return
 @dataclass
 class Flags:
     seed: int = 0
-    frames: int = 200_000  # at most
-    frames_per_batch: int = 256
+    steps: int = 200_000  # at most
+    steps_per_batch: int = 256
     updates_per_batch: int = 32
     validate_every: int = 20  # batches
-    exploration_frames: int = 10_000
+    exploration_steps: int = 10_000
     n_step: int = 8
     gamma: float = 0.99
-    lr: float = 3e-3
-    episodes: int = 100  # of the final evaluation; a validation has half as many
+    learning_rate: float = 3e-3
+    final_episodes: int = 100  # a validation has half as many
     goal: float = 475.0
     plot: str = "quickstart.png"
 
@@ -73,7 +73,7 @@ def train(flags: Flags) -> tuple[nn.Module, Curve, Curve]:
         nn.Linear(4, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 2)
     )
     target, policy = copy.deepcopy(q), Policy(q, epsilon=1.0)
-    optimizer = torch.optim.Adam(q.parameters(), flags.lr, fused=True)
+    optimizer = torch.optim.Adam(q.parameters(), flags.learning_rate, fused=True)
     buffer = rlstore.ReplayBuffer(
         storage=rlstore.LazyTensorStorage(100_000),
         sampler=rlstore.PrioritizedSampler(alpha=0.6, beta=0.4),
@@ -84,8 +84,8 @@ def train(flags: Flags) -> tuple[nn.Module, Curve, Curve]:
     collector = rlstore.Collector(
         ENV,
         policy,
-        frames_per_batch=flags.frames_per_batch,
-        total_frames=flags.frames,
+        frames_per_batch=flags.steps_per_batch,
+        total_frames=flags.steps,
         num_envs=8,
         seed=flags.seed,
         progress=True,
@@ -104,13 +104,14 @@ def train(flags: Flags) -> tuple[nn.Module, Curve, Curve]:
                 buffer.update_priority(batch["index"], error.detach().abs())
             target.load_state_dict(q.state_dict())
 
-            frames = number * flags.frames_per_batch
-            policy.epsilon = max(0.05, 1 - frames / flags.exploration_frames)
+            frames = number * flags.steps_per_batch
+            policy.epsilon = max(0.05, 1 - frames / flags.exploration_steps)
             finished = steps["next", "episode_reward"][steps["next", "done"]]
             explored += [(frames, value) for value in finished.tolist()]
             if number % flags.validate_every == 0:
-                validated.append((frames, evaluate(q, max(flags.episodes // 2, 1), seed=10**6)))
-                if validated[-1][1] == MAX_RETURN:
+                score = evaluate(q, max(flags.final_episodes // 2, 1), seed=10**6)
+                validated.append((frames, score))
+                if score == MAX_RETURN:
                     break
     return q, explored, validated
 
@@ -136,9 +137,9 @@ def main() -> None:
 
     q, explored, validated = train(flags)
     plot(explored, validated, flags.plot)
-    score = evaluate(q, flags.episodes, seed=2 * 10**6)
+    score = evaluate(q, flags.final_episodes, seed=2 * 10**6)
     print(f"The learning curve is in {flags.plot}.")
-    print(f"Mean return over {flags.episodes} new episodes: {score:.1f}")
+    print(f"Mean return over {flags.final_episodes} new episodes: {score:.1f}")
     if score < flags.goal:
         sys.exit(f"That misses the goal of {flags.goal:g}.")
 

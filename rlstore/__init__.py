@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from rlstore import datasets, distributed, errors, losses, ragged, returns
     from rlstore.buffer.presets import TensorDictPrioritizedReplayBuffer, TensorDictReplayBuffer
     from rlstore.buffer.replay import ReplayBuffer
-    from rlstore.collect import Collector, rollout
+    from rlstore.collect.collector import Collector, rollout
     from rlstore.errors import Error
     from rlstore.loading import load
     from rlstore.ragged.tensor import Ragged
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 _SUBMODULES = ("datasets", "distributed", "errors", "losses", "ragged", "returns")
 _HOMES = {
-    "Collector": "collect",
+    "Collector": "collect.collector",
     "EpisodeSampler": "samplers.episodes",
     "Error": "errors",
     "GAE": "returns.gae",
@@ -48,7 +48,7 @@ _HOMES = {
     "TensorDictReplayBuffer": "buffer.presets",
     "Workspace": "workspace.core",
     "load": "loading",
-    "rollout": "collect",
+    "rollout": "collect.collector",
     "step_mdp": "returns.step",
 }
 

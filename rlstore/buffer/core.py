@@ -230,7 +230,7 @@ class Core:
         return self.storage.nbytes + sum(block.nbytes for block in self.memory.blocks.values())
 
     def close(self) -> None:
-        self.storage.close()
+        self.storage.release()
         self.memory.close()
         # The sampler lets go of its arrays for those of a single slot.
         self.memory, self.ring = Memory(), Ring(1)

@@ -112,7 +112,7 @@ class ReplayBuffer:
     # Writing.
 
     def add(self, data: Any) -> int:
-        """Write one item, and return its slot."""
+        """Write one item, and return its slot. A Workspace is one item here: a whole episode."""
         if self._options.samples_per_insert:
             return self._pacer.write(self._core.add, data, 1)
         return self._guard.run(self._core.add, data)
@@ -268,7 +268,7 @@ class ReplayBuffer:
                 ReplayBuffer.__init__(buffer, **arguments)
             buffer._restore(nullcontext(source))
         except BaseException:
-            arguments["storage"].close()
+            arguments["storage"].release()
             raise
         return buffer
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rlstore.buffer.inputs import integers
 from rlstore.errors import ArgumentError, DtypeError, EntryError, Error, ShapeError
-from rlstore.ragged.packed import Packed
+from rlstore.ragged.layout import Packed
 from rlstore.samplers.priorities import Prioritized, mixed, reduce_errors
 from rlstore.samplers.slices import SliceSampler
 from rlstore.schema.arrays import Array, to_tensor

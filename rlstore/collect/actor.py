@@ -147,7 +147,16 @@ class Actor:
             data = self._wrap(nest(given))
         else:
             data = new_tensordict({key[0]: value for key, value in given.items()}, self._batch)
-        result = policy(data)
+        try:
+            result = policy(data)
+        except TypeError as error:
+            if not (isinstance(policy, torch.nn.Module) and "TensorDict" in str(error)):
+                raise
+            raise ArgumentError(
+                f"The policy is called on a TensorDict, which this {type(policy).__name__} can't "
+                f"take: {error}\n"
+                'Wrap it: TensorDictModule(network, in_keys=["observation"], out_keys=["action"]).'
+            ) from error
         leaves: dict[Key, Any] = {}
         _take_apart(data, (), leaves)
         if result is not data and result is not None:
@@ -240,7 +249,7 @@ def _checked(result: Any) -> Any:
     if isinstance(result, (TensorDictBase, Mapping)) or is_tensorclass(result):
         return result
     raise EntryError(
-        f'The policy returned a {type(result).__name__}, which has no "action".\nReturn a '
+        f'The {type(result).__name__} that the policy returned has no "action".\nReturn a '
         'TensorDict or a dict, or wrap a network: TensorDictModule(net, ["observation"], '
         '["action"]).'
     )

@@ -24,6 +24,7 @@ from rlstore.disk import manifest as manifests
 from rlstore.disk.manifest import FILE_NAME, NAME, Manifest, Record, damaged
 from rlstore.errors import ArgumentError, DiskError, Error
 
+SHARDS = "shards.json"  # see `distributed.saving`
 _NEXT_MANIFEST = NAME + ".next"
 
 
@@ -78,7 +79,12 @@ class Folder:
         return not set(os.listdir(self.descriptor)) - {_NEXT_MANIFEST, "lost+found"}
 
     def read_manifest(self) -> Manifest:
-        if NAME not in os.listdir(self.descriptor):
+        if NAME not in (names := os.listdir(self.descriptor)):
+            if SHARDS in names:
+                raise DiskError(
+                    f"{self.path} is the checkpoint of a RayReplayBuffer: open it with that "
+                    "class's loads().\nEach shard's part, shards-*/NUMBER, is an ordinary one."
+                )
             raise DiskError(f"{self.path} isn't an rlstore folder: it has no {NAME}.")
         with self._open(NAME, os.O_RDONLY) as file:
             size = min(os.fstat(file.fileno()).st_size, manifests.MAX_BYTES + 1)

@@ -87,7 +87,7 @@ def decode(data: bytes, path: str) -> Manifest:
 
 def damaged(path: str, reason: object) -> DiskError:
     reason = f"it lacks {reason}" if type(reason) is KeyError else reason
-    return DiskError(f"{path} is damaged: {reason}. Restore the folder from a copy.")
+    return DiskError(f"{path} is damaged: {reason}. Restore it from a copy.")
 
 
 @contextmanager

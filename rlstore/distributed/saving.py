@@ -14,13 +14,13 @@ from pathlib import Path
 from typing import Any
 
 from rlstore.disk.checkpoint import _make_parents, _sync
-from rlstore.disk.folder import Folder, as_path, disk_errors
-from rlstore.disk.manifest import damaged, malformed
+from rlstore.disk.folder import SHARDS, Folder, as_path, disk_errors
+from rlstore.disk.manifest import checksum, damaged, malformed
 from rlstore.distributed.front import Front
 from rlstore.errors import ArgumentError, DiskError
 from rlstore.samplers.random import Random
 
-NAME, FORMAT, VERSION = "shards.json", "rlstore shards", 1
+NAME, FORMAT, VERSION = SHARDS, "rlstore shards", 1
 _OURS = re.compile(r"shards-[0-9a-f]{16}")
 LOCAL = ("type", "device", "max_size", "entries")  # what shards and checkpoints may differ in
 
@@ -46,9 +46,9 @@ def save(front: Front, path: object) -> None:
 
 def _publish(front: Front, parts: Path) -> None:
     content = {"format": FORMAT, "version": VERSION, "folder": parts.name}
-    state = {"shards": len(front.fleet), "turn": front.turn, "random": front.random.state()}
+    content |= {"shards": len(front.fleet), "turn": front.turn, "random": front.random.state()}
     with open(parts / NAME, "w") as file:
-        json.dump({**content, **state}, file)
+        json.dump({**content, "crc32": checksum(content)}, file)
         file.flush()
         os.fsync(file.fileno())
     _sync(parts.parent)
@@ -80,6 +80,8 @@ def _read(target: Path, advice: str = "") -> dict[str, Any]:
                 f"{target} has format version {content['version']}, but this rlstore reads up to "
                 f"{VERSION}. Upgrade rlstore."
             )
+        if content.pop("crc32") != checksum(content):
+            raise damaged(str(target / NAME), "its checksum doesn't match")
         if not _OURS.fullmatch(content["folder"]) or type(content["shards"]) is not int:
             raise damaged(str(target / NAME), "it names no folder of shards")
     return content

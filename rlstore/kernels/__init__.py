@@ -14,8 +14,8 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(name)
     # Numba makes so many objects as it starts that the garbage collector would walk all of
     # torch's too, find nothing, and take a third of the time.
-    collecting = gc.isenabled()
-    gc.disable()
+    if collecting := gc.isenabled():
+        gc.disable()
     try:
         import_module(f"{__name__}.jit").start()
         return import_module(f"{__name__}.{name}")

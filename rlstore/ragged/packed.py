@@ -15,26 +15,9 @@ from rlstore.ragged.jagged import open_jagged
 from rlstore.ragged.layout import (
     Packed,
     checked_dims,
-    concat,
-    row_shapes,
     stored_order,
-    unpack_rows,
-    with_dims,
 )
-from rlstore.ragged.sparse import pack_sparse, pack_sparse_rows, to_sparse
-
-__all__ = [
-    "Packed",
-    "concat",
-    "pack_dense",
-    "pack_nested",
-    "pack_rows",
-    "pack_sparse",
-    "row_shapes",
-    "to_sparse",
-    "unpack_rows",
-    "with_dims",
-]
+from rlstore.ragged.sparse import pack_sparse_rows
 
 
 def pack_rows(rows: Sequence[Tensor], dims: Iterable[int] | None = None) -> Packed:

@@ -74,7 +74,7 @@ class DenseField(Field):
                 array = value.numpy(force=True)
             except (RuntimeError, TypeError):  # it is sparse or nested
                 return None
-        elif value.layout is torch.strided and not value.is_nested:
+        elif value.layout is torch.strided and not (value.is_nested or value.is_meta):
             array = self._array(value, self.dtype)
         else:
             return None

@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDict
 
 from rlstore.errors import ArgumentError, EntryError, Error, ShapeError
-from rlstore.ragged.packed import Packed
+from rlstore.ragged.layout import Packed
 from rlstore.schema.arrays import dtype_name, torch_dtype
 from rlstore.schema.dense import DenseField
 from rlstore.schema.field import Field, Output, Spec

@@ -13,17 +13,9 @@ from tensordict.utils import is_non_tensor
 from torch import Tensor
 
 from rlstore.errors import DtypeError, ShapeError
-from rlstore.ragged.packed import (
-    Packed,
-    concat,
-    pack_dense,
-    pack_nested,
-    pack_rows,
-    pack_sparse,
-    row_shapes,
-    unpack_rows,
-    with_dims,
-)
+from rlstore.ragged.layout import Packed, concat, row_shapes, unpack_rows, with_dims
+from rlstore.ragged.packed import pack_dense, pack_nested, pack_rows
+from rlstore.ragged.sparse import pack_sparse
 from rlstore.ragged.tensor import Ragged
 from rlstore.schema.arrays import from_user_array
 from rlstore.schema.cast import exact_cast

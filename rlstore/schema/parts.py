@@ -151,6 +151,6 @@ def _bytes(array: Array) -> Array:
 
 def _flat_bytes(tensor: Tensor) -> Tensor:
     flat = tensor if tensor.ndim == 1 else tensor.reshape(-1)
-    if flat.stride(0) != 1:  # `contiguous` would leave the stride of a single element
+    if flat.stride(0) != 1 or flat.is_neg():  # `contiguous` would keep one element's stride
         flat = flat.clone(memory_format=torch.contiguous_format)
     return flat.view(torch.uint8)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rlstore.errors import ShapeError
 from rlstore.ragged.jagged import make_jagged
-from rlstore.ragged.packed import Packed
+from rlstore.ragged.layout import Packed
 from rlstore.ragged.tensor import Ragged
 from rlstore.schema.arrays import NATIVE, Array, to_numpy
 from rlstore.schema.field import Field, Output, Spec

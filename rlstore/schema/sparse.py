@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from rlstore.errors import ShapeError
-from rlstore.ragged.packed import Packed, to_sparse, unpack_rows
+from rlstore.ragged.layout import Packed, unpack_rows
+from rlstore.ragged.sparse import to_sparse
 from rlstore.ragged.tensor import Ragged
 from rlstore.schema.arrays import to_numpy
 from rlstore.schema.field import Field, Output, Spec

@@ -251,7 +251,7 @@ class Storage:
         """The bytes held, slack included."""
         return sum(column.nbytes for column in self.contents.columns) if self.contents else 0
 
-    def close(self) -> None:
+    def release(self) -> None:
         """Give up the memory. A `scratch_dir` keeps its items, and can be resumed."""
         self.contents = None
         self.ring.bind(np.zeros(STATE_SIZE, np.int64))

@@ -135,5 +135,5 @@ class LazyMemmapStorage(Storage):
                 with distrusted():
                     self.recover()
         except BaseException:
-            self.close()
+            self.release()
             raise

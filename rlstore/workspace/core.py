@@ -18,7 +18,13 @@ from rlstore.schema.table import Line, as_html, as_text
 from rlstore.schema.tensordicts import time_dim_of
 from rlstore.workspace import selections, state
 from rlstore.workspace.dense import Dense
-from rlstore.workspace.indices import as_columns, time_range, time_to_read, time_to_write
+from rlstore.workspace.indices import (
+    as_columns,
+    refuse_slices,
+    time_range,
+    time_to_read,
+    time_to_write,
+)
 from rlstore.workspace.snapshot import SKIPPED, Snapshot, map_tensors
 from rlstore.workspace.variable import Variable
 from rlstore.workspace.variables import Tree, Variables, as_tensordict
@@ -84,6 +90,8 @@ class Workspace:
 
     def __getitem__(self, index: Any) -> Any:
         """`ws[key]` is a whole variable, `ws[[keys]]` a tuple of them, and `ws[t]` one step."""
+        if type(index) is not str and type(index) is not int:
+            refuse_slices(index)
         if isinstance(index, (str, tuple)):
             return self.get_full(index)
         if isinstance(index, list):
@@ -94,7 +102,9 @@ class Workspace:
         """`ws[t] = td` writes a whole step, and `ws[key] = value` a whole variable."""
         if type(index) is int and index >= 0:
             self._variables.write_step((), index, value)
-        elif isinstance(index, (str, tuple)):
+            return
+        refuse_slices(index)
+        if isinstance(index, (str, tuple)):
             self.set_full(index, value)
         else:
             self._variables.write_step((), time_to_write(index), value)

@@ -20,6 +20,14 @@ def as_time(t: Any, name: str = "t") -> int:
     raise ArgumentError(f"{name} must be an integer time step, but is {t!r}.")
 
 
+def refuse_slices(index: Any) -> None:
+    if any(isinstance(part, slice) for part in (index if type(index) is tuple else (index,))):
+        raise ArgumentError(
+            "A workspace is indexed by a key or by one step, not by a slice. Use subtime(), "
+            "select_batch() or set_full(), or slice what to_tensordict() returns."
+        )
+
+
 def time_to_write(t: Any, name: str = "t") -> int:
     t = as_time(t, name)
     if t < 0:

@@ -5,6 +5,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from tensordict import TensorDict
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -192,3 +193,15 @@ def test_a_checkpoint_goes_between_the_card_and_the_host(draws, tmp_path):
     assert same.storage.device.type == "cuda" and host.storage.device.type == "cpu"
     assert items_of(same.sample(4), skip=()) == items_of(rb.sample(4), skip=())
     assert items_of(host[:]) == items_of(rb[:])
+
+
+def test_a_meta_tensor_is_refused_by_name(kind):
+    rb, meta = buffer(kind), torch.zeros(2, device="meta")
+    rb.add({"x": torch.zeros(2)})
+    for write in (
+        lambda: rb.add({"x": meta}),
+        lambda: rb.extend(TensorDict(x=meta[None], batch_size=[1])),
+    ):
+        with pytest.raises(rlstore.errors.DtypeError, match='"x" is a meta'):
+            write()
+    assert len(rb) == 1

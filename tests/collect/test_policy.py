@@ -162,7 +162,7 @@ ZEROS = torch.zeros(2, dtype=torch.long)
     [
         ({}, errors.EntryError, 'wrote no "action": it wrote nothing'),
         ({"act": ZEROS}, errors.EntryError, 'wrote no "action": it wrote "act"'),
-        (ZEROS, errors.EntryError, "returned a Tensor.*\n.*TensorDictModule"),
+        (ZEROS, errors.EntryError, "Tensor that the policy returned.*\n.*TensorDictModule"),
         ({"action": ZEROS[:, None]}, errors.ShapeError, r"shape \(2, 1\), but 2 .* take \(2,\)"),
         ({"action": ZEROS[:1]}, errors.ShapeError, r"shape \(1,\), but 2"),
         ({"action": [0, 1, 2]}, errors.ShapeError, "3 actions for 2"),
@@ -279,3 +279,9 @@ def test_a_policy_on_cuda(workers, device):
         data = next(collector).to_tensordict()
     assert {value.device.type for value in data.values(True, True)} == {device}
     torch.testing.assert_close(data["action"].cuda(), policy.module(data["observation"].cuda()))
+
+
+@pytest.mark.parametrize("network", [nn.Linear(3, 1), nn.Sequential(nn.Linear(3, 1), nn.Tanh())])
+def test_a_bare_network_is_told_how_to_be_a_policy(network):
+    with pytest.raises(errors.ArgumentError, match="TensorDictModule"):
+        rollout("Pendulum-v1", 2, network)

@@ -4,6 +4,7 @@ It was made by `python -m tests.disk.test_version_1`. A later format adds an arc
 """
 
 import json
+import pickle
 import shutil
 import tempfile
 from pathlib import Path
@@ -13,7 +14,9 @@ import torch
 
 import rlstore
 from rlstore import cli
+from rlstore.distributed import RayReplayBuffer
 from tests.buffer.support import RAGGED, buffer, flat, items_of
+from tests.distributed import stand_ins
 
 ARCHIVE = Path(__file__).with_name("version_1.zip")
 SIZE, WRITTEN = 8, 12
@@ -59,6 +62,12 @@ def future(rb):
     return [x for b in batches for key in keys if key in b for x in b[key].flatten().tolist()]
 
 
+def sharded(monkeypatch):
+    stand_ins.install(monkeypatch)
+    options = {"ragged": RAGGED, "batch_size": 3}
+    return RayReplayBuffer(lambda: buffer("tensor", "prioritized", SIZE, **options), 2)
+
+
 def make(folder):
     torch.manual_seed(0)
     futures = {}
@@ -68,7 +77,15 @@ def make(folder):
             rb.update_priority(rb.add(item(n)), n)
         rb.sample()
         rb.save(folder / name)
+        if name == "prioritized":
+            torch.save(rb.state_dict(), folder / "state.pt")
+            (folder / "buffer.pickle").write_bytes(pickle.dumps(rb))
         futures[name] = future(rb)
+    with pytest.MonkeyPatch.context() as monkeypatch, sharded(monkeypatch) as rb:
+        for n in range(WRITTEN):
+            rb.update_priority(rb.add(item(n)), n)
+        rb.save(folder / "shards")
+        futures["shards"] = future(rb)
     (folder / "futures.json").write_text(json.dumps(futures))
     with buffer("memmap", size=SIZE, scratch_dir=folder / "live", ragged=RAGGED, **FRAMES) as rb:
         slots = [rb.add(item(n)) for n in range(WRITTEN)]
@@ -77,6 +94,8 @@ def make(folder):
     for t in range(3):
         ws[t] = [item(2 * t), item(2 * t + 1)]
     ws.save(folder / "workspace")
+    (folder / "workspace.pickle").write_bytes(pickle.dumps(ws))
+    torch.save(ws.to_tensordict()["map"], folder / "ragged.pt")
 
 
 @pytest.fixture
@@ -90,11 +109,15 @@ def assert_holds_the_items(rb):
     assert items_of(rb[:]) == [flat(item(n)) for n in numbers]
 
 
+def assert_goes_on(rb, folder, name):
+    assert future(rb) == pytest.approx(json.loads((folder / "futures.json").read_text())[name])
+
+
 @pytest.mark.parametrize("name", BUFFERS)
 def test_a_buffer(folder, name):
     rb = rlstore.load(folder / name)
     assert_holds_the_items(rb)
-    assert future(rb) == pytest.approx(json.loads((folder / "futures.json").read_text())[name])
+    assert_goes_on(rb, folder, name)
     assert cli.main(["info", "--verify", str(folder / name)]) == 0
 
 
@@ -106,9 +129,38 @@ def test_a_live_folder(folder):
         assert set(rb.sample(200)["id"][:, 0].tolist()) == {5, 6, 7, 10}
 
 
+def test_a_state_dict_and_a_pickled_buffer(folder):
+    loaded = buffer("tensor", "prioritized", SIZE, batch_size=3)
+    loaded.load_state_dict(torch.load(folder / "state.pt", weights_only=True))
+    for rb in (loaded, pickle.loads((folder / "buffer.pickle").read_bytes())):
+        assert_holds_the_items(rb)
+        assert_goes_on(rb, folder, "prioritized")
+
+
+def test_shards(folder, monkeypatch):
+    pytest.importorskip("ray")
+    with pytest.raises(rlstore.errors.DiskError, match="RayReplayBuffer"):
+        rlstore.load(folder / "shards")
+    with sharded(monkeypatch) as rb:
+        rb.loads(folder / "shards")
+        numbers = [*range(0, WRITTEN, 2), *range(1, WRITTEN, 2)]
+        assert items_of(rb[:]) == [flat(item(n)) for n in numbers]
+        assert_goes_on(rb, folder, "shards")
+        path = folder / "shards" / "shards.json"
+        path.write_text(path.read_text().replace('"turn": 0', '"turn": 1'))
+        with pytest.raises(rlstore.errors.DiskError, match="checksum"):
+            rb.loads(path.parent)
+
+
 def test_a_workspace(folder):
-    steps = rlstore.load(folder / "workspace").to_tensordict()
-    assert items_of(steps) == [flat(item(n)) for n in range(6)]
+    pickled = pickle.loads((folder / "workspace.pickle").read_bytes())
+    for ws in (rlstore.load(folder / "workspace"), pickled):
+        assert items_of(ws.to_tensordict()) == [flat(item(n)) for n in range(6)]
+
+
+def test_a_pickled_ragged(folder):
+    rows = torch.load(folder / "ragged.pt", weights_only=True).rows()
+    torch.testing.assert_close(rows, [item(n)["map"] for n in range(6)])
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ def quickstart(folder, flags):
 
 
 def test_a_short_run_shows_its_progress_draws_its_curve_and_misses_the_goal(tmp_path):
-    flags = "--frames 512 --updates-per-batch 2 --validate-every 2 --episodes 2"
+    flags = "--steps 512 --updates-per-batch 2 --validate-every 2 --final-episodes 2"
     done, score = quickstart(tmp_path, flags)
     assert "512/512" in done.stderr
     assert score < 475

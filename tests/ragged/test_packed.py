@@ -8,17 +8,9 @@ from hypothesis import strategies as st
 
 from rlstore.errors import ArgumentError, DtypeError, ShapeError
 from rlstore.ragged import Ragged
-from rlstore.ragged.packed import (
-    concat,
-    pack_dense,
-    pack_nested,
-    pack_rows,
-    pack_sparse,
-    row_shapes,
-    to_sparse,
-    unpack_rows,
-    with_dims,
-)
+from rlstore.ragged.layout import concat, row_shapes, unpack_rows, with_dims
+from rlstore.ragged.packed import pack_dense, pack_nested, pack_rows
+from rlstore.ragged.sparse import pack_sparse, to_sparse
 from tests.ragged.support import (
     SIZES,
     coo,

@@ -14,7 +14,7 @@ from tensordict import TensorDict, lazy_stack
 
 from rlstore.errors import ArgumentError, DtypeError, ShapeError, UnsupportedError
 from rlstore.ragged import Ragged, segment_sum
-from rlstore.ragged.packed import Packed
+from rlstore.ragged.layout import Packed
 from tests.ragged.support import coo, nested, operands, plains, raggeds, strided_rows
 
 
