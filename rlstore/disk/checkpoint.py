@@ -1,18 +1,16 @@
 """Writes a checkpoint atomically, and reads one back with every byte checked."""
 
 import os
-import zlib
 from collections.abc import Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from rlstore.disk.checksums import Checksums
 from rlstore.disk.folder import Folder, as_path, check_free, disk_errors, write_all
 from rlstore.disk.manifest import LIVE, NAME, UNFINISHED, Manifest, Record, damaged, malformed
-from rlstore.disk.progress import Progress
 from rlstore.disk.streams import CHUNK_BYTES, Source, Stream, raw
 from rlstore.errors import DiskError
 
@@ -104,7 +102,7 @@ def _tidy(folder: Folder) -> None:
 
 def _files(folder: Folder, arrays: Mapping[str, Stream]) -> dict[str, Record]:
     records, numbers = {}, folder.numbers()
-    with _Checksums("Saving", sum(array.nbytes for array in arrays.values())) as checksums:
+    with Checksums("Saving", sum(array.nbytes for array in arrays.values())) as checksums:
         for name, stream in arrays.items():
             record = Record(next(numbers), stream.dtype, tuple(map(int, stream.shape)))
             file, header = folder.create_array(record)
@@ -136,14 +134,14 @@ def opened(path: object) -> Iterator["Checkpoint"]:
             for record in manifest.arrays.values():
                 folder.open_array(record).close()
             total = sum(record.nbytes for record in manifest.arrays.values())
-            with _Checksums("Loading", total) as checksums, malformed(str(target / NAME)):
+            with Checksums("Loading", total) as checksums, malformed(str(target / NAME)):
                 yield Checkpoint(folder, manifest, checksums)
 
 
 class Checkpoint(Source):
     """The arrays of an open folder."""
 
-    def __init__(self, folder: Folder, manifest: Manifest, checksums: "_Checksums") -> None:
+    def __init__(self, folder: Folder, manifest: Manifest, checksums: Checksums) -> None:
         self.kind, self.content, self._arrays = manifest
         self._folder, self._checksums = folder, checksums
 
@@ -181,35 +179,6 @@ class Checkpoint(Source):
                 self._checksums.add(piece)
         if record.crc32 not in (self._checksums.result(), None):
             raise damaged(path, "its checksum doesn't match")
-
-
-class _Checksums(ExitStack):
-    """A running CRC-32, computed on a second thread while the first one does the I/O."""
-
-    def __init__(self, action: str, total: int) -> None:
-        super().__init__()
-        self._progress = self.enter_context(closing(Progress(action, total)))
-        self._thread = self.enter_context(ThreadPoolExecutor(1, "rlstore-checksum"))
-        self._value = 0
-        self._pending: Future[int] | None = None
-
-    def start(self, header: bytes) -> None:
-        self.result()
-        self._value = zlib.crc32(header)
-
-    def add(self, piece: memoryview) -> None:
-        value = self.result()
-        if len(piece) >= CHUNK_BYTES // 4:
-            with suppress(RuntimeError):  # an exiting interpreter starts no threads
-                self._pending = self._thread.submit(zlib.crc32, piece, value)
-        if self._pending is None:
-            self._value = zlib.crc32(piece, value)
-        self._progress.advance(len(piece))
-
-    def result(self) -> int:
-        if self._pending is not None:
-            self._value, self._pending = self._pending.result(), None
-        return self._value
 
 
 @contextmanager

@@ -8,6 +8,7 @@ import os
 import pickle
 import shutil
 import tracemalloc
+import zlib
 
 import numpy as np
 import pytest
@@ -16,6 +17,8 @@ import torch
 import rlstore
 from rlstore import errors
 from rlstore.disk import checkpoint, progress
+from rlstore.disk.checksums import Checksums
+from rlstore.disk.streams import CHUNK_BYTES
 from tests.buffer.support import RAGGED, buffer, episodes, item, items_of, snapshot, step
 
 DRAWS = ["random", "passes", "prioritized", "slices", "padded", "prioritized slices", "episodes"]
@@ -266,3 +269,14 @@ def test_the_arguments_of_one_checkpoint_are_not_held_against_the_next():
     rb.load_state_dict(deduped.state_dict())
     rb.load_state_dict(own)
     assert len(rb) == 3
+
+
+def test_pieces_summed_apart_give_the_checksum_of_the_whole():
+    rng = np.random.default_rng(0)
+    sizes = [CHUNK_BYTES, CHUNK_BYTES // 2 + 1, 7, *[CHUNK_BYTES // 4] * 5, 0, CHUNK_BYTES - 3]
+    pieces = [rng.bytes(size) for size in sizes]
+    with Checksums("Saving", sum(sizes)) as checksums:
+        checksums.start(b"header")
+        for piece in pieces:
+            checksums.add(memoryview(piece))
+        assert checksums.result() == zlib.crc32(b"header" + b"".join(pieces))

@@ -1,0 +1,63 @@
+"""The CRC-32 of a file, computed on other threads while this one does the I/O."""
+
+import zlib
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
+from functools import lru_cache
+
+from rlstore.disk.progress import Progress
+from rlstore.disk.streams import CHUNK_BYTES
+
+THREADS = 3  # one sums at a third of the speed at which the page cache is read
+_POLYNOMIAL = 0xEDB88320  # as in a CRC, the highest bit is the coefficient of x⁰
+
+
+class Checksums(ExitStack):
+    """Each piece is summed alone, and must not change until `result` has been called."""
+
+    def __init__(self, action: str, total: int) -> None:
+        super().__init__()
+        self._progress = self.enter_context(closing(Progress(action, total)))
+        self._threads = self.enter_context(ThreadPoolExecutor(THREADS, "rlstore-checksum"))
+        self._value = 0
+        self._pending: deque[tuple[Future[int], int]] = deque()
+
+    def start(self, header: bytes) -> None:
+        self.result()
+        self._value = zlib.crc32(header)
+
+    def add(self, piece: memoryview) -> None:
+        self._progress.advance(len(piece))
+        if len(piece) >= CHUNK_BYTES // 4:
+            self._collect(THREADS - 1)
+            with suppress(RuntimeError):  # an exiting interpreter starts no threads
+                self._pending.append((self._threads.submit(zlib.crc32, piece), len(piece)))
+                return
+        self._value = zlib.crc32(piece, self.result())
+
+    def result(self) -> int:
+        self._collect(0)
+        return self._value
+
+    def _collect(self, left: int) -> None:
+        """crc(a + b) = crc(a) · x^(bits of b) + crc(b)."""
+        while len(self._pending) > left:
+            future, size = self._pending.popleft()
+            self._value = _product(self._value, _power_of_x(8 * size)) ^ future.result()
+
+
+def _product(a: int, b: int) -> int:
+    """That of two polynomials over GF(2), modulo the CRC's."""
+    total = 0
+    for bit in reversed(range(32)):
+        total ^= b * (a >> bit & 1)
+        b = b >> 1 ^ _POLYNOMIAL * (b & 1)
+    return total
+
+
+@lru_cache(maxsize=256)
+def _power_of_x(exponent: int) -> int:
+    if exponent < 32:
+        return 1 << 31 - exponent
+    return _product(_power_of_x(exponent // 2), _power_of_x(exponent - exponent // 2))
