@@ -257,17 +257,15 @@ def _checked(result: Any) -> Any:
 
 def _take_apart(data: Any, prefix: Key, leaves: dict[Key, Any]) -> None:
     """`flatten`, with a short cut for plain entries, and for dicts with nested keys."""
-    if type(data) is TensorDict:
-        for name, value in entries_of(data).items():
-            if isinstance(value, Tensor):
-                leaves[*prefix, name] = value
-            else:
-                _take_apart(value, (*prefix, name), leaves)
-    elif type(data) is dict:
-        for name, value in data.items():
-            _take_apart(value, (*prefix, *as_key(name)), leaves)
-    else:
+    if type(data) is not TensorDict and type(data) is not dict:
         leaves.update(flatten(data, 1, prefix))
+        return
+    for name, value in (data if type(data) is dict else entries_of(data)).items():
+        key = (*prefix, name) if type(name) is str else (*prefix, *as_key(name))
+        if isinstance(value, Tensor):
+            leaves[key] = value
+        else:
+            _take_apart(value, key, leaves)
 
 
 def _is_log_prob(key: Key) -> bool:
