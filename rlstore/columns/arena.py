@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlstore.columns.mapped import MappedMemory, map_array, reserve, write_zeros
+from rlstore.columns.mapped import MappedMemory, map_array, write_zeros
 from rlstore.columns.memory import Memory, Shape
-from rlstore.disk.folder import check_free, disk_errors
+from rlstore.disk.folder import check_free, disk_errors, reserve
 from rlstore.disk.manifest import MAX_BYTES
 from rlstore.disk.streams import raw
 from rlstore.errors import DiskError

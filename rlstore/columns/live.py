@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlstore.columns.mapped import MappedMemory, map_array, reserve, write_zeros
+from rlstore.columns.mapped import MappedMemory, map_array, write_zeros
 from rlstore.columns.memory import Memory, Shape
-from rlstore.disk.folder import Folder, check_free, disk_errors
+from rlstore.disk.folder import Folder, check_free, disk_errors, reserve
 from rlstore.disk.manifest import LIVE, Manifest, Record
 from rlstore.errors import DiskError
 from rlstore.schema.arrays import Array, numpy_dtype

@@ -1,6 +1,5 @@
 """What the memories over mapped files have in common."""
 
-import errno
 import math
 import mmap
 import os
@@ -87,21 +86,6 @@ def map_array(descriptor: int, offset: int, shape: Shape, dtype: np.dtype) -> Ar
     # Samples are scattered, so reading ahead would only push useful pages out of memory.
     mapping.madvise(mmap.MADV_RANDOM)
     return np.ndarray(shape, dtype, mapping, offset - start)
-
-
-def reserve(descriptor: int, offset: int, nbytes: int) -> bool:
-    """Take the disk space now: touching a mapped page that has none would be a bus error.
-
-    Where the system can't, this returns False, and new space must be taken with `write_zeros`.
-    """
-    try:
-        if nbytes:
-            os.posix_fallocate(descriptor, offset, nbytes)
-    except (AttributeError, OSError) as error:
-        if getattr(error, "errno", errno.EINVAL) not in (errno.EINVAL, errno.EOPNOTSUPP):
-            raise
-        return False
-    return True
 
 
 def write_zeros(descriptor: int, offset: int, nbytes: int) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from rlstore.disk.checksums import Checksums
-from rlstore.disk.folder import Folder, as_path, check_free, disk_errors, write_all
+from rlstore.disk.folder import Folder, as_path, check_free, disk_errors, reserve, write_all
 from rlstore.disk.manifest import LIVE, NAME, UNFINISHED, Manifest, Record, damaged, malformed
 from rlstore.disk.streams import CHUNK_BYTES, Source, Stream, raw
 from rlstore.errors import DiskError
@@ -107,6 +107,7 @@ def _files(folder: Folder, arrays: Mapping[str, Stream]) -> dict[str, Record]:
             record = Record(next(numbers), stream.dtype, tuple(map(int, stream.shape)))
             file, header = folder.create_array(record)
             with file:
+                reserve(file.fileno(), len(header), record.nbytes)  # then writing is faster
                 checksums.start(header)
                 for chunk in stream.chunks:
                     for piece in _pieces(raw(np.ascontiguousarray(chunk))):

@@ -172,6 +172,21 @@ def _check_array(file: BinaryIO, record: Record) -> None:
     np.empty((0, *shape[1:]), dtype)  # an empty file can claim a shape that no array can have
 
 
+def reserve(descriptor: int, offset: int, nbytes: int) -> bool:
+    """Take the disk space now: touching a mapped page that has none would be a bus error.
+
+    Where the system can't, this returns False, and new space must be taken by writing to it.
+    """
+    try:
+        if nbytes:
+            os.posix_fallocate(descriptor, offset, nbytes)
+    except (AttributeError, OSError) as error:
+        if getattr(error, "errno", errno.EINVAL) not in (errno.EINVAL, errno.EOPNOTSUPP):
+            raise
+        return False
+    return True
+
+
 def write_all(file: BinaryIO, data: memoryview) -> None:
     while data:
         data = data[file.write(data) :]

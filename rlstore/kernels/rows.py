@@ -22,7 +22,9 @@ def upload(array: np.ndarray, device: torch.device) -> Tensor:
     tensor = torch.from_numpy(np.array(array, order="C"))
     if device.type != "cuda":
         return tensor.to(device)
-    return (tensor if array.nbytes <= _STAGED else tensor.pin_memory()).to(device, None, True)
+    if array.nbytes > _STAGED:
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)
 
 
 def take_rows(array: Any, index: Any) -> Any:
