@@ -54,14 +54,15 @@ def scan_by_windows(a: Tensor, c: Tensor, dim: int, radix: int) -> Tensor:
         reach = (min(radix, -(-steps // span)) - 1) * span
         # Term k of step t is x[t + (k + 1) * span], weighed by the rates up to c[t + k * span].
         windows = torch.nn.functional.pad(torch.stack([x, c]), (0, reach)).unfold(-1, reach + 1, 1)
-        terms, rates = windows[0, ..., span::span], windows[1, ..., ::span]
-        weights = rates.cumprod(-1)
+        # CUDA's cumulative operations are many times faster along a short first dimension.
+        terms, rates = windows[..., ::span].movedim(-1, 1).unbind()
+        weights = rates.cumprod(0)
         # A weight of 0 stays so, unless a NaN or an infinity that it cuts off follows.
-        cut = (weights == 0).cummax(-1).values
-        x = x + (weights[..., :-1] * terms).masked_fill_(cut[..., :-1], 0.0).sum(-1)
+        cut = (weights == 0).cummax(0).values
+        x = x + (weights[:-1] * terms[1:]).masked_fill_(cut[:-1], 0.0).sum(0)
         span += reach
         if span < steps:
-            c = weights[..., -1].masked_fill(cut[..., -1], 0.0)
+            c = weights[-1].masked_fill(cut[-1], 0.0)
     return x.movedim(-1, dim).contiguous() if steps > 1 else a.clone()
 
 
