@@ -13,7 +13,7 @@ _SUM, _LEAST, _MOST = range(3)
 class MassTree:
     """A float64 sum tree, in host memory whatever the storage's device.
 
-    On a card, a draw and an update would be over a hundred small launches, and several times as slow.
+    On a card, a draw and an update would be over a hundred launches, and several times as slow.
     """
 
     def __init__(self, memory: Memory, capacity: int) -> None:
