@@ -54,8 +54,10 @@ def scan_by_windows(a: Tensor, c: Tensor, dim: int, radix: int) -> Tensor:
         reach = (min(radix, -(-steps // span)) - 1) * span
         # Term k of step t is x[t + (k + 1) * span], weighed by the rates up to c[t + k * span].
         windows = torch.nn.functional.pad(torch.stack([x, c]), (0, reach)).unfold(-1, reach + 1, 1)
+        if span > 1:  # a slice of everything has no rule in a vectorised Jacobian
+            windows = windows[..., ::span]
         # CUDA's cumulative operations are many times faster along a short first dimension.
-        terms, rates = windows[..., ::span].movedim(-1, 1).unbind()
+        terms, rates = windows.movedim(-1, 1).unbind()
         weights = rates.cumprod(0)
         # A weight of 0 stays so, unless a NaN or an infinity that it cuts off follows.
         cut = (weights == 0).cummax(0).values

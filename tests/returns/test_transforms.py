@@ -166,3 +166,13 @@ def test_func_grad_forward_mode_and_tracing_see_the_scan():
         dual = discounted(forward_ad.make_dual(ones, ones))
         assert forward_ad.unpack_dual(dual).tangent.tolist() == [1.75, 1.5, 1]
     assert make_fx(discounted)(ones)(2 * ones).tolist() == [3.5, 3, 2]
+
+
+@pytest.mark.parametrize("steps", [1, 2, 40])
+def test_a_vectorised_jacobian_of_any_length(steps):
+    def discounted(reward):
+        return returns.reward2go(reward, torch.zeros(steps, dtype=torch.bool), 0.5, time_dim=0)
+
+    lags = torch.arange(steps) - torch.arange(steps)[:, None]
+    jacobian = torch.autograd.functional.jacobian(discounted, torch.ones(steps), vectorize=True)
+    torch.testing.assert_close(jacobian, (0.5**lags).triu())
