@@ -85,8 +85,6 @@ def rows(device: str) -> Iterator[Row]:
             partial(torchrl_sample, device),
             partial(torch_graphs, device),
         ),
-    }
-    races |= {
         "control: add": (
             partial(control.add, "random", device),
             partial(torchrl_add, "random", device),

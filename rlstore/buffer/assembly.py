@@ -5,7 +5,7 @@ from typing import Any
 from rlstore.buffer.core import Core
 from rlstore.buffer.guard import Guard
 from rlstore.buffer.options import Options
-from rlstore.columns.memory import DeviceMemory, Memory
+from rlstore.columns.memory import Memory
 from rlstore.columns.ring import LOADS
 from rlstore.errors import ArgumentError
 from rlstore.samplers.base import Sampler
@@ -40,9 +40,7 @@ def _named(value: object) -> str:
 
 
 def join(storage: Storage, sampler: Sampler, options: Options, seed: int) -> Guard:
-    device = storage.memory.device
-    memory = Memory() if device is None else DeviceMemory(device)
-    core = Core(storage, sampler, options, seed, memory.shared() if options.shared else memory)
+    core = Core(storage, sampler, options, seed, Memory().shared() if options.shared else Memory())
     if storage.contents is not None:
         core.check_stored(storage.contents)
     with core.memory.change():

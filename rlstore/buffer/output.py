@@ -103,8 +103,8 @@ class _Placed(Output):
         return moved
 
     def numbers(self, array: Array) -> Tensor:
-        if isinstance(array, Tensor):
-            return self.tensor(array, array.dtype)
-        if self.device == CPU:
-            return torch.from_numpy(array).pin_memory() if self._pin else torch.from_numpy(array)
-        return upload(array, self.device)
+        if not isinstance(array, Tensor):
+            if self.device != CPU:
+                return upload(array, self.device)
+            array = torch.from_numpy(array)
+        return self.tensor(array, array.dtype)

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from rlstore.columns.column import Column, fill_from, stream_of
 from rlstore.columns.memory import Memory
@@ -27,10 +26,7 @@ class Table(Column):
         self.array[slot] = row
 
     def write(self, start: int, rows: Array) -> None:
-        if start + len(rows) <= len(self.array):
-            self.memory.write(self.array, start, rows)
-        else:
-            write_around(self.memory, self.array, start, rows)
+        write_around(self.memory, self.array, start, rows)
 
     def scatter(self, slots: np.ndarray, rows: Array) -> None:
         put_rows(self.array, beside(slots, self.array), rows)
@@ -39,7 +35,7 @@ class Table(Column):
         array = self.array
         if isinstance(array, np.ndarray):
             return array.take(slots, 0)
-        return take_rows(array, slots if type(slots) is Tensor else beside(slots, array))
+        return take_rows(array, beside(slots, array))
 
     def export(self, ring: Ring) -> dict[str, Stream]:
         return {self.name: stream_of(self.array, ring.filled)}

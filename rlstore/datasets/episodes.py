@@ -7,7 +7,7 @@ import numpy as np
 from rlstore.columns.memory import Memory
 from rlstore.columns.ring import BACK, BASE, FIRST, NEXT, STREAM, Ring
 from rlstore.errors import EmptyError
-from rlstore.samplers.chains import Chains, Change
+from rlstore.samplers.chains import Chains
 from rlstore.samplers.windows import STREAM_HINT
 from rlstore.schema.parts import on_host
 from rlstore.storage.contents import Contents
@@ -23,8 +23,7 @@ def whole_episodes(contents: Contents) -> list[np.ndarray]:
     with memory.change():
         chains = Chains(ring, memory, lambda: links)
     chains.catch_up()
-    stored = Change(True, range(0), range(ring.first, ring.next), np.zeros(0, np.int64))
-    starts = chains.windows(stored, -1)
+    starts = chains.windows(range(0), range(ring.first, ring.next), -1)
     slots, lengths = chains.unroll(starts[np.argsort((starts - ring.first) % ring.capacity)])
     stops = lengths.cumsum()
     cut = np.zeros(len(stops), bool)  # the episode went on

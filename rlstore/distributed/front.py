@@ -97,10 +97,8 @@ class Front(Core):
         for shard, rows in groups.items():
             part = payload if len(groups) == 1 else [select(part, rows) for part in payload]
             calls[shard] = (*head, part, streams[rows])
-        method, most = (
-            "write",
-            max(nbytes_of(call[-2]) + call[-1].nbytes for call in calls.values()),
-        )
+        most = max(nbytes_of([*part, numbers]) for *_, part, numbers in calls.values())
+        method = "write"
         if (chunks := chunks_for(most)) > 1:
             method, calls = "write_chunks", {i: tuple(cut(c, chunks)) for i, c in calls.items()}
         # A loss that this reveals is raised by the next call: this one has been carried out.

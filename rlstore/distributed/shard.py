@@ -94,7 +94,7 @@ class Shard:
         sampler.catch_up()
         mass, least, peak = float(len(ring)), 1.0, 0.0
         if tree := getattr(sampler, "tree", None):
-            mass, least = float(tree.total), float(tree.least)
+            mass, least = tree.total, tree.least
         if core.prioritized:
             peak = float(core.prioritized._peak[0])
         return Status(self._ledger.history, ring.first, ring.next, mass, least, (self._era, peak))

@@ -74,12 +74,11 @@ class Chains:
             "the last one before a reset."
         )
 
-    def windows(self, change: Change, steps: int) -> np.ndarray:
-        """The slots of the steps that are gone, and then of those where a window now starts.
+    def windows(self, gone: range, new: range, steps: int) -> np.ndarray:
+        """The slots of the steps that are `gone`, and then of those where a window now starts.
 
-        It ends `steps` links later, at a new step. With -1, it is a whole episode.
+        It ends `steps` links later, at a `new` step. With -1, it is a whole episode.
         """
-        gone, new = change.gone, change.new
         slots = np.empty(len(gone) + len(new), np.int64)
         links, ring = self.links() if new else _NO_LINKS, self.ring
         found = kernels.chains.windows(

@@ -50,7 +50,7 @@ class SliceSampler(WindowSampler):
             )
 
     def _windows(self, change: Change) -> np.ndarray:
-        slots = self.chains.windows(change, self._slice_len - 1)
+        slots = self.chains.windows(change.gone, change.new, self._slice_len - 1)
         return slots if self._strict else np.concatenate([slots, change.heads % self.ring.capacity])
 
     def shortage(self, count: int) -> str:

@@ -55,6 +55,6 @@ class MassTree:
     def draw(self, uniforms: np.ndarray) -> np.ndarray:
         """A slot with positive mass for each of `uniforms` in [0, 1]. The total must not be 0."""
         slots = np.zeros(len(uniforms), np.int64)
-        targets = uniforms * self._root[_SUM]
+        targets = uniforms * self.total
         kernels.sumtree.descend(self.leaves, self._sums, self._levels, targets, slots)
         return slots

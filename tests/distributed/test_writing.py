@@ -236,7 +236,6 @@ def test_ray_and_minari_are_imported_only_when_used_and_their_absence_names_the_
     script = """
 import sys
 import rlstore
-from rlstore.distributed import chunks
 from rlstore.datasets import from_minari, to_minari
 from rlstore.distributed import RayReplayBuffer, init_local
 assert not {"ray", "minari", "h5py", "gymnasium"} & set(sys.modules)
