@@ -39,6 +39,7 @@ LAYERS = [
     ["columns", "disk"],
     ["schema"],
     ["ragged", "kernels"],
+    ["system"],
     ["arguments", "devices", "errors", "extras", "__version__"],
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}

@@ -24,8 +24,8 @@ from rlstore.collect.environments import too_few
 from rlstore.collect.handover import Reader, read
 from rlstore.collect.recycling import Recycler
 from rlstore.collect.runner import Settings
-from rlstore.columns.arena import nameless_file
 from rlstore.errors import ArgumentError, Error, StateError
+from rlstore.system.files import nameless_file
 from rlstore.workspace.core import Workspace
 
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")

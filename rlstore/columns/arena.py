@@ -12,13 +12,24 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlstore.columns.mapped import MappedMemory, map_array, write_zeros
+from rlstore.columns.mapped import MappedMemory
 from rlstore.columns.memory import Memory, Shape
-from rlstore.disk.folder import check_free, disk_errors, reserve
+from rlstore.disk.folder import check_free, disk_errors
 from rlstore.disk.manifest import MAX_BYTES
 from rlstore.disk.streams import raw
 from rlstore.errors import DiskError
 from rlstore.schema.arrays import Array, numpy_dtype
+from rlstore.system.files import (
+    Handle,
+    free_bytes,
+    has_files_in_ram,
+    nameless_file,
+    reserve,
+    send,
+    write_at,
+    write_zeros,
+)
+from rlstore.system.pages import discard, map_array
 
 # When shared, the file starts with a pointer to one of two places for a JSON directory.
 _POINTER = struct.Struct("<qq")
@@ -38,6 +49,7 @@ class Arena(MappedMemory):
     def __init__(self, on_disk: bool, descriptor: int | None = None) -> None:
         super().__init__()
         self._on_disk = on_disk
+        self._in_ram = not on_disk and has_files_in_ram()
         self._where = tempfile.gettempdir() if on_disk else "shared memory"
         with disk_errors("make a file in", self._where):
             self._descriptor = nameless_file(on_disk) if descriptor is None else descriptor
@@ -45,11 +57,12 @@ class Arena(MappedMemory):
         self._opened()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _received, (self._on_disk, self._send(self._descriptor))
+        self._before_sending()
+        return _received, (self._on_disk, send(self._descriptor))
 
     def check_room(self, nbytes: int) -> None:
         if self._on_disk:
-            check_free(self._descriptor, nbytes, self._where)
+            check_free(free_bytes(self._descriptor), nbytes, self._where)
         else:
             super().check_room(nbytes)
 
@@ -59,10 +72,8 @@ class Arena(MappedMemory):
         plain = values.dtype == array.dtype and values.flags.c_contiguous
         if values.nbytes < _LARGE_WRITE or not (plain and self._on_disk):
             return super().write(array, start, values)
-        data, offset = raw(values), self._places[id(array)][0][0] + start * array.strides[0]
-        while data:
-            count = os.pwrite(self._descriptor, data, offset)
-            data, offset = data[count:], offset + count
+        offset = self._places[id(array)][0][0] + start * array.strides[0]
+        write_at(self._descriptor, raw(values), offset)
 
     def refresh(self) -> None:
         if self.is_shared and (pointer := self._pointer()):
@@ -77,16 +88,17 @@ class Arena(MappedMemory):
         self.check_room(nbytes)
         with disk_errors(f"reserve {nbytes:,} bytes in", self._where):
             offset, end = self._gap(nbytes), os.fstat(self._descriptor).st_size
-            if offset + nbytes > end:
-                os.ftruncate(self._descriptor, offset + nbytes)
             place = (offset, shape, numpy_dtype(dtype).str)
+            if offset + nbytes > end and self._in_ram:
+                os.ftruncate(self._descriptor, offset + nbytes)
+            elif offset + nbytes > end:
+                reserve(self._descriptor, max(offset, end), offset + nbytes - max(offset, end))
             array = self._placed(place, self._map(place))
-            # Reused space may have what a killed process left there.
-            if offset < end and nbytes and not _release(array):
-                write_zeros(self._descriptor, offset, nbytes)
-            in_ram = not self._on_disk and hasattr(os, "memfd_create")
-            if not (in_ram or reserve(self._descriptor, offset, nbytes)):
-                write_zeros(self._descriptor, offset, nbytes)
+            if offset < end and nbytes:  # reused space may have what a killed process left there
+                if not discard(array):
+                    write_zeros(self._descriptor, offset, min(nbytes, end - offset))
+                if not self._in_ram:
+                    reserve(self._descriptor, offset, nbytes)
         return array
 
     def _gap(self, nbytes: int) -> int:
@@ -117,29 +129,13 @@ class Arena(MappedMemory):
 
     def _sweep(self) -> None:
         for array in self._forget():
-            _release(array)
+            discard(array)
 
     def _close_files(self) -> None:
         self._close()
 
 
-def nameless_file(on_disk: bool) -> int:
-    if not on_disk and hasattr(os, "memfd_create"):
-        return os.memfd_create("rlstore")
-    with tempfile.TemporaryFile(buffering=0) as file:
-        return os.dup(file.fileno())
-
-
-def _release(array: Any) -> bool:
-    """Give the array's pages back to the system, which leaves zeros, where that is possible."""
-    try:
-        array.base.madvise(mmap.MADV_REMOVE)
-    except (AttributeError, OSError):
-        return False
-    return True
-
-
-def _received(on_disk: bool, handle: Any) -> Memory:
+def _received(on_disk: bool, handle: Handle) -> Memory:
     arena = Arena(on_disk, handle.detach())
     arena.is_shared = arena.durable = True
     return arena

@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlstore.columns.mapped import MappedMemory, map_array, write_zeros
+from rlstore.columns.mapped import MappedMemory
 from rlstore.columns.memory import Memory, Shape
-from rlstore.disk.folder import Folder, check_free, disk_errors, reserve
+from rlstore.disk.folder import Folder, disk_errors
 from rlstore.disk.manifest import LIVE, Manifest, Record
 from rlstore.errors import DiskError
 from rlstore.schema.arrays import Array, numpy_dtype
+from rlstore.system.files import Handle, preallocate, reserve
+from rlstore.system.pages import map_array
 
 
 class LiveFolder(MappedMemory):
@@ -30,19 +32,22 @@ class LiveFolder(MappedMemory):
             path.mkdir(parents=True, exist_ok=True)
         memory = cls(Folder(path))
         try:
-            memory.folder.lock(exclusive=True, wait=False)
-            if memory.folder.is_empty():
-                memory._publish()
-            else:
-                memory._check_reusable(resume)
+            memory.folder.lock(exclusive=True, wait=False, check=lambda: memory._check_ours(resume))
+            if manifest := memory._check_ours(resume):  # again, now that no machine can change it
+                memory._check_unused(manifest, resume)
                 memory.refresh()
+            else:
+                memory._publish()
         except BaseException:
             memory.close()
             raise
         return memory
 
-    def _check_reusable(self, resume: bool) -> None:
+    def _check_ours(self, resume: bool) -> Manifest | None:
+        """The manifest of a live folder, or None for an empty one. Any other is refused."""
         path = self.folder.path
+        if not self.folder.names():
+            return None
         try:
             manifest = self.folder.read_manifest()
         except DiskError as error:
@@ -54,17 +59,21 @@ class LiveFolder(MappedMemory):
                 f"{path} is a checkpoint, which a storage must not write to. Open it with "
                 "rlstore.load(path), and choose another scratch_dir."
             )
+        return manifest
+
+    def _check_unused(self, manifest: Manifest, resume: bool) -> None:
         if manifest.content and not resume:
             raise DiskError(
-                f"{path} isn't empty: it holds a storage. Go on with that by "
+                f"{self.folder.path} isn't empty: it holds a storage. Go on with that by "
                 "LazyMemmapStorage(..., resume=True), or choose another scratch_dir."
             )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _received, (self.folder.path, self._send(self.folder.descriptor))
+        self._before_sending()
+        return _received, (self.folder.path, self.folder.send())
 
     def check_room(self, nbytes: int) -> None:
-        check_free(self.folder.descriptor, nbytes, self.folder.path)
+        self.folder.check_free(nbytes)
 
     def refresh(self) -> None:
         manifest = self.folder.read_manifest()
@@ -76,8 +85,7 @@ class LiveFolder(MappedMemory):
         with disk_errors(f"reserve {record.nbytes:,} bytes in", self.folder.path):
             file, header = self.folder.create_array(record)
             with file:
-                if not reserve(file.fileno(), len(header), record.nbytes):
-                    write_zeros(file.fileno(), len(header), record.nbytes)
+                reserve(file.fileno(), len(header), record.nbytes)
         return self._placed(record, self._map(record))
 
     def _map(self, place: Record) -> np.ndarray:
@@ -86,7 +94,7 @@ class LiveFolder(MappedMemory):
             self.folder.open_array(place, writable=True) as file,
         ):
             # A copy of the folder may have holes where the original had reserved space.
-            reserve(file.fileno(), file.tell(), place.nbytes)
+            preallocate(file.fileno(), file.tell(), place.nbytes)
             return map_array(file.fileno(), file.tell(), place.shape, place.dtype)
 
     def _publish(self) -> None:
@@ -105,7 +113,7 @@ class LiveFolder(MappedMemory):
         self.folder.close()
 
 
-def _received(path: Path, handle: Any) -> Memory:
-    memory = LiveFolder(Folder(path, handle.detach()))
+def _received(path: Path, handles: tuple[Handle, Handle]) -> Memory:
+    memory = LiveFolder(Folder(path, handles))
     memory.is_shared = True
     return memory

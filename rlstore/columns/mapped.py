@@ -1,19 +1,14 @@
 """What the memories over mapped files have in common."""
 
-import math
-import mmap
 import os
 import weakref
 from abc import ABC, abstractmethod
-from multiprocessing.reduction import DupFd
 from typing import Any
 
 import numpy as np
 
-from rlstore.columns.memory import Memory, Shape
-from rlstore.disk.folder import write_all
+from rlstore.columns.memory import Memory
 from rlstore.errors import StateError
-from rlstore.schema.arrays import Array
 
 _OPEN: "weakref.WeakSet[MappedMemory]" = weakref.WeakSet()
 
@@ -69,31 +64,9 @@ class MappedMemory(Memory, ABC):
     @abstractmethod
     def _close_files(self) -> None: ...
 
-    def _send(self, descriptor: int) -> Any:
-        """A handle on which the receiving process calls `detach` to get `descriptor`."""
+    def _before_sending(self) -> None:
         if not self.is_shared:
             raise StateError("Only the storage of a ReplayBuffer(shared=True) can be sent.")
-        return DupFd(descriptor)
-
-
-def map_array(descriptor: int, offset: int, shape: Shape, dtype: np.dtype) -> Array:
-    """The array that lies at `offset` in a file."""
-    nbytes = math.prod(shape) * dtype.itemsize
-    if not nbytes:
-        return np.zeros(shape, dtype)
-    start = offset - offset % mmap.ALLOCATIONGRANULARITY
-    mapping = mmap.mmap(descriptor, offset - start + nbytes, offset=start)
-    # Samples are scattered, so reading ahead would only push useful pages out of memory.
-    mapping.madvise(mmap.MADV_RANDOM)
-    return np.ndarray(shape, dtype, mapping, offset - start)
-
-
-def write_zeros(descriptor: int, offset: int, nbytes: int) -> None:
-    zeros = memoryview(bytes(min(nbytes, 1 << 20)))
-    with open(descriptor, "r+b", buffering=0, closefd=False) as file:
-        file.seek(offset)
-        for done in range(0, nbytes, len(zeros)):
-            write_all(file, zeros[: nbytes - done])
 
 
 def _after_fork() -> None:
@@ -103,4 +76,5 @@ def _after_fork() -> None:
             memory.close()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

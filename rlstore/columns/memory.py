@@ -11,6 +11,7 @@ import torch
 
 from rlstore.errors import CapacityError
 from rlstore.schema.arrays import Array, numpy_dtype
+from rlstore.system import require_posix
 
 Shape = tuple[int, ...]
 
@@ -91,6 +92,7 @@ class Memory:
         """Memory of this kind that processes can share: this one, or a new and empty one."""
         from rlstore.columns.arena import Arena
 
+        require_posix("A shared buffer", "Leave shared=True out, and use threads or Ray.")
         return Arena(on_disk=False).shared()
 
     def let_go(self) -> None:

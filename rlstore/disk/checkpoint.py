@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from rlstore.disk.checksums import Checksums
-from rlstore.disk.folder import Folder, as_path, check_free, disk_errors, reserve, write_all
+from rlstore.disk.folder import Folder, as_path, disk_errors, write_all
 from rlstore.disk.manifest import LIVE, NAME, UNFINISHED, Manifest, Record, damaged, malformed
 from rlstore.disk.streams import CHUNK_BYTES, Source, Stream, raw
 from rlstore.errors import DiskError
+from rlstore.system.files import flush, preallocate
 
 
 def write(path: object, kind: str, content: dict[str, Any], arrays: Mapping[str, Stream]) -> None:
@@ -46,7 +47,7 @@ def _writable(path: Path, rename: Path | None) -> Iterator[Folder]:
         try:
             folder = stack.enter_context(closing(Folder(path)))
             _previous(folder)  # a live folder's lock would never be released
-            stack.enter_context(_locked(folder, exclusive=True, wait=True))
+            stack.enter_context(folder.locked(exclusive=True))
         except DiskError:
             if not (rename and rename.exists()):
                 raise
@@ -68,7 +69,7 @@ def _write_into(
             folder.write_manifest(Manifest(UNFINISHED, {}, {}), sync=True)
         folder.sweep(previous.arrays if previous else {})
         try:
-            check_free(folder.descriptor, sum(array.nbytes for array in arrays.values()), path)
+            folder.check_free(sum(array.nbytes for array in arrays.values()))
             folder.write_manifest(Manifest(kind, content, _files(folder, arrays)), sync=True)
         finally:
             _tidy(folder)
@@ -78,7 +79,7 @@ def _write_into(
 
 
 def _previous(folder: Folder) -> Manifest | None:
-    if folder.is_empty():
+    if not folder.names():
         return None
     try:
         manifest = folder.read_manifest()
@@ -97,7 +98,7 @@ def _tidy(folder: Folder) -> None:
     manifest = folder.read_manifest()
     folder.sweep(manifest.arrays)
     if manifest.kind == UNFINISHED:
-        os.unlink(NAME, dir_fd=folder.descriptor)
+        folder.remove(NAME)
 
 
 def _files(folder: Folder, arrays: Mapping[str, Stream]) -> dict[str, Record]:
@@ -107,13 +108,13 @@ def _files(folder: Folder, arrays: Mapping[str, Stream]) -> dict[str, Record]:
             record = Record(next(numbers), stream.dtype, tuple(map(int, stream.shape)))
             file, header = folder.create_array(record)
             with file:
-                reserve(file.fileno(), len(header), record.nbytes)  # then writing is faster
+                preallocate(file.fileno(), len(header), record.nbytes)  # then writing is faster
                 checksums.start(header)
                 for chunk in stream.chunks:
                     for piece in _pieces(raw(np.ascontiguousarray(chunk))):
                         checksums.add(piece)
                         write_all(file, piece)
-                os.fsync(file.fileno())
+                flush(file.fileno())
             records[name] = record._replace(crc32=checksums.result())
     return records
 
@@ -128,7 +129,7 @@ def opened(path: object) -> Iterator["Checkpoint"]:
     target = as_path("path", path)
     with closing(Folder(target)) as folder, disk_errors("read", target):
         wait = folder.read_manifest().kind != LIVE
-        with _locked(folder, exclusive=False, wait=wait):
+        with folder.locked(exclusive=False, wait=wait):
             manifest = folder.read_manifest()
             if manifest.kind == UNFINISHED:
                 raise DiskError(f"{target} holds nothing: the first save to it never finished.")
@@ -169,7 +170,9 @@ class Checkpoint(Source):
     def _read(self, record: Record, pieces: Iterator[memoryview]) -> None:
         path = str(self._folder.path / record.file)
         with self._folder.open_array(record) as file:
-            self._checksums.start(os.pread(file.fileno(), file.tell(), 0))
+            header_size = file.tell()
+            file.seek(0)
+            self._checksums.start(file.read(header_size))
             for piece in pieces:
                 rest = piece
                 while rest:
@@ -180,15 +183,6 @@ class Checkpoint(Source):
                 self._checksums.add(piece)
         if record.crc32 not in (self._checksums.result(), None):
             raise damaged(path, "its checksum doesn't match")
-
-
-@contextmanager
-def _locked(folder: Folder, exclusive: bool, wait: bool) -> Iterator[None]:
-    folder.lock(exclusive, wait)
-    try:
-        yield
-    finally:  # a process forked meanwhile would keep the lock if it were only closed
-        folder.unlock()
 
 
 def _pieces(data: memoryview) -> Iterator[memoryview]:
@@ -204,4 +198,4 @@ def _make_parents(path: Path) -> None:
 
 def _sync(path: Path) -> None:
     with closing(Folder(path)) as folder:
-        os.fsync(folder.descriptor)
+        folder.flush()

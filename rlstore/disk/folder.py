@@ -5,14 +5,12 @@ manifest is replaced in one step, and then the files that it no longer names are
 """
 
 import errno
-import fcntl
 import io
 import os
 import stat
 import tokenize
 import warnings
-import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -23,9 +21,13 @@ from numpy.lib import format as npy
 from rlstore.disk import manifest as manifests
 from rlstore.disk.manifest import FILE_NAME, NAME, Manifest, Record, damaged
 from rlstore.errors import ArgumentError, DiskError, Error
+from rlstore.system.files import Directory, Handle, flush, send
+from rlstore.system.locks import LOCK_FILE, NOW, FolderLock
 
 SHARDS = "shards.json"  # see `distributed.saving`
 _NEXT_MANIFEST = NAME + ".next"
+# What a killed writer, a file system or a file browser leaves in a folder that is otherwise empty.
+_LITTER = (_NEXT_MANIFEST, LOCK_FILE, "lost+found", ".nfs", ".DS_Store", "Thumbs.db", "desktop.ini")
 
 
 def as_path(name: str, path: object) -> Path:
@@ -47,39 +49,76 @@ def disk_errors(action: str, path: object) -> Iterator[None]:
 
 
 class Folder:
-    """An open folder. It stays usable if it is moved."""
+    """An open folder. `handles` are those that `send` gave in another process."""
 
-    def __init__(self, path: Path, descriptor: int | None = None) -> None:
+    def __init__(self, path: Path, handles: tuple[Handle, Handle] | None = None) -> None:
         self.path = path
         with disk_errors("open the folder", path):
-            flags = os.O_RDONLY | os.O_DIRECTORY
-            self.descriptor = os.open(path, flags) if descriptor is None else descriptor
-        self.close = weakref.finalize(self, os.close, self.descriptor)
+            self._directory = Directory(path, handles[0].detach() if handles else None)
+            self._lock = FolderLock(self._directory, handles[1] if handles else None)
 
-    def lock(self, exclusive: bool, wait: bool) -> None:
-        """Lock the folder until `unlock`, or until the last process that has it open ends."""
-        mode = (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | (0 if wait else fcntl.LOCK_NB)
-        try:
-            fcntl.flock(self.descriptor, mode)
-        except BlockingIOError:
-            raise DiskError(
-                f"{self.path} is in use by another storage. Close that one first. To write from "
-                "several processes, hand them one ReplayBuffer(shared=True)."
-            ) from None
-        except OSError as error:
-            # Some network file systems can't lock. Only a live folder depends on it.
-            if not wait:
-                raise DiskError(f"{self.path} can't be locked. Use a local disk.") from error
+    def send(self) -> tuple[Handle, Handle]:
+        """What gives another process this folder, and a share in its lock."""
+        assert self._directory.descriptor is not None
+        return send(self._directory.descriptor), self._lock.send()
+
+    def close(self) -> None:
+        self._lock.close()
+        self._directory.close()
+
+    def lock(self, exclusive: bool, wait: bool, check: Callable[[], object] = bool) -> None:
+        """Lock the folder until `unlock`, or until the last process that has it open ends.
+
+        `check` may refuse the folder before a lock file is put in it.
+        """
+        deadline = None if wait else NOW
+        if self._lock.lock_directory(deadline, exclusive):
+            check()
+            try:
+                if self._lock.lock_file(deadline, exclusive):
+                    return
+            except OSError as error:
+                # Some network file systems can't lock. Only a live folder depends on it.
+                if wait:
+                    return
+                raise DiskError(
+                    f"{self.path} can't be locked: {error.strerror}. Use a local disk that you "
+                    "may write to, or mount this one with locks (flock on Lustre)."
+                ) from error
+        raise DiskError(
+            f"{self.path} is in use by another storage. Close that one first. To write from "
+            "several processes, hand them one ReplayBuffer(shared=True)."
+        )
 
     def unlock(self) -> None:
-        with suppress(OSError):
-            fcntl.flock(self.descriptor, fcntl.LOCK_UN)
+        self._lock.release()
 
-    def is_empty(self) -> bool:
-        return not set(os.listdir(self.descriptor)) - {_NEXT_MANIFEST, "lost+found"}
+    @contextmanager
+    def locked(self, exclusive: bool, wait: bool = True) -> Iterator[None]:
+        """Hold the lock for one save or load, and leave no lock file behind."""
+        try:
+            self.lock(exclusive, wait)
+            yield
+        finally:  # a process forked meanwhile would keep the lock if it were only closed
+            if exclusive and self._lock.has_file():
+                with suppress(OSError):
+                    self.remove(LOCK_FILE)
+            self.unlock()
+
+    def names(self) -> list[str]:
+        return [name for name in self._directory.names() if not name.startswith(_LITTER)]
+
+    def remove(self, name: str) -> None:
+        self._directory.remove(name)
+
+    def flush(self) -> None:
+        self._directory.flush()
+
+    def check_free(self, nbytes: int) -> None:
+        check_free(self._directory.free_bytes(), nbytes, self.path)
 
     def read_manifest(self) -> Manifest:
-        if NAME not in (names := os.listdir(self.descriptor)):
+        if NAME not in (names := self.names()):
             if SHARDS in names:
                 raise DiskError(
                     f"{self.path} is the checkpoint of a RayReplayBuffer: open it with that "
@@ -95,16 +134,16 @@ class Folder:
         with self._open(_NEXT_MANIFEST, os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as file:
             write_all(file, memoryview(data))
             if sync:
-                os.fsync(file.fileno())
+                flush(file.fileno())
         if sync:  # the files that it names must reach the disk before it does
-            os.fsync(self.descriptor)
-        os.replace(_NEXT_MANIFEST, NAME, src_dir_fd=self.descriptor, dst_dir_fd=self.descriptor)
+            self.flush()
+        self._directory.replace(_NEXT_MANIFEST, NAME)
         if sync:
-            os.fsync(self.descriptor)
+            self.flush()
 
     def numbers(self) -> Iterator[str]:
         """Names for new files."""
-        used = [int(name[:-4]) for name in os.listdir(self.descriptor) if FILE_NAME.fullmatch(name)]
+        used = [int(name[:-4]) for name in self.names() if FILE_NAME.fullmatch(name)]
         number = max(used, default=0)
         while True:
             number += 1
@@ -136,17 +175,16 @@ class Folder:
     def sweep(self, arrays: dict[str, Record]) -> None:
         """Remove the array files that aren't among `arrays`. Other files are left alone."""
         wanted = {record.file for record in arrays.values()}
-        for name in os.listdir(self.descriptor):
+        for name in self.names():
             if FILE_NAME.fullmatch(name) and name not in wanted:
                 with suppress(OSError):
-                    os.unlink(name, dir_fd=self.descriptor)
+                    self.remove(name)
 
     def _open(self, name: str, flags: int) -> BinaryIO:
         path = self.path / name
         with disk_errors("open", path):
             try:
-                flags |= os.O_NOFOLLOW | os.O_NONBLOCK
-                descriptor = os.open(name, flags, 0o666, dir_fd=self.descriptor)
+                descriptor = self._directory.open(name, flags)
             except OSError as error:
                 if error.errno != errno.ELOOP:
                     raise
@@ -172,31 +210,14 @@ def _check_array(file: BinaryIO, record: Record) -> None:
     np.empty((0, *shape[1:]), dtype)  # an empty file can claim a shape that no array can have
 
 
-def reserve(descriptor: int, offset: int, nbytes: int) -> bool:
-    """Take the disk space now: touching a mapped page that has none would be a bus error.
-
-    Where the system can't, this returns False, and new space must be taken by writing to it.
-    """
-    try:
-        if nbytes:
-            os.posix_fallocate(descriptor, offset, nbytes)
-    except (AttributeError, OSError) as error:
-        if getattr(error, "errno", errno.EINVAL) not in (errno.EINVAL, errno.EOPNOTSUPP):
-            raise
-        return False
-    return True
-
-
 def write_all(file: BinaryIO, data: memoryview) -> None:
     while data:
         data = data[file.write(data) :]
 
 
-def check_free(descriptor: int, nbytes: int, where: object) -> None:
-    """Refuse what the disk of `descriptor` has no room for."""
-    disk = os.fstatvfs(descriptor)
-    free = disk.f_bavail * disk.f_frsize
-    if disk.f_blocks and nbytes > free:
+def check_free(free: float, nbytes: int, where: object) -> None:
+    """Refuse what a disk with `free` bytes has no room for."""
+    if nbytes > free:
         raise DiskError(
             f"This needs {nbytes:,} bytes in {where}, but {free:,} are free. Nothing was written."
             "\nFree some space, choose another disk, or store less."

@@ -9,7 +9,7 @@ import os
 import re
 import secrets
 import shutil
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from rlstore.disk.manifest import checksum, damaged, malformed
 from rlstore.distributed.front import Front
 from rlstore.errors import ArgumentError, DiskError
 from rlstore.samplers.random import Random
+from rlstore.system.files import flush
 
 NAME, FORMAT, VERSION = SHARDS, "rlstore shards", 1
 _OURS = re.compile(r"shards-[0-9a-f]{16}")
@@ -29,10 +30,10 @@ def save(front: Front, path: object) -> None:
     target, fleet = as_path("path", path), front.fleet
     with disk_errors("save to", target):
         _make_parents(target)
-        with closing(Folder(target)) as folder:
-            if any(not _OURS.fullmatch(name) for name in os.listdir(target)):
+        with closing(Folder(target)) as folder, ExitStack() as stack:
+            if any(not _OURS.fullmatch(name) for name in folder.names()):
                 _read(target, " Nothing was replaced: save to a new or empty folder.")
-            folder.lock(exclusive=True, wait=True)
+            stack.enter_context(folder.locked(exclusive=True))
             parts = target / f"shards-{secrets.token_hex(8)}"
             parts.mkdir()
             try:
@@ -50,7 +51,7 @@ def _publish(front: Front, parts: Path) -> None:
     with open(parts / NAME, "w") as file:
         json.dump({**content, "crc32": checksum(content)}, file)
         file.flush()
-        os.fsync(file.fileno())
+        flush(file.fileno())
     _sync(parts.parent)
     os.replace(parts / NAME, parts.parent / NAME)
     _sync(parts.parent)
@@ -90,8 +91,7 @@ def _read(target: Path, advice: str = "") -> dict[str, Any]:
 def load(front: Front, path: object) -> None:
     """Every shard checks its part, to the last byte, before any of them replaces its items."""
     target, fleet = as_path("path", path), front.fleet
-    with closing(Folder(target)) as folder:
-        folder.lock(exclusive=False, wait=True)
+    with closing(Folder(target)) as folder, folder.locked(exclusive=False):
         content, random = _read(target), Random(front.random.seed, None)
         if content["shards"] != len(fleet):
             raise ArgumentError(

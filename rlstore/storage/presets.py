@@ -16,6 +16,7 @@ from rlstore.schema.gate import Rules
 from rlstore.schema.parts import Part
 from rlstore.storage.base import Storage
 from rlstore.storage.repeats import Repeats
+from rlstore.system import require_posix
 
 NestedKey = str | tuple[str, ...]
 RaggedKeys = Collection[NestedKey] | Mapping[Any, int | tuple[int, ...]]
@@ -111,6 +112,10 @@ class LazyMemmapStorage(Storage):
         frame_stack: Mapping[Any, int] | None = None,
     ) -> None:
         super().__init__(max_size, Rules(ragged, dtypes), Repeats(dedupe, frame_stack))
+        require_posix(
+            "A LazyMemmapStorage",
+            "Use a LazyTensorStorage. Its buffer's loads(path) opens what a memmap buffer saved.",
+        )
         self._resume = flag("resume", resume)
         if resume and scratch_dir is None:
             raise ArgumentError("resume=True needs the scratch_dir to resume from.")

@@ -8,7 +8,7 @@ import torch
 from rlstore import Workspace, errors
 from rlstore.collect.handover import Reader, read, write
 from rlstore.collect.recycling import Recycler
-from rlstore.columns.arena import nameless_file
+from rlstore.system.files import nameless_file
 from tests.collect.support import contents
 
 
