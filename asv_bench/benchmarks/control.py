@@ -5,17 +5,23 @@ from asv_bench.workloads import control
 
 
 class Sample(Timed):
+    """`sample` of 256 steps, drawn uniformly."""
+
     params, param_names = (DEVICES,), ("device",)
     calls = 30
     operation = staticmethod(control.sample)
 
 
 class SampleAndUpdate(Timed):
+    """`sample` of 256 steps by priority, then `update_priority` for them."""
+
     params, param_names = (DEVICES,), ("device",)
     operation = staticmethod(control.sample_and_update)
 
 
 class Add(Timed):
+    """`add` of one step, given as NumPy values."""
+
     params, param_names = (["random", "prioritized"], DEVICES), ("sampler", "device")
     calls = 100
     operation = staticmethod(control.add)

@@ -7,12 +7,16 @@ from asv_bench.workloads import device as workload
 
 
 class Feed(Timed):
+    """`sample` of 256 small images from a CPU storage onto the device, then one layer there."""
+
     params, param_names = (list(workload.ROUTES), DEVICES), ("route", "device")
     calls = 6  # more than the batches that are drawn ahead
     operation = staticmethod(workload.feed)
 
 
 class Memory:
+    """The rise of the peak memory on the device, while a buffer is filled and sampled once."""
+
     params, param_names = (list(workload.BUFFERS), DEVICES), ("data", "device")
     unit = "bytes"
 

@@ -5,12 +5,16 @@ from asv_bench.workloads import disk
 
 
 class Save(Timed):
+    """`save` of a whole buffer."""
+
     params, param_names = (["pixels", "graphs"],), ("data",)
     calls = 1
     operation = staticmethod(disk.save)
 
 
 class Load(Timed):
+    """`load` of a whole buffer."""
+
     params, param_names = (["pixels", "graphs"],), ("data",)
     calls = 1
     operation = staticmethod(disk.load)

@@ -5,6 +5,8 @@ from asv_bench.workloads import Operation, episodes
 
 
 class WriteAndSample(Timed):
+    """`extend` with 8 steps into a full ring of 100,000, then one `sample`."""
+
     params, param_names = (episodes.DRAWS, DEVICES), ("draw", "device")
     calls = 8
 

@@ -5,6 +5,8 @@ from asv_bench.workloads import losses
 
 
 class Loss(Timed):
+    """One call of the loss, and perhaps the gradient of its summed terms."""
+
     params = (list(losses.CLASSES), losses.PASSES, DEVICES)
     param_names = ("loss", "passes", "device")
     calls = 1

@@ -5,6 +5,8 @@ from asv_bench.workloads import Operation, minari_datasets
 
 
 class Episodes(Timed):
+    """One episode's share of reading or writing a dataset of four."""
+
     params, param_names = (["read", "write"],), ("job",)
     calls, per = 1, 4
 

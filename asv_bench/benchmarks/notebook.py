@@ -14,10 +14,13 @@ class Notebook:
                 raise NotImplementedError(f"{name} isn't installed")
 
     def track_first_sample(self) -> float:
+        """From the end of the imports to the first sample."""
         return notebook.first_sample()
 
     def track_in_kernel(self) -> float:
+        """All cells, in a kernel that has started."""
         return notebook.in_kernel()[1]["end"]
 
     def track_as_script(self) -> float:
+        """All cells, in a plain interpreter that has started."""
         return notebook.as_script()

@@ -5,6 +5,8 @@ from asv_bench.workloads import returns
 
 
 class Estimate(Timed):
+    """One call of the estimator on a whole batch."""
+
     params = (list(returns.ESTIMATORS), returns.SHAPES, returns.GAMMAS, DEVICES)
     param_names = ("estimator", "shape", "gamma", "device")
     calls = 20

@@ -5,6 +5,8 @@ from asv_bench.workloads import segments
 
 
 class Segment(Timed):
+    """One sum or softmax over the units of each row, and perhaps its backward pass."""
+
     params = (list(segments.FEATURES), segments.FORMS, segments.PASSES, DEVICES)
     param_names = ("operation", "form", "passes", "device")
     calls = 4

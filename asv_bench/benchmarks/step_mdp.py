@@ -7,6 +7,8 @@ from asv_bench.workloads import Operation, step_mdp
 
 
 class Advance(Timed):
+    """One call of `step_mdp`."""
+
     params = (step_mdp.LAYOUTS, *[[True, False]] * len(step_mdp.FLAGS), DEVICES)
     param_names = ("layout", *step_mdp.FLAGS, "device")
     calls = 200

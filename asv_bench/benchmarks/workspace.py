@@ -5,6 +5,8 @@ from asv_bench.workloads import Operation, workspace
 
 
 class SetThenRead(Timed):
+    """One step of the rollout: set a value, then read the whole variable."""
+
     params, param_names = (workspace.LENGTHS, DEVICES), ("length", "device")
     calls = 1
 
