@@ -1,12 +1,12 @@
 """`Workspace`: named variables, indexed by time and batch."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
 import numpy as np
 import torch
-from tensordict import TensorDict, TensorDictBase, is_tensorclass
+from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from rlstore.arguments import flag, whole
@@ -15,17 +15,18 @@ from rlstore.errors import ArgumentError, EmptyError, EntryError, ShapeError, St
 from rlstore.schema.arrays import from_user_array, to_numpy, to_tensor
 from rlstore.schema.keys import Key, as_key, declare_ragged, key_list, show
 from rlstore.schema.table import Line, as_html, as_text
-from rlstore.schema.tensordicts import time_dim_of
 from rlstore.workspace import selections, state
 from rlstore.workspace.dense import Dense
+from rlstore.workspace.entries import time_first, whole_leaves
 from rlstore.workspace.indices import (
-    as_columns,
-    refuse_slices,
+    as_positions,
+    axes_of,
+    is_selection,
     time_range,
     time_to_read,
     time_to_write,
 )
-from rlstore.workspace.snapshot import SKIPPED, Snapshot, map_tensors
+from rlstore.workspace.snapshot import SKIPPED
 from rlstore.workspace.variable import Variable
 from rlstore.workspace.variables import Tree, Variables, as_tensordict
 
@@ -89,9 +90,13 @@ class Workspace:
         return node.read(*time_range(from_time, to_time, len(node.marks), owner))
 
     def __getitem__(self, index: Any) -> Any:
-        """`ws[key]` is a whole variable, `ws[[keys]]` a tuple of them, and `ws[t]` one step."""
-        if type(index) is not str and type(index) is not int:
-            refuse_slices(index)
+        """`ws[key]` is a whole variable, `ws[[keys]]` a tuple of them, and `ws[t]` one step.
+
+        `ws[1:]` and `ws[:, :2]` are workspaces. A selection that leaves no `[T, B]`, such as
+        `ws[:, 0]`, is a TensorDict.
+        """
+        if type(index) is not str and type(index) is not int and is_selection(index):
+            return self._selection(index)
         if isinstance(index, (str, tuple)):
             return self.get_full(index)
         if isinstance(index, list):
@@ -102,12 +107,27 @@ class Workspace:
         """`ws[t] = td` writes a whole step, and `ws[key] = value` a whole variable."""
         if type(index) is int and index >= 0:
             self._variables.write_step((), index, value)
-            return
-        refuse_slices(index)
-        if isinstance(index, (str, tuple)):
+        elif is_selection(index):
+            raise ArgumentError(
+                "A slice of a workspace can't be assigned to. Write each step with ws[t] = step, "
+                "or whole variables with ws[key] = value or ws.update(entries)."
+            )
+        elif isinstance(index, (str, tuple)):
             self.set_full(index, value)
         else:
             self._variables.write_step((), time_to_write(index), value)
+
+    def _selection(self, index: Any) -> Self | TensorDict:
+        axes = axes_of(index)
+        if axes is None:
+            return self.to_tensordict()[index]
+        time, batch = (None if isinstance(x, slice) and x == slice(None) else x for x in axes)
+        part = self._variables
+        if time is not None:
+            part = selections.sliced(part, as_positions("times", time, self.time_size(), "time"))
+        if batch is not None:
+            return self._over(part).select_batch(batch)
+        return self._over(selections.derive(part) if time is None else part)
 
     def _find(self, key: Name) -> Any:
         node = self._variables.tree.get(key) if type(key) is str else None
@@ -139,26 +159,29 @@ class Workspace:
 
         Time is the dimension named "time", else the first. The next one is the batch.
         """
-        if is_tensorclass(data) and not isinstance(data, type):
-            data = data.to_tensordict(retain_none=False)
-        if not isinstance(data, TensorDictBase):
-            raise ArgumentError(f"Expected a TensorDict, but got a {type(data).__name__}.")
-        if data.batch_dims < 2:
-            raise ShapeError(
-                f"A workspace has batch size [T, B], but this TensorDict has {[*data.batch_size]}."
-                "\nSet its batch_size, or call .unsqueeze(1) for a batch of one."
-            )
-        if time := time_dim_of(data):
-            data = data.permute(time, *(dim for dim in range(data.batch_dims) if dim != time))
         workspace = cls(ragged=ragged)
-        workspace._variables.write_whole((), data, copy=False)
+        workspace._variables.write_whole((), time_first(data), copy=False)
         return workspace
+
+    def update(self, data: "TensorDictBase | Mapping[Any, Any] | Workspace") -> Self:
+        """Add or replace whole variables with the entries of `data`, and return this workspace."""
+        source = data._variables if isinstance(data, Workspace) else None
+        self._variables.merge(whole_leaves(data if source is None else dict(data.items())), source)
+        return self
 
     # What it holds.
 
     def keys(self) -> list[Name]:
         """The key of each variable: a string, or a tuple if it is nested."""
         return [key[0] if len(key) == 1 else key for key in self._variables.by_key]
+
+    def values(self) -> list[Any]:
+        """`ws[key]` for each of `keys()`."""
+        return [self.get_full(key) for key in self._variables.by_key]
+
+    def items(self) -> list[tuple[Name, Any]]:
+        """`(key, ws[key])` for each of `keys()`."""
+        return list(zip(self.keys(), self.values(), strict=True))
 
     def __contains__(self, key: object) -> bool:
         try:
@@ -255,12 +278,8 @@ class Workspace:
 
     def select_batch(self, batch_indexes: Any) -> Self:
         """These batch elements, given as indices, a mask or a slice."""
-        columns = as_columns(batch_indexes, self.batch_size())
-
-        def select(variable: Variable) -> Snapshot:
-            return variable.snapshot().take(np.arange(len(variable.marks))[:, None], columns)
-
-        return self._over(selections.derive(self._variables, select))
+        columns = as_positions("batch_indexes", batch_indexes, self.batch_size(), "batch")
+        return self._over(selections.columns_of(self._variables, columns))
 
     def select_batch_n(self, n: int) -> Self:
         """n batch elements, drawn with replacement."""
@@ -308,12 +327,31 @@ class Workspace:
     def to(self, device: torch.device | str | int) -> Self:
         """This workspace on `device`. Variables that are already there share their memory."""
         target = torch.device("meta") if str(device) == "meta" else as_device(device)
+        return self._over(selections.converted(self._variables, lambda x: x.to(target)))
 
-        def move(variable: Variable) -> Snapshot:
-            snapshot = variable.snapshot()
-            return Snapshot(map_tensors(snapshot.leaf, lambda x: x.to(target)), snapshot.marks)
+    def clone(self) -> Self:
+        """A copy in its own memory, through which gradients flow."""
+        return self._over(selections.converted(self._variables, Tensor.clone))
 
-        return self._over(selections.derive(self._variables, move))
+    def detach(self) -> Self:
+        """The same values, cut off from the autograd graph. It shares their memory."""
+        return self._over(selections.converted(self._variables, Tensor.detach))
+
+    def select(self, *keys: Name, strict: bool = True) -> Self:
+        """The variables at or beneath `keys`, which must exist if `strict`. It shares memory."""
+        keys = keys if flag("strict", strict) else tuple(k for k in keys if as_key(k) in self)
+        return self._over(selections.derive(self._variables, keys=self._named(list(keys))))
+
+    def exclude(self, *keys: Name) -> Self:
+        """All but the variables at or beneath `keys`, which needn't exist. It shares memory."""
+        gone = self._named([key for key in keys if as_key(key) in self])
+        return self.select(*(key for key in self._variables.by_key if key not in gone))
+
+    def apply(self, fn: Callable[..., Any], *others: "Workspace") -> Self:
+        """`fn(ws[key], other[key], ...)` for each numeric variable. None leaves a variable out."""
+        return self._over(
+            selections.applied(self._variables, lambda key: fn(*(x[key] for x in (self, *others))))
+        )
 
     @classmethod
     def _over(cls, variables: Variables) -> Self:

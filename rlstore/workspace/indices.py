@@ -17,15 +17,38 @@ def as_time(t: Any, name: str = "t") -> int:
             return operator.index(t)
         except TypeError:
             pass
-    raise ArgumentError(f"{name} must be an integer time step, but is {t!r}.")
+    several = " For several steps, use ws[times, :]." if getattr(t, "ndim", 0) == 1 else ""
+    raise ArgumentError(f"{name} must be an integer time step, but is {t!r}.{several}")
 
 
-def refuse_slices(index: Any) -> None:
-    if any(isinstance(part, slice) for part in (index if type(index) is tuple else (index,))):
-        raise ArgumentError(
-            "A workspace is indexed by a key or by one step, not by a slice. Use subtime(), "
-            "select_batch() or set_full(), or slice what to_tensordict() returns."
+def is_selection(index: object) -> bool:
+    """Whether `ws[index]` selects by time and batch, rather than naming a key or one step."""
+    if type(index) is tuple:
+        return bool(index) and not any(isinstance(part, str) for part in index)
+    if type(index) is list:
+        return bool(index) and all(isinstance(part, (int, np.integer)) for part in index)
+    if isinstance(index, (Tensor, np.ndarray)):
+        return index.ndim == 2 and index.dtype in (torch.bool, bool)
+    return isinstance(index, slice) or index is ...
+
+
+def axes_of(index: object) -> tuple[object, object] | None:
+    """The parts of a selection for time and for the batch, if its result keeps both apart.
+
+    An integer drops its dimension, and a mask of both or a pair of vectors merges them.
+    """
+    parts = list(index) if type(index) is tuple else [index]
+    gap = next((at for at, part in enumerate(parts) if part is ...), len(parts))
+    del parts[gap : gap + 1]
+    if len(parts) > 2:
+        raise RangeError(
+            f"A workspace is indexed by time and batch, but {len(parts)} indices came. "
+            "For the dimensions of an element, index its variable: ws[key][...]."
         )
+    parts[gap:gap] = [slice(None)] * (2 - len(parts))
+    others = [part for part in parts if not isinstance(part, slice)]
+    vectors = [p for p in others if isinstance(p, (list, range)) or getattr(p, "ndim", 0) == 1]
+    return (parts[0], parts[1]) if len(vectors) == len(others) < 2 else None
 
 
 def time_to_write(t: Any, name: str = "t") -> int:
@@ -65,21 +88,21 @@ def as_vector(name: str, given: Any, kinds: str = "iu") -> np.ndarray:
     return array
 
 
-def as_columns(given: Any, batch: int) -> np.ndarray:
-    """Batch elements, given as indices (negative from the end), a mask or a slice."""
+def as_positions(name: str, given: Any, size: int, axis: str) -> np.ndarray:
+    """Positions in "time" or "batch", from indices (negative from the end), a mask or a slice."""
     if isinstance(given, slice):
         try:
-            return np.arange(batch)[given]
+            return np.arange(size)[given]
         except (TypeError, ValueError):
             raise ArgumentError(
-                f"A slice of the batch needs integers and a step other than 0, but is {given!r}."
+                f"A slice of the {axis} needs integers and a step other than 0, but is {given!r}."
             ) from None
-    array = as_vector("batch_indexes", given, "iub")
+    array = as_vector(name, given, "iub")
     if array.dtype == bool:
-        if len(array) != batch:
-            raise RangeError(f"The mask has {len(array)} elements, but the batch size is {batch}.")
+        if len(array) != size:
+            raise RangeError(f"The mask has {len(array)} elements, but the {axis} size is {size}.")
         return np.flatnonzero(array)
-    outside = (array < -batch) | (array >= batch)
+    outside = (array < -size) | (array >= size)
     if outside.any():
-        raise RangeError(f"The batch size is {batch}, so there is no element {array[outside][0]}.")
-    return array.astype(np.int64) % max(batch, 1)
+        raise RangeError(f"The {axis} size is {size}, so there is no element {array[outside][0]}.")
+    return array.astype(np.int64) % max(size, 1)

@@ -1,18 +1,21 @@
 """The operations that make a workspace's variables out of others'."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from rlstore.arguments import whole
 from rlstore.errors import DtypeError, EntryError, Error, RangeError, ShapeError
 from rlstore.schema.keys import Key, about, as_key, show
+from rlstore.schema.leaves import as_leaf
 from rlstore.workspace.dense import Dense
+from rlstore.workspace.form import first_cast
 from rlstore.workspace.indices import as_vector
 from rlstore.workspace.layouts import join, settle, variable_of
-from rlstore.workspace.snapshot import SKIPPED, Snapshot
+from rlstore.workspace.snapshot import SKIPPED, Snapshot, map_tensors, mark_of
 from rlstore.workspace.variable import Variable
 from rlstore.workspace.variables import Variables
 
@@ -23,14 +26,83 @@ Elements = tuple[np.ndarray, np.ndarray]
 """The time and the column that each element of a new `[T, B]` comes from. They broadcast."""
 
 
-def derive(source: Variables, change: Callable[[Variable], Snapshot]) -> Variables:
+def derive(
+    source: Variables,
+    change: Callable[[Variable], Snapshot] = Variable.snapshot,
+    keys: Iterable[Key] | None = None,
+) -> Variables:
+    """New variables from what `change` makes of each, or of those at `keys`."""
     derived = Variables(source.pins)
-    derived.hold({key: variable_of(change(variable)) for key, variable in source.by_key.items()})
+    keys = source.by_key if keys is None else keys
+    derived.hold({key: variable_of(change(source.by_key[key])) for key in keys})
     return derived
+
+
+def converted(source: Variables, function: Callable[[Tensor], Tensor]) -> Variables:
+    """The same variables, with `function` applied to each tensor that they consist of."""
+
+    def convert(variable: Variable) -> Snapshot:
+        snapshot = variable.snapshot()
+        return Snapshot(map_tensors(snapshot.leaf, function), snapshot.marks)
+
+    return derive(source, convert)
+
+
+def applied(source: Variables, function: Callable[[Key], object]) -> Variables:
+    """Each numeric variable replaced by `function` of its key, or left out if that is None."""
+    variables = {}
+    for key, variable in source.by_key.items():
+        if variable.form.layout == "text":
+            variables[key] = variable_of(variable.snapshot())
+            continue
+        try:
+            result = function(key)
+        except Exception as error:
+            error.add_note(f"This was raised by apply, for the variable {show(key)}.")
+            raise
+        if result is not None:
+            try:
+                variables[key] = variable_of(
+                    settle(key, _in_place_of(variable, result), source.pins)
+                )
+            except Error as error:
+                raise about(key, error) from None
+    derived = Variables(source.pins)
+    derived.hold(variables)
+    return derived
+
+
+def _in_place_of(variable: Variable, result: object) -> Snapshot:
+    """`result` as the steps of `variable`. Those that were skipped still count as skipped."""
+    leaf, batch = as_leaf(result, 2), (len(variable.marks), variable.batch)
+    if leaf.batch != batch:
+        raise ShapeError(
+            f"has batch size {batch}, which apply must keep, but the function returned "
+            f"{leaf.batch}.\nTo select steps or elements, index the workspace: ws[1:], ws[:, :2]."
+        )
+    marks = np.frombuffer(bytes(variable.marks), np.uint8)
+    marks = np.where(marks & SKIPPED, np.uint8(SKIPPED), marks | mark_of(leaf))
+    return Snapshot(first_cast(leaf, ()), marks)
+
+
+def sliced(source: Variables, times: np.ndarray) -> Variables:
+    """These steps. They share the source's memory if they follow one another."""
+    if len(times) and (np.diff(times) == 1).all():
+        return derive(source, lambda each: each.snapshot(int(times[0]), int(times[-1]) + 1))
+    return gather(source, (times[:, None], np.arange(source.batch() or 0)))
 
 
 def gather(source: Variables, elements: Elements) -> Variables:
     return derive(source, lambda variable: variable.snapshot().take(*elements))
+
+
+def columns_of(source: Variables, columns: np.ndarray) -> Variables:
+    """These batch elements, of variables that may differ in length."""
+
+    def select(variable: Variable) -> Snapshot:
+        return variable.snapshot().take(np.arange(len(variable.marks))[:, None], columns)
+
+    return derive(source, select)
 
 
 def windows(t: Any, window_size: Any, length: int, batch: int) -> Elements:

@@ -93,6 +93,27 @@ def map_tensors(leaf: Leaf, function: Callable[[Tensor], Tensor]) -> Leaf:
     return replace(leaf, data=data)
 
 
+def same_memory(a: Leaf, b: Leaf) -> bool:
+    """Whether two leaves have the same sizes, and are one view of one memory."""
+    return _compare(a, b, lambda x, y: (x.data_ptr(), x.stride()) == (y.data_ptr(), y.stride()))
+
+
+def same_elements(a: Leaf, b: Leaf) -> bool:
+    """Whether two leaves of one dtype and device are equal. NaN counts as equal to NaN."""
+    if isinstance(a.data, list):
+        return a.data == b.data
+    return _compare(a, b, lambda x, y: bool(((x == y) | (x.isnan() & y.isnan())).all()))
+
+
+def _compare(a: Leaf, b: Leaf, same: Callable[[Tensor, Tensor], bool]) -> bool:
+    x, y = a.data, b.data
+    if isinstance(x, Packed) and isinstance(y, Packed):
+        if x.dims != y.dims or not torch.equal(x.extents, y.extents):
+            return False
+        x, y = x.values, y.values
+    return isinstance(x, Tensor) and isinstance(y, Tensor) and x.shape == y.shape and same(x, y)
+
+
 def _mix(marks: np.ndarray) -> np.ndarray:
     """The mark of each step, from those of the steps that its elements came from."""
     some, every = np.bitwise_or.reduce(marks, 1), np.bitwise_and.reduce(marks, 1)

@@ -1,6 +1,7 @@
 """The variables of one workspace by key, and the writes to them, which are all or nothing."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,15 @@ from rlstore.workspace.dense import Dense
 from rlstore.workspace.form import conform, empty_rows, first_cast, form_of
 from rlstore.workspace.layouts import Pins, fit, settle, variable_of
 from rlstore.workspace.rows import Rows
-from rlstore.workspace.snapshot import SKIPPED, UNWRITTEN, Snapshot, map_tensors, mark_of
+from rlstore.workspace.snapshot import (
+    SKIPPED,
+    UNWRITTEN,
+    Snapshot,
+    map_tensors,
+    mark_of,
+    same_elements,
+    same_memory,
+)
 from rlstore.workspace.variable import Variable
 
 MAX_JUMP = 100_000
@@ -103,9 +112,40 @@ class Variables:
 
     def write_whole(self, prefix: Key, value: Any, copy: bool) -> None:
         """Replace variables with the leaves of `value`, whose batch is `[T, B]`."""
+
+        def contents(key: Key, leaf: Leaf) -> Snapshot:
+            return Snapshot.of(_copied(leaf) if copy else leaf)
+
+        self._replace(_leaves(value, 2, prefix), contents)
+
+    def merge(self, leaves: dict[Key, Any], source: "Variables | None") -> None:
+        """`write_whole` for entries that belong to the steps held, and may have been read here.
+
+        An entry that comes back unchanged isn't copied, and its skipped steps stay skipped. So do
+        those of `source`, if the leaves were read from there.
+        """
+        lengths = {len(variable.marks) for variable in self.by_key.values()}
+
+        def contents(key: Key, leaf: Leaf) -> Snapshot:
+            held = self.by_key.get(key)
+            _check_length(leaf.batch[0], lengths if held is None else {len(held.marks)})
+            if source is not None:
+                return _laid_like(_copied(leaf), source.by_key[key].snapshot())
+            if held is not None:
+                old = held.snapshot()
+                if same_memory(leaf, old.leaf):
+                    return _laid_like(leaf, old)
+                if (old.marks != mark_of(leaf)).any() and same_elements(leaf, old.leaf):
+                    return _laid_like(_copied(leaf), old)
+            return Snapshot.of(_copied(leaf))
+
+        self._replace(leaves, contents)
+
+    def _replace(self, leaves: dict[Key, Any], contents: Callable[[Key, Leaf], Snapshot]) -> None:
+        """Check every leaf and build its variable aside, then hold them all in one step."""
         changed = {}
         batch = self.batch()
-        for key, raw in _leaves(value, 2, prefix).items():
+        for key, raw in leaves.items():
             held = self.by_key.get(key)
             if held is None and is_absent(raw):
                 continue
@@ -113,9 +153,7 @@ class Variables:
                 leaf = as_leaf(raw, 2)
                 batch = _check_batch(leaf, batch)
                 leaf = first_cast(leaf, key) if held is None else conform(leaf, held.form)
-                if copy:
-                    leaf = _copied(leaf)
-                changed[key] = variable_of(settle(key, Snapshot.of(leaf), self.pins))
+                changed[key] = variable_of(settle(key, contents(key, leaf), self.pins))
             except Error as error:
                 raise about(key, error) from None
         self.update(changed)
@@ -219,6 +257,20 @@ def _copied(leaf: Leaf) -> Leaf:
     recording = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(recording):
         return map_tensors(leaf, lambda x: x.clone(memory_format=torch.contiguous_format))
+
+
+def _laid_like(leaf: Leaf, model: Snapshot) -> Snapshot:
+    """`leaf`, with what `model` remembers of how the same steps were written."""
+    return Snapshot(replace(leaf, carried=model.leaf.carried), model.marks)
+
+
+def _check_length(length: int, allowed: set[int]) -> None:
+    if allowed and length not in allowed:
+        raise ShapeError(
+            f"has {length} steps, but the workspace has {max(allowed)}.\n"
+            "Give update all the steps, as [T, B, ...]. To write one step, use ws[t] = step; to "
+            "change a variable's length, ws[key] = value."
+        )
 
 
 def _check_batch(leaf: Leaf, batch: int | None) -> int:

@@ -183,7 +183,6 @@ X = torch.zeros(3, 2)
         (lambda ws: ws.get("dense", -5), RangeError, "t=-5"),
         (lambda ws: ws["dense", "rows"], EntryError, r"use ws\[\["),
         (lambda ws: ws[4], RangeError, "t=4"),
-        (lambda ws: ws[0:2], ArgumentError, "subtime"),
         (lambda ws: ws.get_time_truncated("rows", 2, 2), RangeError, '"rows"'),
         (lambda ws: ws.subtime(4, 6), RangeError, "4 steps"),
         (lambda ws: ws.subtime(-1, 2), RangeError, "t=-1"),
@@ -257,9 +256,8 @@ def test_a_skipped_step_is_named_until_it_is_set(key):
 
 
 @pytest.mark.parametrize("index", [slice(0, 2), (slice(None), 0)])
-def test_a_slice_is_pointed_to_the_methods_that_select(index):
+def test_assigning_to_a_slice_is_pointed_to_the_calls_that_write(index):
     ws = Workspace()
     ws.set("x", 0, torch.zeros(2))
-    for use in (lambda: ws[index], lambda: ws.__setitem__(index, 0)):
-        with pytest.raises(ArgumentError, match="subtime"):
-            use()
+    with pytest.raises(ArgumentError, match=r"ws\[t\] = step"):
+        ws[index] = 0
