@@ -1,7 +1,8 @@
 """Everything that needs a GPU, in under ten minutes, with no network and no git history.
 
 Runs the CUDA tests, the table of peers on the device and the comparison of two trees, and writes
-tests.txt, peers.md and compare.md. With --device cpu it runs the same steps without a card.
+tests.txt, peers.md and compare.md. `python -m asv_bench.dashboard --add FOLDER` puts the figures
+on the dashboard, on any machine. With --device cpu it runs the same steps without a card.
 """
 
 import argparse
@@ -85,6 +86,8 @@ def main(arguments: list[str] | None = None) -> int:
     tests = ["pytest", "-q", "--continue-on-collection-errors", *SELECTIONS[given.device]]
     compare = ["asv_bench.compare", f"--base={base}", f"--head={head}", f"--filter={given.filter}"]
     compare += ["--device-cases", *common, f"--output={output / 'compare.md'}"]
+    compare += [f"--record={output / 'compare.json'}"]
+    peers = ["asv_bench.peers", "--device-rows", *common, f"--record={output / 'peers.json'}"]
     outcomes = {}
 
     def left(deadline: float) -> float:
@@ -94,7 +97,7 @@ def main(arguments: list[str] | None = None) -> int:
         outcomes[name] = step(command, log, left(DEADLINES[name]))
 
     run("tests", [*tests, *cuda_test_files()], output / "tests.txt")
-    run("peers", ["asv_bench.peers", "--device-rows", *common], output / "peers.md")
+    run("peers", peers, output / "peers.md")
     run("compare", [*compare, f"--limit={max(1, int(left(LAST_ROUND)))}"])
     for name, outcome in outcomes.items():
         print(f"{name}: {outcome}")

@@ -1,10 +1,38 @@
-"""One line that says where figures were measured."""
+"""Where figures were measured."""
 
 import os
 import platform
 import re
+from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Machine:
+    name: str  # results are kept under it
+    cpu: str
+    cores: str
+    python: str
+    torch: str | None = None  # None: not recorded
+    gpu: str | None = None  # "": it has no CUDA card. None: not recorded
+
+    def __str__(self) -> str:
+        gpu = "no CUDA card" if self.gpu == "" else self.gpu
+        torch = f"torch {self.torch or 'not recorded'}"
+        parts = [f"{self.cpu}, {self.cores} cores", gpu, torch, f"Python {self.python}"]
+        return "; ".join(filter(None, parts))
+
+
+def current(gpu: str | None, name: str | None = None) -> Machine:
+    """This machine. Unless it is given a name, its hardware is its name."""
+    name = name or hardware(gpu)
+    python, torch = platform.python_version(), metadata.version("torch")
+    return Machine(name, processor(), str(os.cpu_count()), python, torch, gpu)
+
+
+def hardware(gpu: str | None = None) -> str:
+    return re.sub(r"\W+", "-", f"{gpu or ''} {processor()} {os.cpu_count()} cores".strip())
 
 
 def processor() -> str:

@@ -53,6 +53,7 @@ class Outcome:
     cells: dict[str, str]
     verdicts: list[tuple[str, str, bool | None]]
     notes: list[str] = field(default_factory=list)
+    ratios: dict[str, float] = field(default_factory=dict)  # each peer's time over rlstore's
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,8 @@ class Race:
             each = median / (self.per if isinstance(self.per, int) else self.per.get(name, 1))
             seconds[name] = min(each, seconds.get(name, each))
         cells = {n: duration(seconds[n]) if n in seconds else "can't run" for n in self.contenders}
-        return Outcome(cells, [target.judge(seconds) for target in self.targets], notes)
+        ratios = {name: each / seconds[OURS] for name, each in seconds.items() if name != OURS}
+        return Outcome(cells, [target.judge(seconds) for target in self.targets], notes, ratios)
 
     def _build(self) -> tuple[list[tuple[str, Operation]], list[str]]:
         entrants, faults = [], {}

@@ -1,8 +1,5 @@
 """The base class of the asv suite's timings."""
 
-import hashlib
-import inspect
-import sys
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -10,6 +7,7 @@ from typing import Any
 
 import torch
 
+from asv_bench import versions
 from asv_bench.workloads import Operation
 
 DEVICES = ["cpu", "cuda"]
@@ -30,6 +28,8 @@ def clock(device: str) -> Callable[[], float]:
 class Timed(ABC):
     """Times what `operation(*params)` returns. A subclass sets `params` and `param_names`.
 
+    Its docstring, or else that of `operation`, tells the dashboard's reader what one operation is.
+
     asv runs `setup` before every sample and times one call of the `time_` method. So the operation
     is built once a process, the method loops, and the timer divides by the loop's length: results
     are seconds an operation. A parameter named "device" makes the timer synchronise, and skips the
@@ -49,10 +49,7 @@ class Timed(ABC):
 
     def __init_subclass__(cls) -> None:
         # asv would hash only the methods below, and mix old results with a changed workload's.
-        used = vars(sys.modules[cls.__module__]).values()
-        workloads = [m for m in used if inspect.ismodule(m) and ".workloads." in m.__name__]
-        source = "".join(inspect.getsource(part) for part in [cls, *workloads])
-        cls.version = hashlib.sha256(source.encode()).hexdigest()
+        cls.version = versions.version(cls)
 
     def setup(self, *params: Any) -> None:
         if self._built_for == params:

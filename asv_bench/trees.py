@@ -1,5 +1,6 @@
 """Source trees of rlstore to benchmark: folders as they are, revisions exported from git."""
 
+import hashlib
 import importlib.util
 import io
 import subprocess
@@ -63,6 +64,27 @@ def export(commit: str, repo: Path, exports: Path) -> Path:
                 tar.extractall(Path(scratch, "tree"), filter="data")
             Path(scratch, "tree").rename(target)
     return target
+
+
+def fingerprint(tree: Path) -> str:
+    """A hash of the package's source, by which a folder is later matched with its commit."""
+    blobs = {}
+    for file in (tree / "rlstore").rglob("*.py"):
+        source = file.read_bytes()
+        blob = hashlib.sha1(b"blob %d\0%b" % (len(source), source))  # as git names a file
+        blobs[file.relative_to(tree).as_posix()] = blob.hexdigest()
+    return _digest(blobs)
+
+
+def fingerprint_at(commit: str, repo: Path) -> str:
+    """The `fingerprint` of `commit`, without exporting it."""
+    listing = git(repo, "ls-tree", "-r", "-z", commit, "rlstore").decode().split("\0")
+    files = (line.split(maxsplit=3) for line in listing if line.endswith(".py"))
+    return _digest({path: blob for _, _, blob, path in files})
+
+
+def _digest(blobs: dict[str, str]) -> str:
+    return hashlib.sha256(repr(sorted(blobs.items())).encode()).hexdigest()
 
 
 def require_imported_from(tree: Path) -> None:

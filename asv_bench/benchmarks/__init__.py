@@ -5,7 +5,6 @@ around it by path. Putting the checkout on `sys.path` would instead shadow the r
 """
 
 import importlib.util
-import os
 import sys
 from pathlib import Path
 
@@ -14,6 +13,3 @@ if "asv_bench" not in sys.modules:
         "asv_bench", Path(__file__).parent.with_name("__init__.py")
     )
     sys.modules["asv_bench"] = importlib.util.module_from_spec(_spec)
-
-if _tree := os.environ.get("RLSTORE_BENCH_TREE"):  # set by the dashboard
-    importlib.import_module("asv_bench.trees").require_imported_from(Path(_tree))

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from asv_bench import options, trees
-from asv_bench.compare import report, rounds
+from asv_bench.compare import record, report, rounds
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -31,6 +31,7 @@ def main(arguments: list[str] | None = None) -> int:
         help="seconds; then report what is known",
     )
     parser.add_argument("--output", type=Path, default=trees.WORK / "compare.md")
+    parser.add_argument("--record", type=options.new_file, help=options.RECORD)
     parser.add_argument("--suite", type=Path, default=trees.SUITE, help="a folder of benchmarks")
     parser.add_argument(
         "--timeout", type=options.positive, default=120, help="seconds for a set-up or a sample"
@@ -54,6 +55,8 @@ def main(arguments: list[str] | None = None) -> int:
         given.output.write_text(f"## Benchmarks\n\n**Nothing was compared.** {error}\n", "utf-8")
         print(error, file=sys.stderr)
         return report.USAGE
+    if given.record:
+        record.as_run(comparison).write(given.record)
     text = report.render(comparison)
     given.output.write_text(text, "utf-8")
     print(text)

@@ -124,11 +124,6 @@ def reason(result: Result) -> str:
     return f" (`{last_line[:160].replace('`', chr(39))}`)"
 
 
-def middle(result: Result, side: str) -> float | None:
-    samples = result.samples[side]
-    return statistics.median(samples) if samples and side not in result.faults else None
-
-
 def timings(results: list[Result]) -> str:
     rows = [
         ["Name", "Max", "Mean", "Ops/s on base", "Ops/s on head", "Change in time"],
@@ -137,7 +132,7 @@ def timings(results: list[Result]) -> str:
     for result in results:
         head = [] if HEAD in result.faults else result.samples[HEAD]
         spread = [duration(of(head)) if head else "" for of in (max, statistics.fmean)]
-        rates = [figure(1 / time) if (time := middle(result, side)) else "" for side in SIDES]
+        rates = [figure(1 / time) if (time := result.median(side)) else "" for side in SIDES]
         rows.append([f"`{result.case.name}`", *spread, *rates, change(result)])
     return markdown(rows) if results else ""
 
@@ -150,6 +145,6 @@ def figures(results: list[Result]) -> str:
 
     rows = [["Name", "On base", "On head", "Change"], ["---", *["--:"] * 3]]
     for result in results:
-        values = [shown(middle(result, side), result.case.unit) for side in SIDES]
+        values = [shown(result.median(side), result.case.unit) for side in SIDES]
         rows.append([f"`{result.case.name}`", *values, change(result)])
     return markdown(rows) if results else ""

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import math
 import re
+import statistics
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -11,12 +12,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from asv_bench import catalog
+from asv_bench.catalog import Case, Entry
 from asv_bench.compare.verdict import Estimate, log_ratio
-from asv_bench.compare.worker import Case, Discovery, Fault, Worker
+from asv_bench.compare.worker import Discovery, Fault, Worker
 from asv_bench.trees import SUITE, Tree, UsageError
 
 SIDES = BASE, HEAD = ("base", "head")
-SLOW_SECONDS = 1.0  # a benchmark whose round takes longer gets fewer turns, and waits for the rest
+# A benchmark whose samples take longer in a round is slow. It gets fewer turns, waits for the
+# others, and has another round only while it looks changed.
+SLOW_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,12 @@ class Effort:
     most_rounds: int
     seconds: float  # for the turns of one round
     least_turns: int = 4
+
+    def is_spent(self, turns: int, seconds: float) -> bool:
+        """Whether a round may end. Turns come in twos, so that each side goes first as often."""
+        if turns == 0 or turns % 2:
+            return turns > 0 and seconds >= 2 * SLOW_SECONDS
+        return seconds >= (self.seconds if turns >= self.least_turns else SLOW_SECONDS)
 
 
 FULL = Effort(least_rounds=2, most_rounds=16, seconds=0.06)
@@ -43,6 +54,10 @@ class Result:
     @property
     def estimate(self) -> Estimate | None:
         return Estimate.of(self.ratios) if self.ratios and not self.faults else None
+
+    def median(self, side: str) -> float | None:
+        samples = self.samples[side]
+        return statistics.median(samples) if samples and side not in self.faults else None
 
     @property
     def status(self) -> str:
@@ -63,14 +78,15 @@ class Result:
 
 @dataclass
 class Comparison:
-    base: Tree
+    base: Tree | None  # None: the head is only measured
     head: Tree
     suite: Path = SUITE
     effort: Effort = FULL
     timeout: float = 120
     limit: float = math.inf  # seconds after which no benchmark starts another round
     results: list[Result] = field(default_factory=list)
-    gpu: str | None = None
+    entries: list[Entry] = field(default_factory=list)  # of the suite, once `run` has loaded it
+    gpu: str | None = None  # the card's name. "": there is none. None: nobody looked
 
     def run(
         self, pattern: str = "", devices: Sequence[str] = ("cpu", "cuda"), on_device: bool = False
@@ -78,7 +94,17 @@ class Comparison:
         """With `on_device`, only the benchmarks that have a "device" parameter."""
         end = time.monotonic() + self.limit
         self._discover(pattern, devices, on_device)
-        number = 0
+        return self._finish(end)
+
+    def run_cases(self, cases: Sequence[Case]) -> "Comparison":
+        """Run cases that are known already. Each gets its first round, whatever the limit."""
+        end = time.monotonic() + self.limit
+        absent = {} if self.base else {BASE: Fault("missing", "there is no earlier commit")}
+        self.results = [Result(case, faults=dict(absent)) for case in cases]
+        self._sweep(self.results, 0, math.inf)
+        return self._finish(end, number=1)
+
+    def _finish(self, end: float, number: int = 0) -> "Comparison":
         while (pending := self.pending()) and time.monotonic() < end:
             # The slow ones wait, so that a time limit costs the verdicts of few.
             self._sweep([r for r in pending if r.cost < SLOW_SECONDS] or pending, number, end)
@@ -92,6 +118,8 @@ class Comparison:
     def _needs(self, result: Result) -> bool:
         if result.faults:  # the side that is left runs once, for its figure
             return result.rounds == 0 and len(result.faults) == 1
+        if result.cost >= SLOW_SECONDS and not Estimate.of(result.ratios).large:
+            return False
         if result.rounds < self.effort.least_rounds:
             return True
         return result.rounds < self.effort.most_rounds and not Estimate.of(result.ratios).settled
@@ -118,8 +146,9 @@ class Comparison:
         with contextlib.ExitStack() as stack:
             workers = {}
             for side, tree in sides:
-                workers[side] = Worker(tree.path, self.suite, self.timeout, fork)
-                stack.callback(workers[side].close)
+                if tree:
+                    workers[side] = Worker(tree.path, self.suite, self.timeout, fork)
+                    stack.callback(workers[side].close)
             yield workers
 
     def _discover(self, pattern: str, devices: Sequence[str], on_device: bool) -> None:
@@ -129,7 +158,9 @@ class Comparison:
             if isinstance(answer, Fault):
                 raise UsageError(f"The suite can't be loaded on {side}: {answer.detail}")
         found: dict[str, Discovery] = answers
-        cases = list(dict.fromkeys(case for side in found.values() for case in side.cases))
+        entries = {entry["name"]: entry for side in found.values() for entry in side.entries}
+        self.entries = list(entries.values())
+        cases = [case for entry in self.entries for case in catalog.cases(entry)]
         for family in sorted(found[BASE].faults.keys() & found[HEAD].faults.keys()):
             cases.append(Case(family, family, True, "seconds", devices[0], has_device=True))
         for case in cases:
@@ -141,10 +172,8 @@ class Comparison:
                 self.results.append(Result(case, faults={s: f for s, f in faults.items() if f}))
         if not self.results:
             raise UsageError(f"No benchmark on {' or '.join(devices)} matches {pattern!r}.")
-        if "cuda" in devices and found[HEAD].has_cuda:
-            with self._workers(fork=False) as workers:
-                name = together(workers, "name_gpu")[HEAD]
-            self.gpu = name if isinstance(name, str) else "an unknown GPU"
+        if "cuda" in devices:
+            self.gpu = name_gpu(self.head, self.suite) if found[HEAD].has_cuda else ""
 
     def _round(self, result: Result, workers: dict[str, Worker], number: int) -> None:
         running = {side: w for side, w in workers.items() if side not in result.faults}
@@ -163,17 +192,16 @@ class Comparison:
                 take(together({side: running[side]}, "sample"))
 
         take(together(running, "prepare", result.case, number))
-        if result.case.timed:
-            turn(1)  # to warm up
-            samples = {side: [] for side in SIDES}
         start = time.monotonic()
         if result.case.timed:
-            for turns in itertools.count(2, 2):
-                turn(1)
-                turn(-1)
-                enough = self.effort.seconds if turns >= self.effort.least_turns else SLOW_SECONDS
-                if not running or time.monotonic() - start >= enough:
+            turn(1)
+            if time.monotonic() - start < SLOW_SECONDS / 4:  # then that turn was only to warm up
+                samples = {side: [] for side in SIDES}
+                start = time.monotonic()
+            for turns in itertools.count(max(map(len, samples.values()))):
+                if not running or self.effort.is_spent(turns, time.monotonic() - start):
                     break
+                turn(-1 if turns % 2 else 1)
         else:
             take(together(running, "sample"))
         result.rounds += 1
@@ -182,6 +210,17 @@ class Comparison:
             result.samples[side] += samples[side]
         if not result.faults:
             result.ratios.append(log_ratio(samples[BASE], samples[HEAD]))
+
+
+def ask_once(tree: Tree, suite: Path, method: str, fork: bool = True) -> Any:
+    with contextlib.closing(Worker(tree.path, suite, Comparison.timeout, fork)) as worker:
+        worker.ask(method)
+        return worker.answer()
+
+
+def name_gpu(tree: Tree, suite: Path) -> str:
+    name = ask_once(tree, suite, "name_gpu", fork=False)
+    return name if isinstance(name, str) else "an unknown GPU"
 
 
 def together(workers: dict[str, Worker], method: str, *arguments: Any) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import contextlib
 import gc
 import importlib
-import itertools
+import io
 import math
 import multiprocessing
 import os
@@ -23,26 +23,13 @@ from typing import Any, Literal
 from asv_runner import discovery
 from asv_runner.benchmarks.mark import SkipNotImplemented
 
-from asv_bench import trees
+from asv_bench import catalog, trees
+from asv_bench.catalog import Case
 
 _ARGUMENTS = re.compile(r"unexpected keyword argument|positional argument|takes no arguments")
+_KEYWORD = re.compile(r"unexpected keyword argument '(\w+)'")
+_SKIP_REASON = re.compile(r"asv: skipped: \w+\(.(.+).\)")
 ONE_SAMPLE = {"repeat": 1, "number": 1, "warmup_time": 0, "min_run_count": 1}
-
-
-@dataclass(frozen=True)
-class Case:
-    """An asv benchmark at one setting of its parameters."""
-
-    name: str
-    asv_id: str
-    timed: bool  # otherwise a process yields one figure, such as its peak memory
-    unit: str
-    device: str
-    has_device: bool = False  # whether "device" is one of its parameters
-
-    @property
-    def family(self) -> str:
-        return self.name.partition(".")[0]
 
 
 @dataclass(frozen=True)
@@ -55,7 +42,7 @@ class Fault:
 
 @dataclass(frozen=True)
 class Discovery:
-    cases: list[Case]
+    entries: list[catalog.Entry]
     faults: dict[str, Fault]  # by family, where its file can't be imported
     has_cuda: bool
 
@@ -105,6 +92,8 @@ def serve(pipe: Connection, tree: Path, suite: Path, folder: str) -> None:
     with open("log", "w") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
+    sys.dont_write_bytecode = False  # or each of the many workers would compile the tree anew
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     sys.path[:0] = [str(tree)]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(tree), os.getenv("PYTHONPATH")]))
     trees.require_imported_from(tree)
@@ -125,7 +114,8 @@ def classify(error: Exception, tree: Path) -> Fault:
     """A name or an argument that the tree lacks fails in the suite's own frames, not in its."""
     frames = traceback.extract_tb(error.__traceback__)
     inside = [f.name for f in frames if Path(f.filename).is_relative_to(tree / "rlstore")]
-    if inside in ([], ["__getattr__"]) and _is_lack(error):
+    outside = inside in ([], ["__getattr__"])
+    if _is_lack(error) if outside else _is_foreign_keyword(error, tree):
         return Fault("missing", f"{type(error).__name__}: {error}")
     return Fault("crashed", "".join(traceback.format_exception(error, limit=-3)).strip())
 
@@ -139,6 +129,15 @@ def _is_lack(error: Exception) -> bool:
         home = error.obj.__name__ if isinstance(error.obj, ModuleType) else owner.__module__
         return home.partition(".")[0] == "rlstore"
     return isinstance(error, TypeError) and bool(_ARGUMENTS.search(str(error)))
+
+
+def _is_foreign_keyword(error: Exception, tree: Path) -> bool:
+    """Whether the tree handed on, as in `**options`, a keyword that its source has nowhere."""
+    keyword = isinstance(error, TypeError) and _KEYWORD.search(str(error))
+    if not keyword:
+        return False
+    used = re.compile(rf"\b{keyword[1]}=|[\"']{keyword[1]}[\"']")
+    return not any(used.search(f.read_text("utf-8")) for f in (tree / "rlstore").rglob("*.py"))
 
 
 class Session:
@@ -162,23 +161,12 @@ class Session:
                 importlib.import_module(f"{self._suite.name}.{family}")
             except Exception as error:
                 faults[family] = classify(error, self._tree)
-        cases = []
-        for found in discovery.disc_benchmarks(str(self._suite), ignore_import_errors=True):
-            for index, values in enumerate(itertools.product(*found.params)):
-                shown = [value.strip("'") for value in values]
-                name = found.name.removesuffix(".time_per_op")
-                device = dict(zip(found.param_names, shown, strict=True)).get("device")
-                cases.append(
-                    Case(
-                        name=f"{name}({', '.join(shown)})" if shown else name,
-                        asv_id=f"{found.name}-{index}" if shown else found.name,
-                        timed=found.type == "time",
-                        unit=found.unit,
-                        device=device or "cpu",
-                        has_device=device is not None,
-                    )
-                )
-        return Discovery(cases, faults, torch.cuda.is_available())
+        entries = [
+            {key: getattr(found, key) for key in ("name", "params", "param_names", "type", "unit")}
+            | catalog.describe(found.func)
+            for found in discovery.disc_benchmarks(str(self._suite), ignore_import_errors=True)
+        ]
+        return Discovery(entries, faults, torch.cuda.is_available())
 
     def name_gpu(self) -> str:
         import torch
@@ -191,8 +179,11 @@ class Session:
         self._pin(self._cores)
         benchmark = discovery.get_benchmark_from_name(str(self._suite), case.asv_id, ONE_SAMPLE)
         benchmark.set_cache(benchmark.do_setup_cache())
-        if benchmark.do_setup():
-            return Fault("skipped", "its set-up skipped it")
+        with contextlib.redirect_stdout(io.StringIO()) as printed:  # asv only prints the reason
+            skipped = benchmark.do_setup()
+        if skipped:
+            reason = _SKIP_REASON.search(printed.getvalue())
+            return Fault("skipped", reason[1] if reason else "its set-up skipped it")
         self._benchmark = benchmark
         if case.timed and self._cores:
             self._pin([self._cores[core % len(self._cores)]])

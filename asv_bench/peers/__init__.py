@@ -11,11 +11,14 @@ import re
 import sys
 import traceback
 from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 
-from asv_bench import machine
+import rlstore
+from asv_bench import machine, trees
 from asv_bench.rows import OURS, Outcome, Row
+from asv_bench.runs import PeerRow, Run
 from asv_bench.units import markdown
 
 DEVICE_FAMILY = "device"  # the rows with a target on a GPU; the other families are for the CPU
@@ -31,8 +34,13 @@ def select(pattern: str, device: str, on_device: bool) -> Iterator[tuple[str, Ro
                     yield family, row
 
 
-def report(rows: list[tuple[str, Row]], device: str, quick: bool) -> tuple[str, bool]:
-    """Measure `rows`. Return the Markdown, and whether rlstore ran in all of them."""
+def report(
+    rows: list[tuple[str, Row]], device: str, quick: bool, record: Path | None = None
+) -> tuple[str, bool]:
+    """Measure `rows`. Return the Markdown, and whether rlstore ran in all of them.
+
+    The file `record` gets the same figures, for the dashboard.
+    """
     torch.set_num_threads(1)
     families: dict[str, dict[str, Outcome]] = {}
     all_ran = True
@@ -46,6 +54,8 @@ def report(rows: list[tuple[str, Row]], device: str, quick: bool) -> tuple[str, 
             outcome = Outcome({OURS: "**crashed**"}, [], [f"{row.name} crashed: {error!r}"])
             all_ran = False
         families.setdefault(family, {})[row.name] = outcome
+    if record:
+        as_run(families, device).write(record)
 
     verdicts = [v[2] for f in families.values() for o in f.values() for v in o.verdicts]
     where = machine.describe("torchrl", "cpprb")
@@ -58,6 +68,19 @@ def report(rows: list[tuple[str, Row]], device: str, quick: bool) -> tuple[str, 
         f"{verdicts.count(None)} not measured."
     )
     return "\n\n".join(parts), all_ran
+
+
+def as_run(families: dict[str, dict[str, Outcome]], device: str) -> Run:
+    rows = [
+        PeerRow(
+            family, name, device, outcome.cells[OURS].strip("*"), outcome.ratios, outcome.verdicts
+        )
+        for family, outcomes in families.items()
+        for name, outcome in outcomes.items()
+    ]
+    gpu = torch.cuda.get_device_name() if device == "cuda" else None
+    source = trees.fingerprint(Path(rlstore.__file__).parents[1])
+    return Run(source, machine.current(gpu), peers=rows)
 
 
 def table(outcomes: dict[str, Outcome]) -> str:

@@ -18,6 +18,7 @@ def main() -> int:
     parser.add_argument(
         "--device-rows", action="store_true", help="the rows of --device cuda, on any device"
     )
+    parser.add_argument("--record", type=options.new_file, help=options.RECORD)
     given = parser.parse_args()
     if given.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda: torch finds no CUDA device")
@@ -25,7 +26,7 @@ def main() -> int:
     rows = list(peers.select(given.filter, given.device, on_device))
     if not rows:
         parser.error(f"--filter {given.filter!r} matches no row")
-    text, all_ran = peers.report(rows, given.device, given.quick)
+    text, all_ran = peers.report(rows, given.device, given.quick, given.record)
     print(text)
     return 0 if all_ran else 1
 

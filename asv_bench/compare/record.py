@@ -1,0 +1,34 @@
+"""A comparison as the dashboard keeps it."""
+
+import math
+from dataclasses import replace
+
+from asv_bench import machine, trees
+from asv_bench.compare.rounds import BASE, HEAD, Comparison, Result
+from asv_bench.runs import Reading, Run
+
+
+def as_run(comparison: Comparison) -> Run:
+    base, head = (trees.fingerprint(tree.path) for tree in (comparison.base, comparison.head))
+    readings = [
+        as_reading(result, base)
+        for result in comparison.results
+        if result.case.benchmark and result.status != "unrun"
+        if result.case.device == "cpu" or comparison.gpu
+    ]
+    return Run(head, machine.current(comparison.gpu), comparison.entries, readings)
+
+
+def as_reading(result: Result, base: str | None) -> Reading:
+    case, value, before = result.case, result.median(HEAD), result.median(BASE)
+    reading = Reading(case.benchmark, case.values, case.version, "unpaired", value, base, before)
+    if fault := result.faults.get(HEAD):
+        # To lose a name that the base had is to break what used it.
+        broken = fault.kind == "crashed" or (fault.kind == "missing" and before is not None)
+        return replace(reading, status="crashed" if broken else "absent", detail=fault.detail)
+    reading = replace(reading, samples=result.samples[HEAD])
+    if estimate := result.estimate:
+        noise = estimate.noise * math.exp(estimate.shift) if estimate.rounds > 1 else None
+        change = math.expm1(estimate.shift)
+        return replace(reading, status=result.status, change=change, noise=noise)
+    return reading
