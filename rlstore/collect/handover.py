@@ -12,9 +12,11 @@ from torch import Tensor
 from rlstore.collect.recycling import Recycler
 from rlstore.collect.tapes import dense_variable, workspace_of
 from rlstore.disk.folder import disk_errors
+from rlstore.disk.streams import raw
 from rlstore.errors import EntryError
 from rlstore.schema.arrays import to_numpy, to_tensor
 from rlstore.schema.keys import Key, listed
+from rlstore.system.files import write_at
 from rlstore.workspace.core import Workspace
 from rlstore.workspace.dense import Dense
 from rlstore.workspace.variable import Variable
@@ -41,10 +43,8 @@ def write(descriptor: int, workspace: Workspace) -> Note:
     def put(tensor: Tensor) -> Place:
         nonlocal end
         array, start = to_numpy(tensor.contiguous()), end
-        rest = array.reshape(-1).view(np.uint8)
-        while len(rest):
-            written = os.pwrite(descriptor, rest.data, end)
-            rest, end = rest[written:], end + written
+        write_at(descriptor, raw(array), start)
+        end += array.nbytes
         end += -end % _ALIGNMENT
         return start, array.shape, array.dtype.str, tensor.dtype
 

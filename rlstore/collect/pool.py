@@ -25,6 +25,7 @@ from rlstore.collect.handover import Reader, read
 from rlstore.collect.recycling import Recycler
 from rlstore.collect.runner import Settings
 from rlstore.errors import ArgumentError, Error, StateError
+from rlstore.system import require_posix
 from rlstore.system.files import nameless_file
 from rlstore.workspace.core import Workspace
 
@@ -100,6 +101,10 @@ class Pool:
         settings: Settings,
         cleanup: ExitStack,
     ) -> None:
+        require_posix(
+            "A Collector with workers",
+            "Leave workers= out. For processes, pass a Gymnasium AsyncVectorEnv as the env.",
+        )
         job, sent = _pickled("env", (factory, settings)), _pickled_policy(policy)
         self.workers: list[Worker] = []
         self.busy: list[Worker] = []  # in the order in which they were asked

@@ -123,9 +123,10 @@ class Arena(MappedMemory):
         data = json.dumps([self._directory(), self.document]).encode()
         offset = _PAGE + MAX_BYTES if (self._pointer() or (0, 0))[0] == _PAGE else _PAGE
         with disk_errors("write to", self._where):
-            if len(data) > MAX_BYTES or os.pwrite(self._descriptor, data, offset) < len(data):
+            if len(data) > MAX_BYTES:
                 raise DiskError(f"There is no room for the list of entries in {self._where}.")
-            os.pwrite(self._descriptor, _POINTER.pack(offset, len(data)), 0)
+            write_at(self._descriptor, memoryview(data), offset)
+            write_at(self._descriptor, memoryview(_POINTER.pack(offset, len(data))), 0)
 
     def _sweep(self) -> None:
         for array in self._forget():

@@ -12,7 +12,7 @@ from rlstore.disk.folder import Folder, disk_errors
 from rlstore.disk.manifest import LIVE, Manifest, Record
 from rlstore.errors import DiskError
 from rlstore.schema.arrays import Array, numpy_dtype
-from rlstore.system.files import Handle, preallocate, reserve
+from rlstore.system.files import Handle, fill_holes, reserve
 from rlstore.system.pages import map_array
 
 
@@ -94,7 +94,7 @@ class LiveFolder(MappedMemory):
             self.folder.open_array(place, writable=True) as file,
         ):
             # A copy of the folder may have holes where the original had reserved space.
-            preallocate(file.fileno(), file.tell(), place.nbytes)
+            fill_holes(file.fileno())
             return map_array(file.fileno(), file.tell(), place.shape, place.dtype)
 
     def _publish(self) -> None:

@@ -27,7 +27,8 @@ from rlstore.system.locks import LOCK_FILE, NOW, FolderLock
 SHARDS = "shards.json"  # see `distributed.saving`
 _NEXT_MANIFEST = NAME + ".next"
 # What a killed writer, a file system or a file browser leaves in a folder that is otherwise empty.
-_LITTER = (_NEXT_MANIFEST, LOCK_FILE, "lost+found", ".nfs", ".DS_Store", "Thumbs.db", "desktop.ini")
+_LITTER: tuple[str, ...] = (_NEXT_MANIFEST, LOCK_FILE, "lost+found", ".nfs")
+_LITTER += (".DS_Store", "._", "Thumbs.db", "desktop.ini")
 
 
 def as_path(name: str, path: object) -> Path:

@@ -17,6 +17,6 @@ def require_posix(feature: str, advice: str) -> None:
     """Refuse `feature` on Windows."""
     if not POSIX:
         raise UnsupportedError(
-            f"{feature} needs the file locks and mappings of a POSIX system, such as Linux, macOS "
-            f"or WSL. This system has none.\n{advice}"
+            f"{feature} needs a POSIX system, such as Linux, macOS or WSL, to lock open files and "
+            f"hand them to other processes. This system can't.\n{advice}"
         )

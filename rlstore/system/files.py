@@ -145,6 +145,14 @@ def preallocate(descriptor: int, offset: int, nbytes: int) -> bool:
     return True
 
 
+def fill_holes(descriptor: int) -> None:
+    """Take disk space for the parts of a file that have none, where the system can."""
+    status = os.fstat(descriptor)
+    # Asking first matters on NFS 3, where the C library reserves by visiting every block.
+    if status.st_blocks * 512 < status.st_size:
+        preallocate(descriptor, 0, status.st_size)
+
+
 def reserve(descriptor: int, offset: int, nbytes: int) -> None:
     """Extend a file over an unused range, and take its disk space now.
 
