@@ -1,14 +1,19 @@
 """Other processes, for tests."""
 
 import multiprocessing
+import os
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 ROOT = Path(__file__).parents[1]
 
 
 def started(target, *arguments, method="fork"):
+    if method != "spawn" and not hasattr(os, "fork"):
+        pytest.skip("needs POSIX")
     process = multiprocessing.get_context(method).Process(
         target=target, args=arguments, daemon=True
     )

@@ -25,3 +25,26 @@ jobs:
           python-version: "3.11"
           cache: pip
       - run: bash .ci/run
+
+  # The library's own tests, without the peers and Ray. Those that need POSIX skip on Windows.
+  other-systems:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [macos-latest, windows-latest]
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 45
+    env:
+      PYTHONUTF8: "1"
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+          cache: pip
+      - run: python -m pip install --editable ".[gym,minari]" hypothesis pettingzoo pytest pytest-xdist
+      - run: >-
+          python -m pytest --numprocesses auto --dist loadscope
+          --ignore tests/bench --ignore tests/distributed --ignore tests/examples

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlstore.columns.mapped import MappedMemory
+from rlstore.columns.mapped import MappedMemory, claim_file
 from rlstore.columns.memory import Memory, Shape
 from rlstore.disk.folder import check_free, disk_errors
 from rlstore.disk.manifest import MAX_BYTES
@@ -49,7 +49,7 @@ class Arena(MappedMemory):
     def __init__(self, on_disk: bool, descriptor: int | None = None) -> None:
         super().__init__()
         self._on_disk = on_disk
-        self._in_ram = not on_disk and has_files_in_ram()
+        self.in_ram = not on_disk and has_files_in_ram()
         self._where = tempfile.gettempdir() if on_disk else "shared memory"
         with disk_errors("make a file in", self._where):
             self._descriptor = nameless_file(on_disk) if descriptor is None else descriptor
@@ -86,10 +86,12 @@ class Arena(MappedMemory):
     def _allocate(self, shape: Shape, dtype: torch.dtype, on_host: bool, zeros: bool) -> Array:
         nbytes = math.prod(shape) * dtype.itemsize
         self.check_room(nbytes)
+        if not self.in_ram:
+            claim_file(self._descriptor, nbytes)
         with disk_errors(f"reserve {nbytes:,} bytes in", self._where):
             offset, end = self._gap(nbytes), os.fstat(self._descriptor).st_size
             place = (offset, shape, numpy_dtype(dtype).str)
-            if offset + nbytes > end and self._in_ram:
+            if offset + nbytes > end and self.in_ram:
                 os.ftruncate(self._descriptor, offset + nbytes)
             elif offset + nbytes > end:
                 reserve(self._descriptor, max(offset, end), offset + nbytes - max(offset, end))
@@ -97,7 +99,7 @@ class Arena(MappedMemory):
             if offset < end and nbytes:  # reused space may have what a killed process left there
                 if not discard(array):
                     write_zeros(self._descriptor, offset, min(nbytes, end - offset))
-                if not self._in_ram:
+                if not self.in_ram:
                     reserve(self._descriptor, offset, nbytes)
         return array
 

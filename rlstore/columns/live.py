@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlstore.columns.mapped import MappedMemory
+from rlstore.columns.mapped import MappedMemory, claim_file
 from rlstore.columns.memory import Memory, Shape
 from rlstore.disk.folder import Folder, disk_errors
 from rlstore.disk.manifest import LIVE, Manifest, Record
@@ -28,13 +28,9 @@ class LiveFolder(MappedMemory):
 
     @classmethod
     def open(cls, path: Path, resume: bool) -> "LiveFolder":
-        with disk_errors("make the folder", path):
-            path.mkdir(parents=True, exist_ok=True)
-        memory = cls(Folder(path))
+        memory = cls(_made(path))
         try:
-            memory.folder.lock(exclusive=True, wait=False, check=lambda: memory._check_ours(resume))
-            if manifest := memory._check_ours(resume):  # again, now that no machine can change it
-                memory._check_unused(manifest, resume)
+            if _take(memory.folder, resume):
                 memory.refresh()
             else:
                 memory._publish()
@@ -43,41 +39,36 @@ class LiveFolder(MappedMemory):
             raise
         return memory
 
-    def _check_ours(self, resume: bool) -> Manifest | None:
-        """The manifest of a live folder, or None for an empty one. Any other is refused."""
-        path = self.folder.path
-        if not self.folder.names():
-            return None
+    def renew(self) -> None:
+        if self.document is not None or self._is_handed_on or self.folder.has_manifest():
+            return
+        # A folder that was only emptied is still locked by this process.
+        folder = self.folder if self.folder.is_at_path() else _made(self.folder.path)
         try:
-            manifest = self.folder.read_manifest()
-        except DiskError as error:
-            if resume:
-                raise
-            raise DiskError(f"{path} isn't empty. Choose a new or empty scratch_dir.") from error
-        if manifest.kind != LIVE:
-            raise DiskError(
-                f"{path} is a checkpoint, which a storage must not write to. Open it with "
-                "rlstore.load(path), and choose another scratch_dir."
-            )
-        return manifest
-
-    def _check_unused(self, manifest: Manifest, resume: bool) -> None:
-        if manifest.content and not resume:
-            raise DiskError(
-                f"{self.folder.path} isn't empty: it holds a storage. Go on with that by "
-                "LazyMemmapStorage(..., resume=True), or choose another scratch_dir."
-            )
+            _take(folder, resume=False)
+            self.blocks = {}
+            _publish(folder, Manifest(LIVE, {}, {}))
+            self.folder, folder = folder, self.folder
+        finally:
+            if folder is not self.folder:
+                folder.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._before_sending()
         return _received, (self.folder.path, self.folder.send())
 
     def check_room(self, nbytes: int) -> None:
+        if not self.folder.has_manifest():
+            raise DiskError(
+                f"The scratch_dir {self.folder.path} was removed while it was in use. Nothing was "
+                "written.\nsave() the buffer if it has items, and make a new one."
+            )
         self.folder.check_free(nbytes)
 
     def refresh(self) -> None:
-        manifest = self.folder.read_manifest()
-        self._adopt(manifest.arrays, manifest.content or None)
+        if self.folder.has_manifest():  # the files of a removed folder stay mapped
+            manifest = self.folder.read_manifest()
+            self._adopt(manifest.arrays, manifest.content or None)
 
     def _allocate(self, shape: Shape, dtype: torch.dtype, on_host: bool, zeros: bool) -> Array:
         record = Record(next(self.folder.numbers()), numpy_dtype(dtype), shape)
@@ -85,6 +76,7 @@ class LiveFolder(MappedMemory):
         with disk_errors(f"reserve {record.nbytes:,} bytes in", self.folder.path):
             file, header = self.folder.create_array(record)
             with file:
+                claim_file(file.fileno(), record.nbytes)
                 reserve(file.fileno(), len(header), record.nbytes)
         return self._placed(record, self._map(record))
 
@@ -98,9 +90,7 @@ class LiveFolder(MappedMemory):
             return map_array(file.fileno(), file.tell(), place.shape, place.dtype)
 
     def _publish(self) -> None:
-        with disk_errors("write to", self.folder.path):
-            manifest = Manifest(LIVE, self.document or {}, self._directory())
-            self.folder.write_manifest(manifest, sync=False)
+        _publish(self.folder, Manifest(LIVE, self.document or {}, self._directory()))
 
     def _sweep(self) -> None:
         self._forget()
@@ -113,7 +103,48 @@ class LiveFolder(MappedMemory):
         self.folder.close()
 
 
+def _made(path: Path) -> Folder:
+    with disk_errors("make the folder", path):
+        path.mkdir(parents=True, exist_ok=True)
+    return Folder(path)
+
+
+def _take(folder: Folder, resume: bool) -> bool:
+    """Lock a folder that a storage may write to, and return whether it has a manifest."""
+    folder.lock(exclusive=True, wait=False, check=lambda: _live_manifest(folder, resume))
+    manifest = _live_manifest(folder, resume)  # again, now that no machine can change it
+    if manifest and manifest.content and not resume:
+        raise DiskError(
+            f"{folder.path} isn't empty: it holds a storage. Go on with that by "
+            "LazyMemmapStorage(..., resume=True), or choose another scratch_dir."
+        )
+    return manifest is not None
+
+
+def _live_manifest(folder: Folder, resume: bool) -> Manifest | None:
+    """The manifest of a live folder, or None for an empty one. Any other is refused."""
+    if not folder.names():
+        return None
+    try:
+        manifest = folder.read_manifest()
+    except DiskError as error:
+        if resume:
+            raise
+        raise DiskError(f"{folder.path} isn't empty. Choose a new or empty scratch_dir.") from error
+    if manifest.kind != LIVE:
+        raise DiskError(
+            f"{folder.path} is a checkpoint, which a storage must not write to. Open it with "
+            "rlstore.load(path), and choose another scratch_dir."
+        )
+    return manifest
+
+
+def _publish(folder: Folder, manifest: Manifest) -> None:
+    with disk_errors("write to", folder.path):
+        folder.write_manifest(manifest, sync=False)
+
+
 def _received(path: Path, handles: tuple[Handle, Handle]) -> Memory:
     memory = LiveFolder(Folder(path, handles))
-    memory.is_shared = True
+    memory.is_shared = memory._is_handed_on = True
     return memory

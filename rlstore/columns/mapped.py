@@ -1,5 +1,6 @@
 """What the memories over mapped files have in common."""
 
+import math
 import os
 import weakref
 from abc import ABC, abstractmethod
@@ -7,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from rlstore.columns.memory import Memory
+from rlstore.columns.memory import Memory, claim_ram
 from rlstore.errors import StateError
+from rlstore.system.limits import is_in_ram, memory_limit
 
 _OPEN: "weakref.WeakSet[MappedMemory]" = weakref.WeakSet()
 
@@ -17,9 +19,11 @@ class MappedMemory(Memory, ABC):
     """Arrays that are views of files. Each has a place: a record that says where it lies."""
 
     is_mapped = True
+    in_ram = False
 
     def __init__(self) -> None:
         super().__init__()
+        self._is_handed_on = False  # whether another process may have these files open
         self._places: dict[int, tuple[Any, np.ndarray]] = {}  # by the id of the array
 
     def shared(self) -> Memory:
@@ -67,6 +71,18 @@ class MappedMemory(Memory, ABC):
     def _before_sending(self) -> None:
         if not self.is_shared:
             raise StateError("Only the storage of a ReplayBuffer(shared=True) can be sent.")
+        self._is_handed_on = True
+
+
+def claim_file(descriptor: int, nbytes: int) -> None:
+    """Refuse to reserve more than the memory limit allows for a file that is really in RAM."""
+    if memory_limit() < math.inf and is_in_ram(descriptor):
+        claim_ram(nbytes)
+
+
+def _before_fork() -> None:
+    for memory in list(_OPEN):
+        memory._is_handed_on |= memory.is_shared
 
 
 def _after_fork() -> None:
@@ -77,4 +93,4 @@ def _after_fork() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+    os.register_at_fork(before=_before_fork, after_in_child=_after_fork)

@@ -1,7 +1,6 @@
 """Memory: named arrays and a document that describes them, changed all at once or not at all."""
 
 import math
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,8 +11,11 @@ import torch
 from rlstore.errors import CapacityError
 from rlstore.schema.arrays import Array, numpy_dtype
 from rlstore.system import require_posix
+from rlstore.system.limits import machine_bytes, memory_left, memory_limit
 
 Shape = tuple[int, ...]
+
+_MARGIN = 128 << 20  # bytes kept free below a memory limit, so that the program can go on
 
 
 class Memory:
@@ -21,6 +23,7 @@ class Memory:
 
     device: torch.device | None = None  # where values live; None for NumPy arrays
     durable = False  # whether the arrays can outlive a writer that is killed
+    in_ram = True  # whether values take memory as they are written, which only swap can relieve
     is_shared = False
     is_mapped = False  # if so, a forked child would see and spoil its parent's arrays
     closed = False
@@ -74,12 +77,23 @@ class Memory:
 
     def check_room(self, nbytes: int) -> None:
         """Refuse at once what can never be held, rather than when the pages are touched."""
-        limit = _machine_bytes()
+        limit = machine_bytes()
         if nbytes > limit:
             raise CapacityError(
                 f"This needs {nbytes:,} bytes, but the machine has {limit:,} bytes of memory. "
                 "Nothing was written.\nLower max_size, or use a LazyMemmapStorage."
             )
+
+    def fits(self, nbytes: int) -> bool:
+        """Whether so many more bytes could be written under the process's memory limit."""
+        return not self.in_ram or _spare(nbytes, 0) >= 0
+
+    def claim(self, nbytes: int, held: int = 0) -> float:
+        """Refuse to write to so many untouched bytes if the system would kill the process for it.
+
+        Return how many more can be written without asking. `held` have been written before.
+        """
+        return claim_ram(nbytes, held) if self.in_ram else math.inf
 
     def write(self, array: Array, start: int, values: Array) -> None:
         """Set the rows of `array` from `start` on."""
@@ -87,6 +101,9 @@ class Memory:
 
     def refresh(self) -> None:
         """Pick up the changes of other processes."""
+
+    def renew(self) -> None:
+        """Start again if this memory was taken away before it had a document."""
 
     def shared(self) -> "Memory":
         """Memory of this kind that processes can share: this one, or a new and empty one."""
@@ -123,6 +140,7 @@ class DeviceMemory(Memory):
     """Values as tensors on a device. Bookkeeping stays on the host."""
 
     device: torch.device
+    in_ram = False
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
@@ -144,8 +162,25 @@ class DeviceMemory(Memory):
             ) from error
 
 
-def _machine_bytes() -> float:
-    try:
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    except (AttributeError, OSError, ValueError):
-        return math.inf
+def claim_ram(nbytes: int, held: int = 0) -> float:
+    """`Memory.claim`, for bytes that are in RAM."""
+    spare = _spare(nbytes, held)
+    if spare < 0:
+        raise CapacityError(
+            f"This needs {nbytes:,} more bytes of memory, but only {int(max(nbytes + spare, 0)):,} "
+            f"can be spared under this process's limit (cgroup) of {memory_limit():,}. Nothing was "
+            "written.\nRaise the limit, lower max_size, or use a LazyMemmapStorage on a disk."
+        )
+    # Other buffers and processes draw on the same limit.
+    return spare if spare == math.inf else min(spare / 4, _MARGIN / 2)
+
+
+def _spare(nbytes: int, held: int) -> float:
+    """The bytes left under the limit after `nbytes` more, at least. Negative if they don't fit."""
+    limit = memory_limit()
+    if limit == math.inf:
+        return limit
+    margin = min(_MARGIN, limit // 16)
+    if not held and nbytes < margin // 4:  # too little to be worth reading the usage
+        return margin // 4 - nbytes
+    return memory_left(held) - margin - nbytes

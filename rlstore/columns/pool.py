@@ -91,6 +91,7 @@ class Pool(Column):
             return
         packing = _Packing(self.spans, kept, leaving)
         needed = max(packing.total, packing.kept + incoming)
+        self.memory.claim((packing.total + incoming) * self.values[:1].nbytes + self.spans.nbytes)
         try:
             with self.memory.change():
                 values = self._renew(self._size_for(needed, len(kept) + self._items_in(rows)))

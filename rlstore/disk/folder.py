@@ -109,6 +109,13 @@ class Folder:
     def names(self) -> list[str]:
         return [name for name in self._directory.names() if not name.startswith(_LITTER)]
 
+    def has_manifest(self) -> bool:
+        return self._directory.has(NAME)
+
+    def is_at_path(self) -> bool:
+        """Whether `path` still names this folder, which may have been moved or removed."""
+        return self._directory.is_at_path()
+
     def remove(self, name: str) -> None:
         self._directory.remove(name)
 

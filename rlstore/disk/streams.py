@@ -52,6 +52,10 @@ class Source(ABC):
     @abstractmethod
     def _copy(self, name: str, out: np.ndarray) -> None: ...
 
+    @property
+    def nbytes(self) -> int:
+        return sum(math.prod(self.shape(name)) * self.dtype(name).itemsize for name in self.names())
+
     def read_into(self, name: str, out: np.ndarray) -> None:
         """Fill the contiguous array `out`, which must have the saved shape and dtype."""
         if (out.shape, out.dtype) != (self.shape(name), self.dtype(name)):

@@ -28,7 +28,9 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile `function` at its first call, release the GIL in it, and cache it on disk."""
     loop = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
-    with suppress(RuntimeError, OSError):  # no folder for a cache is writable, or no source is found
+    with suppress(
+        RuntimeError, OSError
+    ):  # no folder for a cache is writable, or no source is found
         loop._cache = _Cache(function)
     return loop
 

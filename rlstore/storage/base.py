@@ -100,6 +100,7 @@ class Storage:
         """Write an item for each of `streams`, and return the slot of the first one kept."""
         if self.contents is not None:
             return self.contents.write(self.contents.prepare(payload, streams))
+        self._before_change()
         try:
             with self.memory.change():
                 contents = self._contents(schema, self.ring, self._repeats, self.linked, new=True)
@@ -110,6 +111,12 @@ class Storage:
             raise
         self.contents = contents
         return contents.write(prepared)
+
+    def _before_change(self) -> None:
+        """Call this before the first write, or a load."""
+        self.memory.renew()
+        if self.contents is None:
+            self.refresh()
 
     def _make_column(self, memory: Memory, name: str, capacity: int, part: Part) -> Column:
         return (Pool if part.rank else Table)(memory, name, capacity, part)
@@ -219,6 +226,8 @@ class Storage:
     def restore(self, source: Source, ring: Ring, check: Callable[[Contents], None]) -> None:
         """Replace everything with a copy of `source`, or else change nothing."""
         described, memory = source.content["storage"], self.memory
+        self._before_change()
+        memory.claim(source.nbytes)
         try:
             with memory.change():
                 memory.blocks = {}

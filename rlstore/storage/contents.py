@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlstore.columns.column import Column
+from rlstore.columns.filling import Filling
 from rlstore.columns.frames import FramePool
 from rlstore.columns.memory import Memory
-from rlstore.columns.ring import Ring
+from rlstore.columns.ring import NEXT, Ring
 from rlstore.columns.table import Table
 from rlstore.disk.streams import Source
 from rlstore.errors import UnsupportedError
@@ -75,6 +76,7 @@ class Contents:
             self.links = Table(memory, "links", capacity, links.PART)
             self.columns.append(self.links)
         self._pools = [(i, column) for i, column in enumerate(self.columns) if column.grows]
+        self._filling = Filling(memory, ring, bytes_needed(schema, groups, 1))
         self._on_host = [self.owners[p].grows or part.on_host for p, part in enumerate(parts)]
         # What links were made from, or what other steps share, can't be assigned.
         frozen = self.linker.positions if self.linker else set()
@@ -113,7 +115,7 @@ class Contents:
         if self.linker:
             batch = list(map(as_batch, payload, self.schema.parts))
             return self.write(self.prepare(batch, np.zeros(1, np.int64)))
-        if self._pools:
+        if self._pools or ring.state[NEXT] >= self._filling.due:
             self._make_room(payload, 1)
         slot = ring.evict(1)
         for put, row in zip(self._puts, payload):  # noqa: B905
@@ -160,6 +162,8 @@ class Contents:
         return start
 
     def _make_room(self, rows: list[Any], count: int) -> None:
+        if self.ring.state[NEXT] + count > self._filling.due:
+            self._filling.admit(rows, count)
         for position, pool in self._pools:
             if not pool.fits(rows[position]):
                 oldest = self.ring.next + count - self.ring.capacity

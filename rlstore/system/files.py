@@ -17,6 +17,7 @@ if POSIX:
     import fcntl
 
 _LARGEST_WRITE = 1 << 30  # macOS refuses a call with 2 GiB or more, where Linux writes a part
+_GONE = {errno.ENOENT, errno.ESTALE}  # NFS gives the second for what was removed while open
 _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY}
 
 # From macOS's <sys/fcntl.h>. The structure is `fstore_t`: flags, mode, offset, length, result.
@@ -57,6 +58,22 @@ class Directory:
 
     def stat(self, name: str) -> os.stat_result:
         return os.stat(self._at(name), dir_fd=self.descriptor, follow_symlinks=False)
+
+    def has(self, name: str) -> bool:
+        try:
+            self.stat(name)
+        except OSError as error:
+            if error.errno not in _GONE:
+                raise
+            return False
+        return True
+
+    def is_at_path(self) -> bool:
+        try:
+            found = os.stat(self.path)
+            return self.descriptor is None or os.path.samestat(found, os.fstat(self.descriptor))
+        except OSError:
+            return False
 
     def open(self, name: str, flags: int) -> int:
         """`os.open`, which neither follows a link nor waits at a pipe."""

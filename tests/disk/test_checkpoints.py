@@ -220,6 +220,7 @@ def test_a_save_that_fails_leaves_what_was_there(tmp_path, monkeypatch, first):
     assert os.listdir(tmp_path) == [] if first else contents(path) == before
 
 
+@pytest.mark.linux
 def test_files_reach_the_disk_before_the_manifest_that_names_them(tmp_path, monkeypatch):
     rb, events, (fsync, replace) = used(), [], (os.fsync, os.replace)
     rb.save(tmp_path)

@@ -4,7 +4,6 @@ import errno
 import os
 import re
 import shutil
-import sys
 
 import pytest
 import torch
@@ -94,11 +93,13 @@ def test_too_large_for_the_disk_gives_both_sizes(tmp_path):
     assert sum(file.stat().st_size for file in tmp_path.iterdir()) < 1000
 
 
+@pytest.mark.linux
 def test_space_is_reserved_before_it_is_mapped(tmp_path):
     live(tmp_path, size=1000).add(torch.zeros(1000))
     assert sum(file.stat().st_blocks * 512 for file in tmp_path.iterdir()) >= 4_000_000
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("named", [True, False])
 def test_a_disk_that_fills_while_a_pool_grows(tmp_path, monkeypatch, named):
     def full(*arguments):
@@ -147,7 +148,7 @@ def test_a_write_that_was_cut_short_leaves_a_gap_that_is_never_drawn(tmp_path, d
     assert rb.add({"a": 6, "b": 6}) == 1
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_DATA")
+@pytest.mark.linux
 def test_a_buffer_larger_than_the_memory_allowed():
     assert "12,207 items" in python("-m", "tests.disk.large", "--megabytes=200", "--allowed=50")
 
@@ -157,3 +158,70 @@ def test_a_copy_of_a_barely_filled_folder_is_no_larger(tmp_path):
         rb.extend(episodes(20))
         held = rb.nbytes
     assert rlstore.load(tmp_path).nbytes == held
+
+
+def empty_out(path):
+    for file in path.iterdir():
+        file.unlink()
+
+
+REMOVALS = {
+    "removed": shutil.rmtree,
+    "with its parent": lambda path: shutil.rmtree(path.parent),
+    "made anew": lambda path: (shutil.rmtree(path), path.mkdir()),
+    "emptied": empty_out,
+}
+
+
+@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize("first", ["add", "extend", "load"])
+@pytest.mark.parametrize("how", REMOVALS)
+def test_a_folder_that_is_removed_before_the_first_write_is_made_again(
+    tmp_path, how, first, shared
+):
+    path, other = tmp_path / "run" / "replay", buffer()
+    other.add(1)
+    with live(path, shared=shared) as rb:
+        REMOVALS[how](path)
+        if first == "load":
+            rb.load_state_dict(other.state_dict())
+        else:
+            rb.add(1) if first == "add" else rb.extend([1])
+        rb.add(2)
+        with pytest.raises(errors.DiskError, match="in use"):
+            live(path, resume=True)
+    assert live(path, resume=True)[:].tolist() == [1, 2]
+
+
+def test_a_removed_folder_that_another_storage_has_taken_is_left_alone(tmp_path):
+    first = live(tmp_path / "replay")
+    shutil.rmtree(tmp_path / "replay")
+    with live(tmp_path / "replay") as second:
+        second.add(2)
+        with pytest.raises(errors.DiskError, match="in use"):
+            first.add(1)
+    with pytest.raises(errors.DiskError, match="holds a storage"):
+        first.add(1)
+    assert rlstore.load(tmp_path / "replay")[:].tolist() == [2]
+
+
+def test_a_removed_folder_that_other_processes_have_is_refused(tmp_path):
+    def write():
+        with pytest.raises(errors.DiskError, match="was removed"):
+            rb.add(1)
+
+    rb = live(tmp_path / "replay", shared=True)
+    shutil.rmtree(tmp_path / "replay")
+    in_fork(write)
+    write()
+
+
+def test_the_items_of_a_folder_that_was_removed_later_can_be_saved(tmp_path):
+    rb = live(tmp_path / "replay", ragged=RAGGED)
+    rb.extend([item(n) for n in range(5)])
+    before = snapshot(rb)
+    shutil.rmtree(tmp_path / "replay")
+    with pytest.raises(errors.DiskError, match="was removed"):
+        rb.add({**item(0), "nodes": torch.ones(9999, 3)})
+    rb.save(tmp_path / "saved")
+    assert snapshot(rlstore.load(tmp_path / "saved")) == before
