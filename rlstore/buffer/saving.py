@@ -53,7 +53,8 @@ def export(
         "random": core.random.state(),
         "balance": core.balance[0],
     }
-    return sink(content, core.storage.export() | core.sampler.export())
+    with core.storage.memory.in_order():
+        return sink(content, core.storage.export() | core.sampler.export())
 
 
 def as_state(content: dict[str, Any], arrays: dict[str, Stream]) -> dict[str, Any]:

@@ -35,7 +35,6 @@ from rlstore.system.pages import discard, map_array
 _POINTER = struct.Struct("<qq")
 _PAGE = mmap.ALLOCATIONGRANULARITY
 _FIRST_BLOCK = _PAGE + 2 * MAX_BYTES
-_LARGE_WRITE = 1 << 18
 
 _Place = tuple[int, Shape, str]  # offset, shape, dtype
 
@@ -66,12 +65,12 @@ class Arena(MappedMemory):
         else:
             super().check_room(nbytes)
 
-    def write(self, array: Array, start: int, values: Array) -> None:
+    def _write_large(self, array: np.ndarray, start: int, values: np.ndarray) -> None:
         # Writing to a file's clean page through the mapping costs a fault, and a read if the page
         # isn't in memory. A large write is cheaper as one call.
         plain = values.dtype == array.dtype and values.flags.c_contiguous
-        if values.nbytes < _LARGE_WRITE or not (plain and self._on_disk):
-            return super().write(array, start, values)
+        if not (plain and self._on_disk):
+            return super()._write_large(array, start, values)
         offset = self._places[id(array)][0][0] + start * array.strides[0]
         write_at(self._descriptor, raw(values), offset)
 

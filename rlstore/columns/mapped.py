@@ -4,14 +4,19 @@ import math
 import os
 import weakref
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from rlstore.columns.memory import Memory, claim_ram
 from rlstore.errors import StateError
+from rlstore.schema.arrays import Array
 from rlstore.system.limits import is_in_ram, memory_limit
+from rlstore.system.pages import read_ahead
 
+_LARGE_WRITE = 1 << 18
 _OPEN: "weakref.WeakSet[MappedMemory]" = weakref.WeakSet()
 
 
@@ -30,6 +35,31 @@ class MappedMemory(Memory, ABC):
         with self.change():
             self.is_shared = self.durable = True
         return self
+
+    def write(self, array: Array, start: int, values: Array) -> None:
+        if values.nbytes < _LARGE_WRITE or self.in_ram:
+            array[start : start + len(values)] = values
+        else:
+            self._write_large(array, start, values)
+
+    def _write_large(self, array: np.ndarray, start: int, values: np.ndarray) -> None:
+        # A page that is on disk is read before it is written through the mapping.
+        try:
+            read_ahead(array, True)
+            array[start : start + len(values)] = values
+        finally:
+            read_ahead(array, False)
+
+    @contextmanager
+    def in_order(self) -> Iterator[None]:
+        arrays = list(self.blocks.values())
+        try:
+            for array in arrays:
+                read_ahead(array, True)
+            yield
+        finally:
+            for array in arrays:
+                read_ahead(array, False)
 
     def close(self) -> None:
         super().close()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -64,7 +64,8 @@ class Memory:
         before = dict(self.blocks), self.document
         self._changing = True
         try:
-            yield
+            with self.in_order():  # a pool that grows is copied whole
+                yield
             self._publish()
             self.changes += 1
         except BaseException:
@@ -98,6 +99,10 @@ class Memory:
     def write(self, array: Array, start: int, values: Array) -> None:
         """Set the rows of `array` from `start` on."""
         array[start : start + len(values)] = values
+
+    def in_order(self) -> AbstractContextManager[None]:
+        """A context in which whole arrays are read, so that a disk should read ahead."""
+        return nullcontext()
 
     def refresh(self) -> None:
         """Pick up the changes of other processes."""

@@ -137,7 +137,7 @@ class LazyMemmapStorage(Storage):
             with malformed(str(path / NAME)):
                 if self.memory.document is not None:
                     self.check_saved(self.memory.document["storage"])
-                with distrusted():
+                with distrusted(), self.memory.in_order():
                     self.recover()
         except BaseException:
             self.release()

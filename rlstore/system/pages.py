@@ -2,6 +2,7 @@
 
 import math
 import mmap
+from contextlib import suppress
 
 import numpy as np
 
@@ -13,9 +14,17 @@ def map_array(descriptor: int, offset: int, shape: tuple[int, ...], dtype: np.dt
         return np.zeros(shape, dtype)
     start = offset - offset % mmap.ALLOCATIONGRANULARITY
     mapping = mmap.mmap(descriptor, offset - start + nbytes, offset=start)
+    array = np.ndarray(shape, dtype, mapping, offset - start)
     # Samples are scattered, so reading ahead would only push useful pages out of memory.
-    mapping.madvise(mmap.MADV_RANDOM)
-    return np.ndarray(shape, dtype, mapping, offset - start)
+    read_ahead(array, False)
+    return array
+
+
+def read_ahead(array: np.ndarray, wanted: bool) -> None:
+    """Say whether touching a page that is on disk should also read the pages after it."""
+    if isinstance(array.base, mmap.mmap):
+        with suppress(OSError):  # it is only advice
+            array.base.madvise(mmap.MADV_NORMAL if wanted else mmap.MADV_RANDOM)
 
 
 def discard(array: np.ndarray) -> bool:

@@ -16,7 +16,7 @@ for _, _family, _ in pkgutil.iter_modules(benchmarks.__path__):
 SUITE = [cls for cls in Timed.__subclasses__() if cls.__module__.startswith(benchmarks.__name__)]
 # The families that set up in a moment. Any other runs with the slow tests.
 QUICK = {"control", "device", "disk", "episodes", "frames", "graphs", "losses", "pixels"}
-QUICK |= {"ray_shards", "returns", "segments", "shared", "step_mdp", "workspace"}
+QUICK |= {"cold", "ray_shards", "returns", "segments", "shared", "step_mdp", "workspace"}
 
 
 def case(cls):
