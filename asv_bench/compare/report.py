@@ -15,23 +15,17 @@ MOST_LISTED, MOST_TRACEBACKS = 30, 5  # a comment on GitHub holds 65,536 charact
 OTHER_COUNTS = {
     "unsure": "Too noisy to tell",
     "crashed": "Crashed",
-    "one-sided": "On one commit only",
+    "new": "New",
+    "gone": "On the base only",
     "unavailable": "On neither commit",
     "unrun": "Not reached in time",
 }
 
 
 def exit_status(results: list[Result], cut: Sequence[Result] = ()) -> int:
-    """A crash on the base alone is reported but passes, or the change that mends it couldn't.
-
-    `cut` are the results that the time limit left short of rounds.
-    """
-    on_head = [result.faults.get(HEAD) for result in results]
-    if (
-        any(fault and fault.kind == "crashed" for fault in on_head)
-        or any(result.status == "unrun" for result in results)
-        or not any(samples for result in results for samples in result.samples.values())
-    ):
+    """`cut` are the results that the time limit left short of rounds."""
+    nothing_ran = not any(samples for result in results for samples in result.samples.values())
+    if nothing_ran or any(result.status in ("crashed", "unrun") for result in results):
         return CRASHED
     if any(result.status == "worsened" for result in results):
         return WORSENED
@@ -85,9 +79,8 @@ def section(selected: list[Result]) -> list[str]:
 
     crashes: dict[str, str] = {}
     for result in results:
-        for side, fault in result.faults.items():
-            if fault.kind == "crashed":
-                crashes.setdefault(fault.detail[-2000:], f"`{result.case.name}` on {side}")
+        if result.status == "crashed":
+            crashes.setdefault(result.faults[HEAD].detail[-2000:], f"`{result.case.name}` on head")
     if crashes:
         shown = list(crashes.items())[:MOST_TRACEBACKS]
         text = "\n\n".join(f"{where}:\n\n````text\n{detail}\n````" for detail, where in shown)
@@ -109,18 +102,16 @@ def change(result: Result) -> str:
         if estimate.changed:
             return f"**{text}, {result.status}**"
         return f"{text}, too noisy to tell" if estimate.large else text
-    if crashed := [s for s in SIDES if s in result.faults and result.faults[s].kind == "crashed"]:
-        return f"**crashed on {' and '.join(crashed)}**"
-    if result.status == "one-sided":
-        return f"only {HEAD if BASE in result.faults else BASE} can run it"
-    return "neither can run it"
+    if result.status == "crashed":
+        return f"**crashed on {' and '.join(filter(result.crashed_on, SIDES))}**"
+    words = {"new": "new: only head can run it", "gone": "only base can run it"}
+    return words.get(result.status, "neither can run it")
 
 
 def reason(result: Result) -> str:
-    faults = sorted(result.faults.values(), key=lambda fault: fault.kind)  # "crashed" first
-    if not faults:
+    if not (fault := result.faults.get(HEAD) or result.faults.get(BASE)):
         return ""
-    last_line = faults[0].detail.strip().rpartition("\n")[2]
+    last_line = fault.detail.strip().rpartition("\n")[2]
     return f" (`{last_line[:160].replace('`', chr(39))}`)"
 
 

@@ -61,19 +61,27 @@ class Result:
 
     @property
     def status(self) -> str:
-        """Improved, worsened, same, unsure, crashed, one-sided, skipped, unavailable or unrun."""
+        """Improved, worsened, same, unsure, crashed, new, gone, skipped, unavailable or unrun.
+
+        What only the head can run is new, whatever the base raised: a commit can refuse a later
+        feature with any error.
+        """
         if not self.rounds and len(self.faults) < 2:
             return "unrun"
         if estimate := self.estimate:
             if estimate.changed:
                 return "worsened" if estimate.shift > 0 else "improved"
             return "unsure" if estimate.large else "same"
-        kinds = [fault.kind for fault in self.faults.values()]
-        if "crashed" in kinds:
+        if HEAD not in self.faults:
+            return "new"
+        if self.faults[HEAD].kind == "crashed":
             return "crashed"
-        if len(kinds) == 1:
-            return "one-sided"
-        return "skipped" if kinds == ["skipped"] * 2 else "unavailable"
+        if BASE not in self.faults:
+            return "gone"
+        return "skipped" if self.faults[HEAD].kind == "skipped" else "unavailable"
+
+    def crashed_on(self, side: str) -> bool:
+        return side in self.faults and self.faults[side].kind == "crashed"
 
 
 @dataclass
@@ -136,7 +144,7 @@ class Comparison:
                     for result in itertools.chain([first], todo):
                         progress(number, next(done), len(results), result.case.name)
                         self._round(result, workers, number)
-                        if result.status == "crashed" or time.monotonic() >= end:
+                        if any(map(result.crashed_on, SIDES)) or time.monotonic() >= end:
                             break
 
     @contextlib.contextmanager

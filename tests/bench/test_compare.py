@@ -117,10 +117,12 @@ def test_a_crash_is_reported_and_the_rest_still_run(compare, body, why):
     assert f"| {SECOND} | 2,000 µs" in text
 
 
-def test_mending_a_crash_passes_but_shows_it(compare):
-    status, text = compare("def first(): raise KeyError", "", "--filter=first")
+def test_what_the_base_refuses_is_new(compare):
+    status, text = compare("def first(): raise ValueError('no such mode')", "")
     assert status == 0
-    assert "**crashed on base**" in text
+    assert "**Total: 3. Improved: 0. Worsened: 0. New: 1.**" in text
+    assert f"- {FIRST}: new: only head can run it (`ValueError: no such mode`)" in text
+    assert "crashed" not in text.lower()
 
 
 def test_a_benchmark_that_one_tree_lacks_keeps_its_figure(compare, suite):
@@ -128,9 +130,9 @@ def test_a_benchmark_that_one_tree_lacks_keeps_its_figure(compare, suite):
     (suite / "typo.py").write_text("from rlstore import NOBODY_HAS_THIS")
     status, text = compare("del first", "del second; NEW = 7")
     assert status == 0
-    assert f"| {FIRST} | 1,000 µs | 1,000 µs |  | 1,000 | only head can run it |" in text
+    assert f"| {FIRST} | 1,000 µs | 1,000 µs |  | 1,000 | new: only head can run it |" in text
     assert f"| {SECOND} |  |  | 500 |  | only base can run it |" in text
-    assert "| `new.track_new` |  | 7 unit | only head can run it |" in text
+    assert "| `new.track_new` |  | 7 unit | new: only head can run it |" in text
     assert "- `typo`: neither can run it (`ImportError" in text
 
 
@@ -143,7 +145,7 @@ def test_a_head_that_cannot_be_imported_is_a_crash(compare):
 def test_fresh_interpreters_import_the_tree_too(compare, suite):
     (suite / "raw.py").write_text("def timeraw_import(): return 'import rlstore; rlstore.SIZE'")
     _, text = compare("del SIZE", "", "--filter=timeraw")
-    assert "**crashed on base**" in text
+    assert "new: only head can run it" in text
 
 
 @pytest.mark.parametrize(
