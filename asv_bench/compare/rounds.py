@@ -19,9 +19,10 @@ from asv_bench.compare.worker import Discovery, Fault, Worker
 from asv_bench.trees import SUITE, Tree, UsageError
 
 SIDES = BASE, HEAD = ("base", "head")
-# A benchmark whose samples take longer in a round is slow. It gets fewer turns, waits for the
-# others, and has another round only while it looks changed.
-SLOW_SECONDS = 1.0
+# A benchmark is slow if a round's samples or its set-up take longer than this. It then waits for
+# the others, and has another round only while it looks changed, up to `SLOW_ROUNDS`.
+SLOW_SECONDS, SLOW_SET_UP_SECONDS = 1.0, 5.0
+SLOW_ROUNDS = 5
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Result:
     faults: dict[str, Fault] = field(default_factory=dict)
     ratios: list[float] = field(default_factory=list)  # one a round
     rounds: int = 0
-    cost: float = 0  # seconds that the samples of its last round took
+    slow: bool = False  # in its last round
 
     @property
     def estimate(self) -> Estimate | None:
@@ -115,7 +116,7 @@ class Comparison:
     def _finish(self, end: float, number: int = 0) -> "Comparison":
         while (pending := self.pending()) and time.monotonic() < end:
             # The slow ones wait, so that a time limit costs the verdicts of few.
-            self._sweep([r for r in pending if r.cost < SLOW_SECONDS] or pending, number, end)
+            self._sweep([r for r in pending if not r.slow] or pending, number, end)
             number += 1
         return self
 
@@ -126,11 +127,11 @@ class Comparison:
     def _needs(self, result: Result) -> bool:
         if result.faults:  # the side that is left runs once, for its figure
             return result.rounds == 0 and len(result.faults) == 1
-        if result.cost >= SLOW_SECONDS and not Estimate.of(result.ratios).large:
+        if result.slow and (result.rounds >= SLOW_ROUNDS or not result.estimate.large):
             return False
         if result.rounds < self.effort.least_rounds:
             return True
-        return result.rounds < self.effort.most_rounds and not Estimate.of(result.ratios).settled
+        return result.rounds < self.effort.most_rounds and not result.estimate.settled
 
     def _sweep(self, results: list[Result], number: int, end: float) -> None:
         """A round of each."""
@@ -199,6 +200,7 @@ class Comparison:
             for side in list(running)[::order]:
                 take(together({side: running[side]}, "sample"))
 
+        asked = time.monotonic()
         take(together(running, "prepare", result.case, number))
         start = time.monotonic()
         if result.case.timed:
@@ -213,7 +215,8 @@ class Comparison:
         else:
             take(together(running, "sample"))
         result.rounds += 1
-        result.cost = time.monotonic() - start
+        sampling, set_up = time.monotonic() - start, start - asked
+        result.slow = sampling >= SLOW_SECONDS or set_up >= SLOW_SET_UP_SECONDS
         for side in running:
             result.samples[side] += samples[side]
         if not result.faults:

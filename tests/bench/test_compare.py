@@ -64,16 +64,16 @@ def test_device_cases_are_those_with_the_parameter(compare):
     assert (status, FIRST in text, "track_size" in text) == (0, True, False)
 
 
-def schedule(monkeypatch, tmp_path, costs, limit):
-    """Compare benchmarks that are all 20% slower, and whose rounds take `costs` seconds."""
+def schedule(monkeypatch, tmp_path, costs, limit=math.inf, ratios=(0.2,)):
+    """Compare benchmarks whose rounds take `costs` seconds, and give `ratios` in turn."""
     now = [0.0]
 
     def one_round(self, result, workers, number):
-        result.cost = costs[result.case.name]
+        result.slow = costs[result.case.name] > rounds.SLOW_SECONDS
+        result.ratios.append(ratios[result.rounds % len(ratios)])
         result.rounds += 1
-        result.ratios.append(0.2)
         result.samples = {"base": [1.0], "head": [1.2]}
-        now[0] += result.cost
+        now[0] += costs[result.case.name]
 
     monkeypatch.setattr(rounds, "time", SimpleNamespace(monotonic=lambda: now[0]))
     monkeypatch.setattr(Comparison, "_round", one_round)
@@ -88,9 +88,21 @@ def test_under_a_time_limit_quick_benchmarks_get_their_rounds_first(monkeypatch,
     assert [(r.rounds, r.status) for r in comparison.results] == [(2, "unsure"), (4, "worsened")]
     assert "15 s left 1 of the benchmarks short of rounds" in render(comparison)
     assert exit_status(comparison.results[:1], comparison.pending()) == 3
-    unlimited = schedule(monkeypatch, tmp_path, {"slow": 10, "quick": 0.1}, limit=math.inf)
+    unlimited = schedule(monkeypatch, tmp_path, {"slow": 10, "quick": 0.1})
     assert [result.status for result in unlimited.results] == ["worsened"] * 2
     assert "time limit" not in render(unlimited)
+
+
+@pytest.mark.parametrize(("ratios", "expected"), [([0.01], [1, 2]), ([0.6, -0.3], [5, 16])])
+def test_slow_benchmarks_get_fewer_rounds(monkeypatch, tmp_path, ratios, expected):
+    comparison = schedule(monkeypatch, tmp_path, {"slow": 10, "quick": 0.1}, ratios=ratios)
+    assert [result.rounds for result in comparison.results] == expected
+
+
+def test_a_long_set_up_makes_a_benchmark_slow(monkeypatch, make_tree, suite):
+    monkeypatch.setattr(rounds, "SLOW_SET_UP_SECONDS", 0)
+    tree = Tree("tree", make_tree("tree"))
+    assert [r.rounds for r in Comparison(tree, tree, suite).run("first", ["cpu"]).results] == [1]
 
 
 def test_a_benchmark_that_the_limit_leaves_unrun_fails(monkeypatch, tmp_path):
