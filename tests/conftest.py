@@ -24,6 +24,8 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
     if item.get_closest_marker("linux") and not (POSIX and sys.platform == "linux"):
         pytest.skip("needs Linux")
+    if item.get_closest_marker("posix") and not POSIX:
+        pytest.skip("needs POSIX")
 
 
 # On Windows, leave out the files that use POSIX themselves, and skip what rlstore refuses there.

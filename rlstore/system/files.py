@@ -77,6 +77,8 @@ class Directory:
 
     def open(self, name: str, flags: int) -> int:
         """`os.open`, which neither follows a link nor waits at a pipe."""
+        if not POSIX and os.path.islink(self._at(name)):
+            raise OSError(errno.ELOOP, "It is a link")
         flags |= os.O_NOFOLLOW | os.O_NONBLOCK if POSIX else getattr(os, "O_BINARY", 0)
         return os.open(self._at(name), flags, 0o666, dir_fd=self.descriptor)
 

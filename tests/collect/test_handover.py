@@ -11,6 +11,8 @@ from rlstore.collect.recycling import Recycler
 from rlstore.system.files import nameless_file
 from tests.collect.support import contents
 
+pytestmark = pytest.mark.posix
+
 
 @pytest.fixture
 def readers():
