@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from rlstore.buffer.children import Birth
 from rlstore.buffer.core import Core
 from rlstore.buffer.guard import Guard
 from rlstore.buffer.options import Options
@@ -11,6 +12,7 @@ from rlstore.errors import ArgumentError
 from rlstore.samplers.base import Sampler
 from rlstore.samplers.uniform import RandomSampler
 from rlstore.storage.base import Storage
+from rlstore.system.files import Handle
 
 
 def check_parts(storage: object, sampler: object, options: Options) -> Sampler:
@@ -56,17 +58,19 @@ def join(storage: Storage, sampler: Sampler, options: Options, seed: int) -> Gua
 
 def handle(guard: Any) -> tuple[Any, ...]:
     """What `rejoin` needs. It holds descriptors of the shared memory, and no items."""
-    core, anchor = guard.core, guard.send()
+    core, (lock, birth) = guard.core, guard.send()
     sampler = (type(core.sampler), core.sampler.arguments())
-    return core.storage, sampler, core.options, core.random.seed, core.memory, anchor
+    return core.storage, sampler, core.options, birth, core.memory, lock
 
 
 def rejoin(
-    storage: Storage, sampler: Any, options: Options, seed: int, memory: Memory, anchor: Any
+    storage: Storage, sampler: Any, options: Options, birth: Birth, memory: Memory, lock: Handle
 ) -> Guard:
     from rlstore.buffer.sharing import SharedGuard
 
     memory.refresh()
-    core = Core(storage, sampler[0](**sampler[1]), options, seed, memory)
+    core = Core(storage, sampler[0](**sampler[1]), options, birth.seed, memory)
     core.bind()
-    return SharedGuard(core, anchor.detach())
+    guard = SharedGuard(core, lock)
+    guard.arrive(birth)
+    return guard

@@ -16,6 +16,7 @@ from rlstore.columns.ring import LOADS, Ring
 from rlstore.errors import ArgumentError, CapacityError, EmptyError, EntryError, StateError
 from rlstore.samplers.base import Draw, Sampler
 from rlstore.samplers.chains import Chains
+from rlstore.samplers.generations import Generations
 from rlstore.samplers.priorities import Prioritized
 from rlstore.samplers.random import Random
 from rlstore.schema.gate import Leaves, Schema
@@ -54,6 +55,7 @@ class Core:
         self.nstep = None if options.gamma is None else NStep(options.n_step, options.gamma)
         self.reserved = (*sampler.adds, STEPS) if self.nstep else sampler.adds
         self.chains: Chains | None = None
+        self.generations: Generations | None = None
 
     def bind(self) -> None:
         """Find the sampler's arrays in `memory`, or make them if that is being changed."""
@@ -67,6 +69,23 @@ class Core:
         self.settled = memoryview(self.memory.block("settled", (1,), torch.int64))
         self.wanted = memoryview(self.memory.block("wanted", (1,), torch.int64))
         self.sampler.bind(self.ring, self.memory, self.chains)
+        if self.prioritized:
+            read = storage.bytes_at
+            generations = Generations(self.ring, self.memory, self.random.seed, read)
+            self.generations = self.prioritized.generations = generations
+
+    def reseeding(self, seed: int) -> Callable[[], None]:
+        """A step that gives this process draws of its own, from `seed`, and ends the pass."""
+        random, own = Random(seed, self.random.device), not self.options.shared
+        branch = self.generations.branching(seed) if self.generations and own else None
+
+        def step() -> None:
+            self.random = random
+            self.sampler.end_pass()
+            if branch:
+                branch()
+
+        return step
 
     def check_stored(self, contents: Contents) -> None:
         """Refuse items that were written for a buffer with other needs."""
@@ -139,6 +158,8 @@ class Core:
         slots[:dropped] = -1
         if sampler and priorities is not None:
             sampler.assign(slots, priorities)
+        if sampler:  # now rather than in a sample, which mustn't wait for a card
+            sampler.generations.settle()
         return slots
 
     def assign(self, index: Any, data: Any) -> None:

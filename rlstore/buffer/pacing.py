@@ -7,17 +7,22 @@ import math
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 from rlstore.buffer.core import NoBatch
-from rlstore.buffer.guard import Guard
-from rlstore.buffer.prefetch import THREAD_NAME, Batch, Prefetcher
+from rlstore.buffer.guard import Guard, Held
+from rlstore.buffer.prefetch import Batch, Prefetcher
+from rlstore.buffer.worker import THREAD_NAME
 from rlstore.errors import EmptyError, StateError, WaitError
 
 T = TypeVar("T")
 
 BATCHES_AHEAD = 4  # how far writers may lead
 _FIRST_NAP, _LONGEST_NAP = 5e-5, 5e-3
+_HELD = (
+    "Another thread or process is still inside the buffer: it is saving, say, or has been stopped."
+)
 
 
 class Pacer:
@@ -33,8 +38,8 @@ class Pacer:
 
     def write(self, function: Callable[[Any], T], data: Any, count: int) -> T:
         """Call `function(data)`, which writes `count` items, once the readers have caught up."""
-        nap = _FIRST_NAP
-        while (result := self._guard.run(self._try_write, function, data, count)) is None:
+        run, nap = self._guard.run, _FIRST_NAP
+        while (result := run(self._try_write, function, data, count, writes=True)) is None:
             self._refuse_if_alone("Writing", "sampled")
             nap = _sleep(nap, math.inf)
         return result
@@ -54,48 +59,30 @@ class Pacer:
 
     def read(self, count: int, within: int | None, timeout: float | None) -> Batch | NoBatch:
         """The next batch, or the end of the pass `within`."""
-        return self.until(lambda: self._try_read(count, within), count, timeout)
+        return self.until(partial(self._prefetcher.next, count, within), count, timeout)
 
-    def _try_read(self, count: int, within: int | None) -> Batch | NoBatch:
-        if not self._ratio:
-            return self._prefetcher.next(count, within)
-        if not self._guard.run(self._take, count):
-            return NoBatch.NOT_YET
-        unused = count
+    def until(self, attempt: Callable[[float | None], T], count: int, timeout: float | None) -> T:
+        """Repeat `attempt(deadline)` while it says that a batch of `count` can't be drawn yet."""
+        deadline, nap = None if timeout is None else time.monotonic() + timeout, _FIRST_NAP
         try:
-            batch = self._prefetcher.next(count, within)
-            if isinstance(batch, Batch):
-                unused = max(count - batch.rows, 0)
-        finally:
-            if unused:
-                self._guard.run(self._give_back, unused)
-        return batch
-
-    def _take(self, count: int) -> bool:
-        allowed = self._core.balance[0] > 0
-        self._core.balance[0] -= count * allowed
-        return allowed
-
-    def _give_back(self, count: int) -> None:
-        self._core.balance[0] += count
-
-    def until(self, attempt: Callable[[], T], count: int, timeout: float | None) -> T:
-        """Repeat `attempt` while it says that a batch of `count` can't be drawn yet."""
-        if self._ratio and count > self._core.wanted[0]:
-            self._guard.run(self._want, count)
-        deadline, nap = math.inf if timeout is None else time.monotonic() + timeout, _FIRST_NAP
-        while (result := attempt()) is NoBatch.NOT_YET:
-            if timeout is None and self._ratio:
-                self._refuse_if_alone("Sampling", "written")
-            elif timeout is None or time.monotonic() >= deadline:
-                reason = self._guard.run(self._reason, count)
-                if reason is None:  # a write has just come
-                    continue
-                if timeout is None:
-                    raise EmptyError(reason)
-                raise WaitError(f"No batch could be drawn in {timeout:g} s. {reason}")
-            nap = _sleep(nap, deadline)
-        return result
+            if self._ratio and count > self._core.wanted[0]:
+                self._guard.run(self._want, count, deadline=deadline)
+            while (result := attempt(deadline)) is NoBatch.NOT_YET:
+                if deadline is None and self._ratio:
+                    self._refuse_if_alone("Sampling", "written")
+                elif deadline is None or time.monotonic() >= deadline:
+                    reason = self._guard.run(self._reason, count, deadline=deadline)
+                    if reason is None:  # a write has just come
+                        continue
+                    if deadline is None:
+                        raise EmptyError(reason)
+                    break
+                nap = _sleep(nap, deadline or math.inf)
+            else:
+                return result
+        except Held:
+            reason = _HELD
+        raise WaitError(f"No batch could be drawn in {timeout:g} s. {reason}")
 
     def _want(self, count: int) -> None:
         self._core.wanted[0] = max(self._core.wanted[0], count)

@@ -1,19 +1,17 @@
 """Draws batches ahead of the caller, on one thread."""
 
-import threading
-from collections import deque
-from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
+from rlstore.atomic import publish
 from rlstore.buffer.core import Core, Drawn, NoBatch
-from rlstore.buffer.guard import BUSY, Guard
+from rlstore.buffer.guard import BUSY, Guard, Held, Lock, patience
 from rlstore.buffer.output import Finisher, Info
+from rlstore.buffer.worker import Task, Worker
 from rlstore.errors import StateError
 
-THREAD_NAME = "rlstore-prefetch"
+T = TypeVar("T")
 
 
 class Batch(NamedTuple):
@@ -30,12 +28,18 @@ class _Mark(NamedTuple):
     random: dict[str, Any]
 
 
-@dataclass
-class _Job:
-    count: int
-    within: int
-    mark: _Mark | None = None  # from just before its draw
-    future: Any = None
+class _Order:
+    """One batch that is to be drawn ahead."""
+
+    def __init__(self, count: int, within: int) -> None:
+        self.count, self.within = count, within
+        self.mark: _Mark | None = None  # from just before its draw
+        self.cancelled = False
+
+
+class _Job(NamedTuple):
+    order: _Order
+    task: Task[Batch | NoBatch]
 
 
 class Prefetcher:
@@ -45,95 +49,146 @@ class Prefetcher:
     """
 
     def __init__(self, guard: Guard, finisher: Finisher, depth: int) -> None:
-        self._guard, self._finisher, self._depth = guard, finisher, depth
+        self._guard, self._core, self._finisher, self._depth = guard, guard.core, finisher, depth
         self.forget()
 
     def forget(self) -> None:
         """Start without a thread, as a forked child must."""
-        self._lock = threading.RLock()  # always taken before the guard's
-        self._jobs: deque[_Job] = deque()
-        self._executor: ThreadPoolExecutor | None = None
+        self._lock = Lock()  # always taken before the guard
+        self._jobs: list[_Job] = []
+        self._worker: Worker | None = None
 
-    def next(self, count: int, within: int | None) -> Batch | NoBatch:
-        """The next batch, as `Core.draw` would give it."""
+    def next(self, count: int, within: int | None, deadline: float | None) -> Batch | NoBatch:
+        """The next batch, as `Core.draw` would give it, if `samples_per_insert` allows one."""
         if not self._depth:
-            return _finish(self._finisher, self._guard.run(self._guard.core.draw, count, within))
-        with self._lock:
-            batch: Batch | NoBatch | None = self._prefetched(count, within)
-            if batch is None:
-                self._discard()
-                drawn = self._guard.run(self._guard.core.draw, count, within)
-                batch = _finish(self._finisher, drawn)
-            if isinstance(batch, Batch):
-                self._fill(count)
-            return batch
+            return self._draw(count, within, deadline)
+        self._refuse_if_inside()
+        return self._lock.run(self._next, count, within, deadline, deadline=deadline)
 
-    def _prefetched(self, count: int, within: int | None) -> Batch | None:
-        if not self._jobs or self._guard.refusal not in (None, BUSY):
+    def _draw(self, count: int, within: int | None, deadline: float | None) -> Batch | NoBatch:
+        drawn = self._guard.run(_paid_draw, self._core, count, within, deadline=deadline)
+        return _finish(self._finisher, drawn)
+
+    def _next(self, count: int, within: int | None, deadline: float | None) -> Batch | NoBatch:
+        batch: Batch | NoBatch
+        if task := self._prefetched(count, within, deadline):
+            if self._core.options.samples_per_insert and task.error is None:
+                rows = task.value.rows  # type: ignore[union-attr]
+                if not self._guard.run(_pay, self._core, min(count, rows), deadline=deadline):
+                    return NoBatch.NOT_YET
+            del self._jobs[0]
+            batch = task.result()
+        else:
+            self._discard(deadline)
+            batch = self._draw(count, within, deadline)
+        if isinstance(batch, Batch):
+            self._fill(count)
+        return batch
+
+    def _prefetched(
+        self, count: int, within: int | None, deadline: float | None
+    ) -> Task[Batch | NoBatch] | None:
+        """The first job's task, once it is done, if it has the batch that is wanted or an error."""
+        if not self._jobs or self._guard.closed:
             return None
-        job = self._jobs[0]
-        if job.count != count or within not in (None, job.within):
+        order, task = self._jobs[0]
+        if order.cancelled or order.count != count or within not in (None, order.within):
             return None
-        error = job.future.exception()
-        stale = job.mark is None or job.mark.epoch != self._guard.core.epoch[0]
-        if stale or not (error or isinstance(job.future.result(), Batch)):
-            return None
-        return self._jobs.popleft().future.result()
+        # The deadline is for the lock. A batch that has been drawn is waited for.
+        if deadline is not None and not task.wait(patience(deadline)) and order.mark is None:
+            raise Held
+        task.wait()
+        stale = order.mark is None or order.mark.epoch != self._core.epoch[0]
+        return None if stale or not (task.error or isinstance(task.value, Batch)) else task
 
     def _fill(self, count: int) -> None:
-        if self._executor is None:
-            self._executor = ThreadPoolExecutor(1, THREAD_NAME)
-        with suppress(RuntimeError):  # an exiting interpreter starts no work
-            while len(self._jobs) < self._depth:
-                job = _Job(count, self._guard.core.sampler.passes)
-                produce = self._finisher.on_callers_streams(_produce)
-                job.future = self._executor.submit(produce, self._guard, self._finisher, job)
-                self._jobs.append(job)
+        try:
+            worker = self._worker = self._worker or Worker()
+        except RuntimeError:  # an exiting interpreter starts no thread
+            return
+        while len(self._jobs) < self._depth and not worker.closed:
+            order = _Order(count, self._core.sampler.passes)
+            produce = self._finisher.on_callers_streams(_produce)
+            job = _Job(order, Task(partial(produce, self._guard, self._finisher, order)))
+            publish(self._submit, worker, [*self._jobs, job])
 
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        """Throw away what was drawn ahead, and draw nothing during the block."""
-        with self._guard.lock:  # the thread can't finish while this one is inside a call
-            if self._guard.refusal is BUSY:
-                raise StateError(BUSY)
-        with self._lock:
-            self._discard()
-            yield
+    def _submit(self, worker: Worker, jobs: list[_Job]) -> None:
+        self._jobs = jobs
+        worker.submit(jobs[-1].task)
 
-    def _discard(self) -> None:
+    def paused(self, function: Callable[..., T], *arguments: Any, writes: bool = False) -> T:
+        """Throw away what was drawn ahead, and run `function` through the guard before any more."""
+        call = partial(self._guard.run, function, *arguments, writes=writes)
+        if not self._depth:
+            return call()
+        self._refuse_if_inside()
+        return self._lock.run(self._after_discarding, call)
+
+    def _after_discarding(self, call: Callable[[], T]) -> T:
+        self._discard(None)
+        return call()
+
+    def _refuse_if_inside(self) -> None:
+        if self._guard.is_mine():  # the thread can't finish while this one is inside a call
+            raise StateError(BUSY)
+
+    def _discard(self, deadline: float | None) -> None:
         if not self._jobs:
             return
-        running: list[Future[Any]] = [
-            j.future for j in reversed(self._jobs) if not j.future.cancel()
-        ]
-        wait(running)
-        mark = next((job.mark for job in self._jobs if job.mark), None)
-        if mark:
-            with suppress(StateError):  # closed
-                self._guard.run(_rewind, self._guard.core, mark)
-        while self._jobs:
-            self._jobs.pop().future = None
+        if not (self._guard.closed or self._jobs[-1].order.cancelled):
+            self._guard.run(publish, self._undraw, deadline=deadline)
+        for order, task in self._jobs:
+            if order.mark:  # the transform isn't to run twice at once
+                task.wait()
+        self._jobs = []
+
+    def _undraw(self) -> None:
+        mark = next((order.mark for order, _ in self._jobs if order.mark), None)
+        if mark and mark.epoch == self._core.epoch[0]:
+            self._core.sampler.position = mark.position
+            self._core.random.restore(mark.random)
+        for order, task in self._jobs:
+            order.cancelled = True
+            task.cancel()
 
     def close(self) -> None:
-        with self.paused():
-            if self._executor is not None:
-                self._executor.shutdown()
-                self._executor = None
+        """Close the guard, drop the batches and end the thread."""
+        self._refuse_if_inside()
+        self._lock.run(self._close)
+
+    def _close(self) -> None:
+        self._guard.close()
+        self._jobs = []
+        if self._worker is not None:
+            self._worker.close()
+            self._worker = None
 
 
-def _produce(guard: Guard, finisher: Finisher, job: _Job) -> Batch | NoBatch:
-    return _finish(finisher, guard.run(_marked_draw, guard.core, job), ahead=True)
+def _paid_draw(core: Core, count: int, within: int | None) -> Drawn | NoBatch:
+    if not core.options.samples_per_insert:
+        return core.draw(count, within)
+    drawn = core.draw(count, within) if core.balance[0] > 0 else NoBatch.NOT_YET
+    if isinstance(drawn, Drawn):
+        _pay(core, min(count, drawn.draw.shape[0]))
+    return drawn
 
 
-def _marked_draw(core: Core, job: _Job) -> Drawn | NoBatch:
-    job.mark = _Mark(core.epoch[0], core.sampler.position, core.random.state())
-    return core.draw(job.count, job.within)
+def _pay(core: Core, count: int) -> bool:
+    """Count `count` samples toward `samples_per_insert`, if that allows any more."""
+    allowed: bool = core.balance[0] > 0
+    core.balance[0] -= count * allowed
+    return allowed
 
 
-def _rewind(core: Core, mark: _Mark) -> None:
-    if mark.epoch == core.epoch[0]:
-        core.sampler.position = mark.position
-        core.random.restore(mark.random)
+def _produce(guard: Guard, finisher: Finisher, order: _Order) -> Batch | NoBatch:
+    return _finish(finisher, guard.run(_marked_draw, guard.core, order), ahead=True)
+
+
+def _marked_draw(core: Core, order: _Order) -> Drawn | NoBatch:
+    if order.cancelled:
+        return NoBatch.END
+    order.mark = _Mark(core.epoch[0], core.sampler.position, core.random.state())
+    return core.draw(order.count, order.within)
 
 
 def _finish(finisher: Finisher, drawn: Drawn | NoBatch, ahead: bool = False) -> Batch | NoBatch:

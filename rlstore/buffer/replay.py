@@ -12,6 +12,7 @@ from torch import Tensor
 
 from rlstore.arguments import flag, real
 from rlstore.buffer import assembly, forking, inputs
+from rlstore.buffer.children import Birth
 from rlstore.buffer.core import Drawn
 from rlstore.buffer.guard import Guard
 from rlstore.buffer.options import Options, Transform, seed_from
@@ -115,7 +116,7 @@ class ReplayBuffer:
         """Write one item, and return its slot. A Workspace is one item here: a whole episode."""
         if self._options.samples_per_insert:
             return self._pacer.write(self._core.add, data, 1)
-        return self._guard.run(self._core.add, data)
+        return self._guard.run(self._core.add, data, writes=True)
 
     def extend(self, data: Any) -> Tensor:
         """Write a batch, a list of items, or the T × B steps of something with a time dimension.
@@ -126,7 +127,7 @@ class ReplayBuffer:
         items = data._items() if isinstance(data, ReplayBuffer) else inputs.many_items(data)
         if self._options.samples_per_insert:
             return torch.from_numpy(self._pacer.write(self._core.extend, items, len(items.streams)))
-        return torch.from_numpy(self._guard.run(self._core.extend, items))
+        return torch.from_numpy(self._guard.run(self._core.extend, items, writes=True))
 
     def _items(self) -> inputs.Items:
         stored = self._guard.run(self._core.by_age)
@@ -136,12 +137,11 @@ class ReplayBuffer:
 
     def __setitem__(self, index: Any, data: Any) -> None:
         """Replace the items in these slots. They keep their priorities."""
-        self._guard.run(self._core.assign, index, data)
+        self._guard.run(self._core.assign, index, data, writes=True)
 
     def empty(self) -> None:
         """Drop every item. The keys, shapes and dtypes stay fixed, and the memory stays held."""
-        with self._prefetcher.paused():
-            self._guard.run(self._core.empty)
+        self._prefetcher.paused(self._core.empty, writes=True)
 
     def update_priority(self, index: Any, priority: Any, generation: Any = None) -> None:
         """Set the priorities of the slots `index`. A sampler without priorities ignores this.
@@ -176,7 +176,7 @@ class ReplayBuffer:
     ) -> Any:
         """Draw a batch. With `return_info`, also return a dict of its indices and weights.
 
-        With `timeout`, wait up to so many seconds until one can be drawn.
+        With `timeout`, wait up to so many seconds until one can be drawn, or for the lock.
         """
         count = self._options.count(batch_size)
         flag("return_info", return_info)
@@ -193,9 +193,8 @@ class ReplayBuffer:
         """The batches of a new pass. They never end if the sampler draws with replacement."""
         count = self._options.count(None)
 
-        def begin() -> Any:
-            with self._prefetcher.paused():
-                return self._guard.run(self._core.begin_pass, count)
+        def begin(deadline: float | None) -> Any:
+            return self._prefetcher.paused(self._core.begin_pass, count)
 
         return self._batches(count, self._pacer.until(begin, count, None))
 
@@ -243,8 +242,8 @@ class ReplayBuffer:
     def _export(self, sink: Any) -> Any:
         from rlstore.buffer.saving import export
 
-        with self._prefetcher.paused():
-            return self._guard.run(export, self._core, self._finisher.transform is not None, sink)
+        transformed = self._finisher.transform is not None
+        return self._prefetcher.paused(export, self._core, transformed, sink)
 
     def _restore(self, opening: AbstractContextManager[Source]) -> None:
         from rlstore.buffer.saving import restore
@@ -253,8 +252,7 @@ class ReplayBuffer:
             with opening as source:
                 restore(self._core, source, self._guard.handed)
 
-        with self._prefetcher.paused():
-            self._guard.run(run)
+        self._prefetcher.paused(run, writes=True)
 
     @classmethod
     def _open(cls, source: Source, transform: Any, scratch_dir: Any, device: Any) -> Self:
@@ -293,7 +291,6 @@ class ReplayBuffer:
         A shared buffer closes for all if the process that made it calls this, else for the caller.
         """
         self._prefetcher.close()
-        self._guard.close()
 
     def __enter__(self) -> Self:
         return self
@@ -329,10 +326,22 @@ def _copied(cls: type[ReplayBuffer], state: dict[str, Any], transform: Any) -> R
 
 
 def _for_process(buffer: ReplayBuffer) -> tuple[Any, ...]:
-    if not buffer._options.shared:
-        return buffer.__reduce__()
-    parts = (type(buffer), assembly.handle(buffer._guard), buffer._finisher.transform)
-    return _received, parts, _extra_attributes(buffer)
+    """`__reduce__`, when it is `multiprocessing` that pickles the buffer."""
+    from rlstore.buffer.saving import as_source
+
+    cls, guard, transform = type(buffer), buffer._guard, buffer._finisher.transform
+    if buffer._options.shared:
+        return _received, (cls, assembly.handle(guard), transform), _extra_attributes(buffer)
+    parts = (cls, buffer._export(as_source), guard.run(guard.next_birth), transform)
+    return _received_copy, parts, _extra_attributes(buffer)
+
+
+def _received_copy(
+    cls: type[ReplayBuffer], source: Source, birth: Birth, transform: Transform | None
+) -> ReplayBuffer:
+    buffer = cls._open(source, transform, None, None)
+    buffer._guard.arrive(birth)
+    return buffer
 
 
 def _received(cls: type[ReplayBuffer], handle: Any, transform: Any) -> ReplayBuffer:

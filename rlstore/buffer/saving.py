@@ -53,14 +53,20 @@ def export(
         "random": core.random.state(),
         "balance": core.balance[0],
     }
+    eras = core.generations.export() if core.generations else {}
     with core.storage.memory.in_order():
-        return sink(content, core.storage.export() | core.sampler.export())
+        return sink(content, core.storage.export() | core.sampler.export() | eras)
 
 
 def as_state(content: dict[str, Any], arrays: dict[str, Stream]) -> dict[str, Any]:
     """A state dict, which `torch.load(weights_only=True)` accepts."""
     tensors = {name: torch.from_numpy(stream.collect()) for name, stream in arrays.items()}
     return {"format": "rlstore", "version": VERSION, "content": content, "arrays": tensors}
+
+
+def as_source(content: dict[str, Any], arrays: dict[str, Stream]) -> Source:
+    """A copy for another process. It has no tensors, which torch would move to shared memory."""
+    return Arrays(KIND, content, {name: stream.collect() for name, stream in arrays.items()})
 
 
 def state_source(state: object) -> Source:
@@ -93,7 +99,10 @@ def restore(core: Core, source: Source, others: bool) -> None:
         random.restore(content["random"])
         with distrusted():
             balance = real("balance", content["balance"], -np.inf)
+    take_eras = core.generations.read(source, ring) if core.generations else None
     core.storage.restore(source, ring, core.check_stored)
+    if take_eras:
+        take_eras()
     # Another process may be drawing the stream of numbers that was saved.
     if not others or random.same_stream(core.random):
         core.random = random

@@ -4,61 +4,56 @@ The lock is the system's, so it dies with its holder. A flag that the holder cou
 the next caller to repair what was left.
 """
 
-import fcntl
-import os
-import tempfile
-import weakref
+import time
 from collections.abc import Callable
-from multiprocessing.reduction import DupFd
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
+from rlstore.atomic import always, publish
+from rlstore.buffer.children import Birth
 from rlstore.buffer.core import Core
-from rlstore.buffer.guard import BUSY, CLOSED, Guard
+from rlstore.buffer.guard import CLOSED, Guard, Held, patience
 from rlstore.disk.folder import disk_errors
 from rlstore.errors import StateError
+from rlstore.system.files import Handle
+from rlstore.system.locks import ProcessLock
 
 T = TypeVar("T")
 
-_INSIDE, _CHANGES, _CLOSED, _PROCESSES = range(4)
+_INSIDE, _CHANGES, _CLOSED = range(3)
 
 
 class SharedGuard(Guard):
-    """`anchor` is the descriptor of the lock, or None to make the buffer's first guard."""
+    """The lock of a shared buffer. `handle` comes from `send`, or is None for a new buffer."""
 
-    def __init__(self, core: Core, anchor: int | None = None) -> None:
+    def __init__(self, core: Core, handle: Handle | None = None) -> None:
         super().__init__(core)
-        self._state = memoryview(core.memory.block("guard", (4,), torch.int64))
-        self._anchor = _nameless_folder() if anchor is None else anchor
-        self._close_anchor = weakref.finalize(self, os.close, self._anchor)
-        self._open_lock()
-        self._creator = self._joined = anchor is None
+        self._plain = False
+        self._state = memoryview(core.memory.block("guard", (3,), torch.int64))
+        with disk_errors("open", "the lock of a shared buffer"):
+            self._among_processes = ProcessLock(handle)
+        self._creator = handle is None
         self.handed = not self._creator
         self._seen = 0 if self._creator else -1  # the changes to the memory that are known here
         self._epoch = core.epoch[0]
 
-    def _open_lock(self) -> None:
-        # A lock belongs to one opening of the folder, so each process needs its own.
-        with disk_errors("open", "the lock of a shared buffer"):
-            self._descriptor = os.open(".", os.O_RDONLY, dir_fd=self._anchor)
-        self._close_lock = weakref.finalize(self, os.close, self._descriptor)
-
-    def run(self, function: Callable[..., T], *arguments: Any) -> T:
-        with self.lock:
-            if self.refusal:
-                raise StateError(self.refusal)
-            try:
-                self.refusal = BUSY
-                fcntl.flock(self._descriptor, fcntl.LOCK_EX)
-                changes = self._enter()
-                try:
-                    return function(*arguments)
-                finally:
-                    self._leave(changes)
-            finally:
-                self.refusal = None
-                fcntl.flock(self._descriptor, fcntl.LOCK_UN)
+    def _begin(
+        self, function: Callable[..., T], arguments: tuple[object, ...], deadline: float | None
+    ) -> T:
+        lock, changes = self._among_processes, None
+        try:
+            if not lock.acquire(deadline and time.monotonic() + patience(deadline)):
+                raise Held
+            changes = self._enter()
+            result = function(*arguments)
+            self._leave(changes)
+            changes = None
+            lock.release()
+        except BaseException:
+            always(lambda: changes is None or publish(self._leave, changes), lock.release)
+            raise
+        return result
 
     def _enter(self) -> int:
         state, core = self._state, self.core
@@ -71,12 +66,10 @@ class SharedGuard(Guard):
         elif state[_CHANGES] != self._seen:
             core.storage.refresh()
         self._seen, state[_INSIDE] = state[_CHANGES], 1
-        if not self._joined:
-            state[_PROCESSES] += 1
-            core.random.split(state[_PROCESSES])
-        if not self._joined or self._epoch != core.epoch[0]:
+        if self._birth is not None:
+            self._settle()
+        if self._epoch != core.epoch[0]:
             core.sampler.end_pass()
-            self._joined = True
         return core.storage.memory.changes
 
     def _leave(self, changes: int) -> None:
@@ -85,38 +78,36 @@ class SharedGuard(Guard):
             self._seen = state[_CHANGES] = state[_CHANGES] + 1
         self._epoch, state[_INSIDE] = self.core.epoch[0], 0
 
-    def send(self) -> Any:
-        """A handle on which the receiving process calls `detach` to get its `anchor`."""
-        if self.refusal is CLOSED:
-            raise StateError(CLOSED)
-        self.handed = True
-        return DupFd(self._anchor)
+    def send(self) -> tuple[Handle, Birth]:
+        """What another process needs to make its own guard."""
+        with self.lock:
+            if self.closed:
+                raise StateError(CLOSED)
+            self.handed = True
+            return self._among_processes.send(), self.next_birth()
 
-    def _release(self, refusal: str) -> None:
-        if self._creator:
-            try:  # a call in another process ends before the folder can go to a new writer
-                fcntl.flock(self._descriptor, fcntl.LOCK_EX)
-                self._state[_CLOSED] = 1
-                self.core.storage.memory.let_go()
-            finally:
-                fcntl.flock(self._descriptor, fcntl.LOCK_UN)
-        super()._release(refusal)
+    def _close(self) -> None:
+        if self._creator and not self.closed:
+            # A call in another process ends before the folder can go to a new writer.
+            always(self._close_for_all, self._among_processes.release)
+        super()._close()
         self._state = memoryview(b"")
-        self._close_lock()
-        self._close_anchor()
+        self._among_processes.close()
 
-    def before_fork(self) -> None:
+    def _close_for_all(self) -> None:
+        self._among_processes.acquire()
+        publish(self._release_for_all)
+
+    def _release_for_all(self) -> None:
+        self._state[_CLOSED] = 1
+        self.core.storage.memory.let_go()
+        self._release()
+
+    def before_fork(self) -> Birth:
         self.handed = True
+        return self.next_birth()
 
-    def after_fork(self) -> None:
-        if self.refusal is not CLOSED:
-            self._close_lock()  # or it would keep the lock of a parent that is killed
-            self._open_lock()
-            self._creator = self._joined = False
-
-
-def _nameless_folder() -> int:
-    """Unlike a nameless file, a removed folder can be opened again through its descriptor."""
-    parent = "/dev/shm" if os.access("/dev/shm", os.W_OK) else tempfile.gettempdir()
-    with disk_errors("make a lock in", parent), tempfile.TemporaryDirectory(dir=parent) as path:
-        return os.open(path, os.O_RDONLY)
+    def after_fork(self, birth: Birth) -> None:
+        self.arrive(birth)
+        self._creator = False
+        self._among_processes.after_fork()

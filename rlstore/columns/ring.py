@@ -78,10 +78,6 @@ class Ring:
         stop = self.next if stop is None else min(stop, self.next)
         return np.arange(first, max(stop, first)) % self.capacity
 
-    def generation(self, slots: Array) -> Array:
-        """The lap in which each slot was last written."""
-        return (self.state[NEXT] - 1 - slots) // self.capacity
-
     def holds(self, slots: Array) -> Array:
         """Whether each of `slots`, all below the capacity, holds an item."""
         return (slots - self.state[FIRST]) % self.capacity < len(self)

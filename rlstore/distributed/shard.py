@@ -157,7 +157,7 @@ class Shard:
     ) -> None:
         """Set checked priorities. An item that has gone since the check is skipped."""
         sampler: Any = core.prioritized
-        generations = core.ring.generation(slots) if generations is None else generations
+        generations = sampler.generations.of(slots) if generations is None else generations
         sampler.update(slots, priorities, generations)
 
     def empty(self, core: Core) -> None:

@@ -16,6 +16,7 @@ from rlstore.columns.ring import Ring
 from rlstore.disk.streams import Source, Stream
 from rlstore.errors import ArgumentError, RangeError
 from rlstore.samplers.base import Sampler
+from rlstore.samplers.generations import Generations
 from rlstore.samplers.tree import MassTree
 
 MAX_MASS = 1e290  # so that the sum over any storage stays finite
@@ -28,6 +29,7 @@ class Prioritized(Sampler):
 
     adds: tuple[str, ...] = ("index", "priority_weight", "index_generation")
     tree: MassTree
+    generations: Generations  # given by the buffer
 
     def __init__(self, alpha: float, beta: float, eps: float, reduction: str | float) -> None:
         self._alpha, self._eps = real("alpha", alpha, 0, 100), real("eps", eps, 0, 100)
@@ -88,10 +90,9 @@ class Prioritized(Sampler):
     ) -> None:
         """Set the priorities of `slots`, all or none. The arguments are flat."""
         ring, fresh = self.ring, np.empty(len(slots), np.int64)
-        laps = _NO_GENERATIONS if generations is None else generations
-        fault = kernels.sumtree.screen(
-            slots, priorities, laps, self._limit, ring.first, ring.next, ring.capacity, fresh
-        )
+        known = _NO_GENERATIONS if generations is None else generations
+        eras, stored = self.generations.table(), (ring.first, ring.next, ring.capacity)
+        fault = kernels.sumtree.screen(slots, priorities, known, *eras, self._limit, *stored, fresh)
         if fault >= 0:
             self.check_priorities(priorities)
             raise RangeError(

@@ -93,7 +93,7 @@ class PrioritizedSampler(Prioritized):
         info = {
             "index": slots,
             "priority_weight": self._weights(slots),
-            "index_generation": self.ring.generation(slots),
+            "index_generation": self.generations.of(slots),
         }
         return Draw(slots, (count,), info)
 

@@ -13,14 +13,10 @@ class Random:
 
     def __init__(self, seed: int, device: torch.device | None) -> None:
         self.seed, self.device = seed, device
-        self.split(0)
-
-    def split(self, process: int) -> None:
-        """Start the stream of numbers that belongs to this process."""
-        self.host = np.random.Generator(np.random.PCG64([self.seed, process]))
+        self.host = np.random.Generator(np.random.PCG64([seed, 0]))
         if self.device is not None:
             self._generator = torch.Generator(self.device)
-            self._generator.manual_seed(int(np.random.PCG64([self.seed, process, 1]).random_raw()))
+            self._generator.manual_seed(int(np.random.PCG64([seed, 0, 1]).random_raw()))
 
     def integers(self, high: int, count: int) -> Array:
         if self.device is None:

@@ -131,7 +131,7 @@ class PrioritizedSliceSampler(Prioritized, SliceSampler):
         draw = SliceSampler.draw(self, count, random)
         index = draw.info["index"]
         weights = self._weights(index[:, :1]).repeat(index.shape[1], 1)
-        generations = np.where(index >= 0, self.ring.generation(index), -1)
+        generations = self.generations.of(index.ravel()).reshape(index.shape)
         draw.info.update(priority_weight=weights, index_generation=generations)
         return draw
 

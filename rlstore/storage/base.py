@@ -1,7 +1,7 @@
 """The storage behind the three presets."""
 
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,13 +17,15 @@ from rlstore.devices import CPU
 from rlstore.disk.manifest import distrusted
 from rlstore.disk.streams import Source, Stream
 from rlstore.errors import ArgumentError, StateError
+from rlstore.schema.arrays import to_numpy
 from rlstore.schema.gate import Leaves, Rules, Schema, restore_specs
-from rlstore.schema.parts import Part, Payload
+from rlstore.schema.parts import Part, Payload, Rows
 from rlstore.storage import journal
 from rlstore.storage.contents import Contents, bytes_needed, check_sizes
 from rlstore.storage.repeats import Repeats, matched
 
 MAX_SIZE = 2**40
+_HASHED_VALUES = 1 << 16
 
 
 class Storage:
@@ -254,6 +256,16 @@ class Storage:
     def streams(self, slots: np.ndarray) -> np.ndarray:
         """The stream that each of these stored items was written to, as far as that is kept."""
         return self.links[slots, STREAM] if self.linked else np.zeros(len(slots), np.int64)
+
+    def bytes_at(self, slots: np.ndarray) -> Iterator[bytes]:
+        """Some bytes of each part of these stored items, which are the same in any storage."""
+        assert self.contents is not None
+        for read in self.contents.readers:
+            part = read(slots)
+            for array in part if isinstance(part, Rows) else [part]:
+                flat = array.reshape(-1)
+                some = flat[:: len(flat) // _HASHED_VALUES + 1]
+                yield (some if isinstance(some, np.ndarray) else to_numpy(some.clone())).tobytes()
 
     @property
     def nbytes(self) -> int:

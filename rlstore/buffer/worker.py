@@ -1,0 +1,91 @@
+"""A thread that runs functions in order, and whose callers may be interrupted at any point.
+
+`concurrent.futures` takes locks in Python code, where Ctrl-C can leave one held for good. Here the
+caller only uses a queue and plain locks, whose calls are single steps.
+"""
+
+import atexit
+import threading
+import weakref
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+THREAD_NAME = "rlstore-prefetch"
+
+_WORKERS: "weakref.WeakSet[Worker]" = weakref.WeakSet()
+
+
+class Task(Generic[T]):
+    """A call that a `Worker` makes once, however often it is submitted."""
+
+    def __init__(self, function: Callable[[], T]) -> None:
+        self._function: Callable[[], T] | None = function
+        self.done = False
+        self.error: BaseException | None = None
+        self._running = threading.Lock()
+        self._running.acquire()
+
+    def run(self) -> None:
+        if self.done:
+            return
+        function, self._function = self._function, None
+        try:
+            if function is not None:
+                self.value = function()
+        except BaseException as error:
+            self.error = error
+        self.done = True
+        self._running.release()
+
+    def cancel(self) -> None:
+        """Skip the call, unless it has begun."""
+        self._function = None
+
+    def wait(self, timeout: float = -1) -> bool:
+        """Whether the task is done, after waiting for at most `timeout` seconds."""
+        if not self.done and self._running.acquire(timeout=timeout):
+            self._running.release()
+        return self.done
+
+    def result(self) -> T:
+        """What the call returned or raised. The task must be done, and not cancelled."""
+        if self.error is not None:
+            raise self.error
+        return self.value
+
+
+class Worker:
+    """The thread ends when this object is closed or dropped."""
+
+    def __init__(self) -> None:
+        self._tasks: SimpleQueue[Task[object] | None] = SimpleQueue()
+        self.closed = False
+        weakref.finalize(self, self._tasks.put, None).atexit = False
+        self._thread = threading.Thread(None, _serve, THREAD_NAME, [self._tasks], daemon=True)
+        self._thread.start()
+        _WORKERS.add(self)
+
+    def submit(self, task: Task[T]) -> None:
+        self._tasks.put(task)  # type: ignore[arg-type]
+
+    def close(self) -> None:
+        """Wait for the tasks that aren't cancelled."""
+        self.closed = True
+        self._tasks.put(None)
+        self._thread.join()
+
+
+def _serve(tasks: "SimpleQueue[Task[object] | None]") -> None:
+    while task := tasks.get():
+        task.run()
+        del task  # or its batch would be kept while this thread waits
+
+
+@atexit.register
+def _close_all() -> None:
+    """Python would stop the threads in the middle of a call to torch, which aborts the process."""
+    for worker in list(_WORKERS):
+        worker.close()
