@@ -36,6 +36,7 @@ LAYERS = [
     ["collect", "losses"],
     ["buffer"],
     ["storage", "samplers", "workspace", "returns"],
+    ["transfer"],
     ["columns", "disk"],
     ["schema"],
     ["ragged", "kernels"],

@@ -20,7 +20,7 @@ from rlstore.samplers.generations import Generations
 from rlstore.samplers.priorities import Prioritized
 from rlstore.samplers.random import Random
 from rlstore.schema.gate import Leaves, Schema
-from rlstore.schema.parts import Payload, as_batch, blank, select
+from rlstore.schema.parts import Payload, as_batch
 from rlstore.storage.base import Storage
 from rlstore.storage.contents import Contents
 
@@ -121,18 +121,14 @@ class Core:
         return int(self.extend(inputs.one_item(item))[0])
 
     def extend(self, items: inputs.Items) -> np.ndarray:
-        streams, order, contents = items.streams, items.order, self.storage.contents
+        source, streams, order = items
         if not len(streams):
             return streams
-        if contents and (payload := contents.schema.encode_plain(items.source, items.ndim)):
-            schema = contents.schema
-        else:
-            schema, payload = self._encode(items.leaves)
-        if order is None:
-            return self._write(schema, payload, streams)
-        slots = np.empty_like(order)
-        slots[order] = self._write(schema, [select(part, order) for part in payload], streams)
-        return slots
+        contents = self.storage.contents
+        plain = contents and type(source) is inputs.Plain and contents.schema.encode_plain(*source)
+        if contents and plain:
+            return self._write(contents.schema, plain, streams, order)
+        return self._write(*self._encode(items.leaves), streams, order)
 
     def _encode(self, leaves: Leaves) -> tuple[Schema, Payload]:
         for key in leaves:
@@ -146,16 +142,22 @@ class Core:
             self.nstep.check(schema)
         return schema, schema.encode(leaves)
 
-    def _write(self, schema: Schema, payload: Payload, streams: np.ndarray) -> np.ndarray:
-        sampler, capacity = self.prioritized, self.ring.capacity
+    def _write(
+        self, schema: Schema, payload: Payload, streams: np.ndarray, order: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Write the items of `payload`, in `order` if given, and return the slot of each."""
+        sampler, capacity, count = self.prioritized, self.ring.capacity, len(streams)
         key = self.options.priority_key
         priorities = written_priorities(sampler, key, schema, payload) if sampler else None
-        dropped = max(len(streams) - capacity, 0)
-        start = self.storage.write(schema, payload, streams) - dropped
-        slots = np.arange(start, start + len(streams))
-        if start + len(streams) > capacity:
+        dropped = max(count - capacity, 0)
+        start = self.storage.write(schema, payload, streams, order) - dropped
+        slots = np.arange(start, start + count)
+        if start + count > capacity:
             slots %= capacity
-        slots[:dropped] = -1
+        if dropped:
+            slots[:dropped] = -1
+        if order is not None:
+            slots[order] = slots.copy()
         if sampler and priorities is not None:
             sampler.assign(slots, priorities)
         if sampler:  # now rather than in a sample, which mustn't wait for a card
@@ -205,7 +207,8 @@ class Core:
         if self.chains:
             if not self.sampler.linked:
                 self.chains.catch_up()
-            if fault := self.chains.fault():
+            contents: Any = self.storage.contents
+            if fault := contents.linker.fault():
                 raise StateError(fault)
         return self.sampler.ready(count)
 
@@ -239,12 +242,9 @@ class Core:
             if self.nstep:
                 payload, sums = self.nstep.read(contents, self.chains, draw.slots, draw.padding)
             else:
-                payload = (contents.read_runs if sampler.linked else contents.read)(draw.slots)
-                sums = None
+                payload, sums = contents.read(draw.slots, None, draw.padding), None
         except MemoryError as error:
             raise CapacityError(f"A batch of {count:,} is too large: {error}.") from None
-        if draw.padding is not None:
-            payload = [blank(part, draw.padding) for part in payload]
         return Drawn(contents.schema, payload, draw, sums)
 
     def nbytes(self) -> int:

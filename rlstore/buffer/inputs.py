@@ -17,18 +17,24 @@ from rlstore.schema.leaves import Stacked
 from rlstore.schema.tensordicts import time_dim_of
 
 
+class Plain(NamedTuple):
+    """A dict or TensorDict, which often needn't be taken apart, and the sizes that count items."""
+
+    data: dict[str, Any] | TensorDict
+    batch: tuple[int, ...]
+
+
 class Items(NamedTuple):
     """A batch that is ready to be checked against a schema."""
 
-    source: Leaves | TensorDict  # a plain TensorDict often needn't be taken apart
+    source: Leaves | Plain
     streams: np.ndarray  # of each item, in the order of writing, for items that name none
     order: np.ndarray | None = None  # the row-major position of each; None if that is the order
-    ndim: int = 1  # the number of dimensions that count items
 
     @property
     def leaves(self) -> Leaves:
-        if type(self.source) is TensorDict:
-            return _some(read_leaves(self.source, self.ndim))
+        if isinstance(self.source, Plain):
+            return _some(read_leaves(self.source.data, len(self.source.batch)))
         return self.source
 
 
@@ -39,7 +45,9 @@ def one_item(item: Any) -> Items:
 def many_items(data: Any) -> Items:
     """The items of an `extend`. Steps are written in order of time, and a column is a stream."""
     if type(data) is TensorDict and len(size := data.batch_size) == 1:  # the usual write
-        return Items(data, np.zeros(size[0], np.int64))
+        return Items(Plain(data, (size[0],)), np.zeros(size[0], np.int64))
+    if type(data) is dict and (count := _first_length(data)):
+        return Items(Plain(data, (count,)), np.zeros(count, np.int64))
     if _is_workspace(data):
         data = _steps_of(data, "extend")
     time = None
@@ -59,7 +67,7 @@ def many_items(data: Any) -> Items:
     plain = type(data) is TensorDict
     if time is None:
         if plain:
-            return Items(data, np.zeros(data.batch_size[0], np.int64))
+            return Items(Plain(data, (len(data),)), np.zeros(len(data), np.int64))
         leaves = _some(read_leaves(_stacked(data), 1))
         return Items(leaves, np.zeros(next(iter(leaves.values())).batch[0], np.int64))
     shape = tuple(data.batch_size)
@@ -67,8 +75,16 @@ def many_items(data: Any) -> Items:
     if not count:
         return _no_items()
     order = np.moveaxis(np.arange(count).reshape(shape), time, 0).ravel() if time else None
-    source = data if plain else _some(read_leaves(data, len(shape)))
-    return Items(source, np.arange(count) % (count // steps), order, len(shape))
+    source = Plain(data, shape) if plain else _some(read_leaves(data, len(shape)))
+    return Items(source, np.arange(count) % (count // steps), order)
+
+
+def _first_length(data: dict[str, Any]) -> int:
+    """The number of items in a dict that begins with an array or a dense tensor, or else 0."""
+    first = next(iter(data.values()), None)
+    if type(first) is np.ndarray or (type(first) is Tensor and not first.is_nested):
+        return len(first) if first.ndim else 0
+    return 0
 
 
 def replacements(data: Any, shape: tuple[int, ...], ignored: Collection[str]) -> Leaves:

@@ -57,12 +57,12 @@ class NStep:
         shape, dtype = schema.parts[position][:2]
         reward = None
         if chains is None or self._n == 1:
-            payload, steps = contents.read(slots), np.ones(len(slots), np.int64)
+            payload, steps = contents.read(slots, None, padding), np.ones(len(slots), np.int64)
         else:
             slots = on_host(slots)
             chain, steps = chains.ahead(slots, self._n)
-            payload = contents.read(slots, chain[-1])
-            reward = contents.readers[position](chain.ravel())
+            payload = contents.read(slots, chain[-1], padding)
+            (reward,) = contents.read_parts([position], chain.ravel())
         if padding is not None:
             steps[padding] = 0
         if reward is not None:
@@ -71,7 +71,7 @@ class NStep:
         return payload, Sums(reward, steps.repeat(math.prod(shape)).reshape(len(steps), *shape))
 
     def _sum(self, rewards: Array, dtype: torch.dtype, steps: np.ndarray) -> Array:
-        """Add up `[n * batch, ...]` rewards in float64. A NaN that has no weight isn't added."""
+        """Add up `[n * batch, ...]` rewards. A NaN that has no weight isn't added."""
         weights = ((self._lags < steps) * self._discounts)[:, :, None]
         size = (self._n, len(steps), math.prod(rewards.shape[1:]))
         if isinstance(rewards, np.ndarray) and dtype in (torch.float32, torch.float64):
@@ -79,6 +79,12 @@ class NStep:
                 terms = np.where(weights > 0, rewards.reshape(size), 0) * weights
                 return terms.sum(0).astype(rewards.dtype)
         rewards = to_tensor(rewards, dtype).view(size)
-        weights = beside(weights, rewards)
-        total = (rewards * weights).where(weights > 0, 0.0).sum(0)
-        return total.to(dtype if dtype.is_floating_point else torch.float32)
+        # Not every device has float64.
+        weights = beside(weights.astype("f8" if dtype is torch.float64 else "f4"), rewards)
+        total = (rewards.to(weights.dtype) * weights).where(weights > 0, 0.0).sum(0)
+        return total.to(summed_dtype(dtype))
+
+
+def summed_dtype(dtype: torch.dtype) -> torch.dtype:
+    """That of a sum of rewards: their own, unless it has no fractions or would soon overflow."""
+    return dtype if dtype in (torch.bfloat16, torch.float64) else torch.float32

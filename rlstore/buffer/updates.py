@@ -1,7 +1,7 @@
 """Turns errors, however they are shaped, into one float64 priority for each slot."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,23 +10,33 @@ from torch import Tensor
 
 from rlstore.buffer.inputs import integers
 from rlstore.errors import ArgumentError, DtypeError, EntryError, Error, ShapeError
-from rlstore.ragged.layout import Packed
-from rlstore.samplers.priorities import Prioritized, mixed, reduce_errors
+from rlstore.samplers.priorities import Prioritized
 from rlstore.samplers.slices import SliceSampler
-from rlstore.schema.arrays import Array, to_tensor
+from rlstore.schema.arrays import NATIVE, Array, to_tensor
 from rlstore.schema.gate import Schema
 from rlstore.schema.keys import Key, about, show
 from rlstore.schema.leaves import as_leaf
-from rlstore.schema.parts import Payload, Rows, flat_on_host, on_host
+from rlstore.schema.parts import Payload, Rows, all_on_host, on_host, sizes_of, starts_of
 from rlstore.schema.tensordicts import time_dim_of
 
 _PLAIN = (torch.float32, torch.float64)
 
 
+class Errors(NamedTuple):
+    """A dense array of errors, or the values and the extents of ragged rows of them."""
+
+    values: Array
+    extents: Array | None
+    shape: tuple[int, ...]  # of the array, or of the batch of rows
+
+
 def read_update(
     sampler: Prioritized, index: Any, priority: Any, generation: Any
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
-    """Flat slots, priorities and generations on the host, after one wait for a device."""
+    """Flat slots, priorities and generations on the host, after one wait for a device.
+
+    Errors are reduced there too, since not every device has float64.
+    """
     slots = integers("index", index)
     if generation is not None:
         generation = integers("generation", generation)
@@ -35,15 +45,17 @@ def read_update(
                 f"index has shape {tuple(slots.shape)}, but generation has "
                 f'{tuple(generation.shape)}.\nPass the "index_generation" of the same sample.'
             )
-    if isinstance(sampler, SliceSampler) and slots.ndim > 1:
-        _check_windows(tuple(slots.shape), sampler.slice_len, True)
-        values = _of_windows(priority, slots, sampler.max_share)
+    if windows := slots.ndim > 1 and isinstance(sampler, SliceSampler):
+        _check_windows(tuple(slots.shape), sampler.slice_len, True)  # type: ignore[attr-defined]
+    values, extents, shape = _errors(priority, slots.ndim)
+    slots, generation, values, extents = all_on_host(slots, generation, values, extents)
+    errors = Errors(values.astype(np.float64), extents, shape)
+    if windows:
+        values = _of_windows(errors, slots, sampler)
         slots, generation = slots[:, 0], generation if generation is None else generation[:, 0]
     else:
-        values = _of_items(priority, tuple(slots.shape), sampler.max_share)
-    known = () if generation is None else (generation,)
-    slots, *laps, priorities = flat_on_host(slots, *known, values)
-    return slots, priorities.astype(np.float64, copy=False), laps[0] if laps else None
+        values = _of_items(errors, slots.shape, sampler)
+    return slots.ravel(), values.ravel(), generation if generation is None else generation.ravel()
 
 
 def _check_windows(shape: tuple[int, ...], length: int, time_is_last: bool) -> None:
@@ -68,15 +80,16 @@ def written_priorities(
             f"{show(key)} is the priority_key, so it must hold real numbers. Nothing was written."
             "\nRename the entry, or choose another priority_key."
         )
+    values = part.values if isinstance(part, Rows) else part
+    if spec.dtype not in NATIVE:
+        values = to_tensor(
+            values if isinstance(values, Tensor) else values.copy(), spec.dtype
+        ).float()
+    values = on_host(values).astype(np.float64)
     if isinstance(part, Rows):
-        values = _tensor(part.values, spec.dtype)
-        errors = _of_rows(values, torch.tensor(part.extents), sampler.max_share)
+        priorities = _of_rows(values, part.extents, sampler.max_share)
     else:
-        values = _tensor(part, spec.dtype).reshape(len(part), -1)
-        errors = (
-            values[:, 0] if values.shape[1] == 1 else reduce_errors(values, None, sampler.max_share)
-        )
-    priorities = on_host(errors)
+        priorities = _reduced(values.reshape(len(values), -1), None, sampler.max_share)
     try:
         sampler.check_priorities(priorities)
     except Error as error:
@@ -84,75 +97,85 @@ def written_priorities(
     return priorities
 
 
-def _tensor(array: Array, dtype: torch.dtype) -> Tensor:
-    return to_tensor(array if isinstance(array, Tensor) else array.copy(), dtype).double()
-
-
-def _of_items(priority: Any, shape: tuple[int, ...], max_share: float) -> Tensor:
-    """A priority for each element of `shape`. Further dimensions are reduced."""
+def _errors(priority: Any, ndim: int) -> Errors:
+    """What the user gave, in a dtype that NumPy has. Ragged rows have `ndim` batch dimensions."""
     plain = type(priority) is Tensor and priority.layout is torch.strided and not priority.is_nested
-    if plain and priority.dtype in _PLAIN and priority.shape == shape:
-        return priority.detach() if priority.requires_grad else priority
-    values, batch = _errors(priority, len(shape))
-    if isinstance(values, Packed):
-        if batch == shape:
-            return _of_rows(values.values.detach().double(), values.extents, max_share)
-    elif not values.dim():
-        return values.expand(shape).clone()
-    elif _squeezed(values.shape) == _squeezed(shape):
+    if plain and priority.dtype in _PLAIN:
+        return Errors(priority, None, priority.shape)
+    rows = isinstance(priority, Tensor) and (priority.is_nested or hasattr(priority, "_packed"))
+    if isinstance(priority, (list, tuple)) and not priority:
+        return Errors(np.zeros(0), None, (0,))
+    try:
+        leaf: Any = as_leaf(priority, ndim if rows else 0)
+        if leaf.kind not in ("dense", "ragged") or leaf.dtype(()).is_complex:
+            raise DtypeError("must hold real numbers.")
+        values = leaf.data.values if rows else leaf.dense()
+    except Error as error:
+        raise about(("priority",), error) from None
+    values = values if values.dtype in NATIVE else values.detach().float()
+    return Errors(values, *((leaf.data.extents, leaf.batch) if rows else (None, values.shape)))
+
+
+def _of_items(errors: Errors, shape: tuple[int, ...], sampler: Prioritized) -> np.ndarray:
+    """A priority for each element of `shape`. Further dimensions are reduced."""
+    values, extents, found = errors
+    if extents is not None:
+        if found == shape:
+            return _of_rows(values, extents, sampler.max_share)
+    elif found == shape or _squeezed(found) == _squeezed(shape):
         return values
-    elif values.shape[: len(shape)] == shape:
-        if values.dim() == 2 and len(shape) == 1 and len(values) == values.shape[1]:
+    elif not found:
+        return np.full(shape, values)
+    elif found[: len(shape)] == shape:
+        if len(found) == 2 and len(shape) == 1 and found[0] == found[1]:
             raise ShapeError(
-                f"index has shape {shape}, and priority is the square {batch}: was a [B] tensor "
-                "broadcast against a [B, 1] one? Nothing was changed.\n"
+                f"index has shape {shape}, and priority is the square {tuple(found)}: was a [B] "
+                "tensor broadcast against a [B, 1] one? Nothing was changed.\n"
                 "If the square is meant, reduce it to one priority for each item."
             )
-        rows = values.reshape(math.prod(shape), math.prod(values.shape[len(shape) :]))
-        return reduce_errors(rows, None, max_share)
+        rows = values.reshape(math.prod(shape), math.prod(found[len(shape) :]))
+        return _reduced(rows, None, sampler.max_share)
     raise ShapeError(
-        f"index has shape {shape}, but priority has {batch}. Nothing was changed.\n"
+        f"index has shape {shape}, but priority has {tuple(found)}. Nothing was changed.\n"
         "Give one priority for each slot, or one number for all."
     )
 
 
-def _of_windows(priority: Any, slots: Array, max_share: float) -> Tensor:
+def _of_windows(errors: Errors, slots: np.ndarray, sampler: Prioritized) -> np.ndarray:
     """A priority for each row of `[n, slice_len]` slots, given for the row or for each step."""
-    shape = tuple(slots.shape)
-    values, batch = _errors(priority, 2)
-    if not isinstance(values, Packed) and batch in ((), shape[:1], (shape[0], 1)):
-        return _of_items(values, shape[:1], max_share)
-    steps = _of_items(priority, shape, max_share).double().reshape(shape)
-    return reduce_errors(steps, torch.as_tensor(slots >= 0, device=steps.device), max_share)
+    count = len(slots)
+    if errors.extents is None and errors.shape in ((), (count,), (count, 1)):
+        return _of_items(errors, (count,), sampler)
+    steps = _of_items(errors, slots.shape, sampler).reshape(slots.shape)
+    return _reduced(steps, slots >= 0, sampler.max_share)
 
 
-def _errors(priority: Any, ndim: int) -> tuple[Any, tuple[int, ...]]:
-    """A float64 tensor and its shape, or ragged rows and their batch shape."""
-    rows = isinstance(priority, Tensor) and (priority.is_nested or hasattr(priority, "_packed"))
-    if isinstance(priority, (list, tuple)) and not priority:
-        return torch.zeros(0, dtype=torch.float64), (0,)
-    try:
-        leaf = as_leaf(priority, ndim if rows else 0)
-        if leaf.kind not in ("dense", "ragged") or leaf.dtype(()).is_complex:
-            raise DtypeError("must hold real numbers.")
-        if rows:
-            return leaf.data, leaf.batch
-        values = leaf.dense().detach().double()
-    except Error as error:
-        raise about(("priority",), error) from None
-    return values, tuple(values.shape)
+def _reduced(values: np.ndarray, real_steps: np.ndarray | None, max_share: float) -> np.ndarray:
+    """One priority for each row of `[n, k]` errors."""
+    count: Any = values.shape[1]
+    if real_steps is not None:
+        values, count = np.where(real_steps, values, 0.0), np.maximum(real_steps.sum(1), 1)
+    if values.shape[1] < 2:
+        return values.sum(1)
+    with np.errstate(all="ignore"):  # what isn't finite is refused later
+        return _mixed(values.max(1), values.sum(1) / count, values.min(1), max_share)
 
 
-def _of_rows(values: Tensor, extents: Tensor, max_share: float) -> Tensor:
-    """Reduce each ragged row of errors. An empty row has priority 0."""
-    sizes = extents.to(values.device).prod(1) * math.prod(values.shape[1:])
-    values = values.reshape(-1)
-    owners = torch.repeat_interleave(sizes, output_size=len(values))
-    most, mean, least = (
-        values.new_zeros(len(sizes)).scatter_reduce_(0, owners, values, how, include_self=False)
-        for how in ("amax", "mean", "amin")
-    )
-    return mixed(most, mean, least, max_share)
+def _of_rows(values: np.ndarray, extents: np.ndarray, max_share: float) -> np.ndarray:
+    """One priority for each ragged row of errors. An empty row has priority 0."""
+    sizes = sizes_of(extents) * math.prod(values.shape[1:])
+    priorities, filled, values = np.zeros(len(sizes)), sizes > 0, values.ravel()
+    starts = starts_of(sizes)[filled]
+    with np.errstate(all="ignore"):
+        most, total, least = (f.reduceat(values, starts) for f in (np.maximum, np.add, np.minimum))
+        priorities[filled] = _mixed(most, total / sizes[filled], least, max_share)
+    return priorities
+
+
+def _mixed(most: np.ndarray, mean: np.ndarray, least: np.ndarray, max_share: float) -> np.ndarray:
+    """A negative error makes the result negative, so that it is refused."""
+    mix = most if math.isclose(max_share, 1) else max_share * most + (1 - max_share) * mean
+    return np.where(least < 0, least, mix)
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:

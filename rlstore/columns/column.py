@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +13,29 @@ from rlstore.disk.streams import CHUNK_BYTES, Source, Stream
 from rlstore.schema.arrays import Array, to_numpy, to_tensor
 
 
-class Column(ABC):
+class Located(NamedTuple):
+    """Where the rows of n slots lie in a pool."""
+
+    values: Array
+    spans: np.ndarray  # [n, spans of a row, 1 + rank]: an address, then the extents
+    shape: tuple[int, ...] | None  # of a row that is made of frames of one size
+
+
+class Readable(ABC):
+    """What a transfer gathers from: a column, or one of the two entries that share a column."""
+
+    found_on_host = True  # whether `take` needs its slots on the host
+
+    @abstractmethod
+    def take(self, slots: Array) -> Any:
+        """A fresh copy of the rows at `slots`."""
+
+    def locate(self, slots: np.ndarray) -> Located | None:
+        """Where the rows at `slots` lie, if that is in a pool on a device."""
+        return None
+
+
+class Column(Readable):
     """A row for each slot. Writes don't fail, once `make_room` has been called if needed."""
 
     grows = False  # whether `fits` and `make_room` matter
@@ -29,10 +51,6 @@ class Column(ABC):
     @abstractmethod
     def scatter(self, slots: np.ndarray, rows: Any) -> None:
         """Write distinct slots."""
-
-    @abstractmethod
-    def take(self, slots: Array) -> Any:
-        """A fresh copy of the rows at `slots`."""
 
     @abstractmethod
     def export(self, ring: Ring) -> dict[str, Stream]:
@@ -55,13 +73,13 @@ class Column(ABC):
         """Whether `rows` can be written without `make_room`."""
         return True
 
-    def make_room(self, rows: Any, kept: np.ndarray, leaving: np.ndarray) -> None:  # noqa: B027
+    def make_room(self, rows: Any, kept: np.ndarray, leaving: np.ndarray) -> None:
         """Prepare to write `rows` once the slots `leaving` are given up. No row is changed."""
 
-    def rebind(self) -> None:  # noqa: B027
+    def rebind(self) -> None:
         """Pick up arrays that another process has replaced."""
 
-    def check(self, ring: Ring) -> None:  # noqa: B027
+    def check(self, ring: Ring) -> None:
         """Raise a ValueError if bookkeeping that came from disk is impossible."""
 
 

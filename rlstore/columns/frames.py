@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlstore.columns.column import Located, Readable
 from rlstore.columns.memory import Memory
 from rlstore.columns.pool import Pool
 from rlstore.columns.table import write_around
@@ -35,23 +36,18 @@ class FramePool(Pool):
         self, memory: Memory, name: str, capacity: int, part: Part, sides: int, depth: int | None
     ) -> None:
         self.sides, self.depth, self.capacity = sides, depth or 1, capacity
-        self._item_shape = part.shape
+        self.item_shape = part.shape
         frame = part._replace(shape=part.shape[1:]) if depth else part
         if not part.rank:  # frames of one size turn over evenly, and need little slack
             self.growth, self.slack = 1.04, 0.01
         super().__init__(memory, name, capacity, frame, sides * self.depth)
 
-    def read_side(self, side: int, slots: np.ndarray) -> Any:
-        """A fresh copy of the entry (side 0) or its twin (side 1)."""
-        spans = self.spans.take(slots, 0)[:, side * self.depth : (side + 1) * self.depth]
-        frames = self._frames(spans.reshape(-1, spans.shape[-1]))
-        return frames if self.part.rank else frames.reshape(len(slots), *self._item_shape)
-
     def extents(self, slots: np.ndarray) -> np.ndarray:
         """Those of both sides."""
         return self.spans[slots, :, 1:].reshape(-1, self.part.rank)
 
-    def _frames(self, spans: np.ndarray) -> Any:
+    def frames(self, spans: np.ndarray) -> Any:
+        """A copy of the frames with these spans."""
         if self.part.rank:
             return self.read(spans)
         return take_rows(self.values, beside(spans[:, 0] % len(self.values), self.values))
@@ -80,7 +76,7 @@ class FramePool(Pool):
                 same = same_rows(frames(inside, ref), frames(earlier[inside], ref + shift))
                 source[inside[same], ref] = earlier[inside[same]] * refs + ref + shift
             if len(outside):
-                old = self._frames(self.spans[stored[outside], ref + shift])
+                old = self.frames(self.spans[stored[outside], ref + shift])
                 rows = outside[same_rows(frames(outside, ref), old)]
                 source[rows, ref] = source.size + len(borrowed) + np.arange(len(rows))
                 borrowed = np.append(borrowed, stored[rows] * refs + ref + shift)
@@ -130,6 +126,23 @@ class FramePool(Pool):
         starts = starts_of(sizes_of(rows.extents)) + self.append(rows.values)
         spans = np.concatenate([np.concatenate([starts[:, None], rows.extents], 1), borrowed])
         write_around(self.memory, self.spans, start, spans[rows.source])
+
+
+class Side(Readable):
+    """The entry (side 0) or its twin (side 1) in a pool of frames."""
+
+    def __init__(self, pool: FramePool, side: int) -> None:
+        self._pool, self._refs = pool, slice(side * pool.depth, (side + 1) * pool.depth)
+
+    def take(self, slots: np.ndarray) -> Any:
+        _, spans, shape = self.locate(slots)
+        frames = self._pool.frames(spans.reshape(-1, spans.shape[-1]))
+        return frames if shape is None else frames.reshape(len(slots), *shape)
+
+    def locate(self, slots: np.ndarray) -> Located:
+        pool = self._pool
+        spans = pool.spans.take(slots, 0)[:, self._refs]
+        return Located(pool.values, spans, None if pool.part.rank else pool.item_shape)
 
 
 def _joined(parts: list[Any]) -> Any:

@@ -1,7 +1,7 @@
 """Memory: named arrays and a document that describes them, changed all at once or not at all."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -150,6 +150,22 @@ class DeviceMemory(Memory):
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self.device = device
+        self._deferred: list[tuple[Array, int, Array]] | None = None
+
+    def write(self, array: Array, start: int, values: Array) -> None:
+        if self._deferred is None or isinstance(array, np.ndarray):
+            super().write(array, start, values)
+        else:
+            self._deferred.append((array, start, values))
+
+    def deferring(self, function: Callable[[], None]) -> list[tuple[Array, int, Array]]:
+        """Call `function`, and return its writes to the device for the caller to make together."""
+        try:
+            self._deferred = writes = []
+            function()
+        finally:
+            self._deferred = None
+        return writes
 
     def check_room(self, nbytes: int) -> None:
         """The device's allocator commits at once, so it refuses by itself."""

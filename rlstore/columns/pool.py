@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlstore.columns.column import Column, fill_from, rows_per_chunk
+from rlstore.columns.column import Column, Located, fill_from, rows_per_chunk
 from rlstore.columns.memory import Memory
 from rlstore.columns.ring import Ring
 from rlstore.columns.table import write_around
@@ -70,6 +70,9 @@ class Pool(Column):
 
     def take(self, slots: np.ndarray) -> Any:
         return self.read(self.spans.take(slots, 0)[:, 0])
+
+    def locate(self, slots: np.ndarray) -> Located | None:
+        return None if self.part.on_host else Located(self.values, self.spans.take(slots, 0), None)
 
     def read(self, spans: np.ndarray) -> Rows:
         """A copy of the rows with these spans."""

@@ -20,6 +20,7 @@ class Table(Column):
         self.memory, self.name = memory, name
         shape = (capacity, *part.shape)
         self.array = memory.block(name, shape, part.dtype, part.on_host, zeros=False)
+        self.found_on_host = isinstance(self.array, np.ndarray)
         self.put = self.array.__setitem__  # type: ignore[method-assign]  # saves a call per key
 
     def put(self, slot: int, row: Any) -> None:

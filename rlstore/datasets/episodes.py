@@ -11,7 +11,8 @@ from rlstore.samplers.chains import Chains
 from rlstore.samplers.windows import STREAM_HINT
 from rlstore.schema.parts import on_host
 from rlstore.storage.contents import Contents
-from rlstore.storage.links import BROKEN, Linker
+from rlstore.storage.host_linker import HostLinker
+from rlstore.storage.links import BROKEN, Basis
 
 CHUNK = 1024  # steps that are read at a time
 
@@ -19,7 +20,7 @@ CHUNK = 1024  # steps that are read at a time
 def whole_episodes(contents: Contents) -> list[np.ndarray]:
     """The slots of each episode that is stored from its first step to its last, oldest first."""
     ring, memory = contents.ring, Memory()
-    links = contents.links.array if contents.linker else _links(contents)
+    links = contents.linker.table() if contents.linker else _links(contents)
     with memory.change():
         chains = Chains(ring, memory, lambda: links)
     chains.catch_up()
@@ -28,7 +29,7 @@ def whole_episodes(contents: Contents) -> list[np.ndarray]:
     stops = lengths.cumsum()
     cut = np.zeros(len(stops), bool)  # the episode went on
     for position in contents.schema.positions.get(("next", "cut"), ()):
-        cut = on_host(contents.readers[position](slots[stops - 1])).ravel().astype(bool)
+        cut = on_host(*contents.read_parts([position], slots[stops - 1])).ravel().astype(bool)
     if cut.all():
         raise EmptyError(
             "No episode is stored whole, from its first step to one that is done: the longest "
@@ -41,12 +42,14 @@ def _links(contents: Contents) -> np.ndarray:
     """The links that the stored steps would get if they were written again, in order."""
     stored, ring = contents.ring, Ring(contents.ring.capacity)
     ring.state[BASE] = ring.state[FIRST] = ring.state[NEXT] = stored.first
-    linker, links = Linker(contents.schema, ring), np.zeros((ring.capacity, 3), np.int64)
+    basis, links = Basis(contents.schema), np.zeros((ring.capacity, 3), np.int64)
+    linker = HostLinker(basis, ring, links, contents.memory, contents.parts)
+    needed = sorted(set(basis.marks).union(*basis.guards))
     while ring.next < stored.next:
         slots = stored.slots(ring.next, ring.next + CHUNK)
-        readers = enumerate(contents.readers)
-        payload = [read(slots) if p in linker.positions else None for p, read in readers]
-        linked = linker.link(payload, ring.next, np.zeros(len(slots), np.int64), contents.readers)
+        read = dict(zip(needed, contents.read_parts(needed, slots), strict=True))
+        payload = [read.get(position) for position in range(len(contents.parts))]
+        linked = linker.link(payload, ring.next, np.zeros(len(slots), np.int64))
         links[slots] = linked.rows
         ring.commit(len(slots))
         linker.commit(linked)

@@ -177,8 +177,8 @@ class _Episodes:
 
     def _values(self, key: Key, slots: np.ndarray) -> Any:
         """An array, or a list of strings."""
-        schema, readers = self._contents.schema, self._contents.readers
-        parts = [readers[position](slots) for position in schema.positions[key]]
+        schema = self._contents.schema
+        parts = self._contents.read_parts(schema.positions[key], slots)
         if self._specs[key].kind == "text":
             texts = schema.fields[key].decode(iter(parts), torch.Size([len(slots)]), Output(CPU))
             return texts.tolist()
@@ -198,11 +198,14 @@ class _Episodes:
 
     def _check_continued(self, key: Key) -> None:
         """Minari keeps one value for a step's next state and the state of the step after it."""
-        positions, readers = self._contents.schema.positions, self._contents.readers
+        positions, read = self._contents.schema.positions, self._contents.read_parts
         for slots in self.slots:
-            for ours, theirs in zip(positions[key], positions["next", *key], strict=True):
-                if not same_rows(readers[ours](slots[1:]), readers[theirs](slots[:-1])).all():
-                    raise _refusal(key, f"isn't always {show(('next', *key))} of the step before")
+            ours, theirs = (
+                read(positions[key], slots[1:]),
+                read(positions["next", *key], slots[:-1]),
+            )
+            if not all(same.all() for same in map(same_rows, ours, theirs)):
+                raise _refusal(key, f"isn't always {show(('next', *key))} of the step before")
 
     def episode(self, slots: np.ndarray) -> Any:
         def states(key: Key) -> Any:

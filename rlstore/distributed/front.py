@@ -85,7 +85,13 @@ class Front(Core):
             except _Outvoted:
                 return self.extend(items)
 
-    def _write(self, schema: Schema, payload: Payload, streams: np.ndarray) -> np.ndarray:
+    def _write(
+        self, schema: Schema, payload: Payload, streams: np.ndarray, order: np.ndarray | None = None
+    ) -> np.ndarray:
+        if order is not None:
+            index = np.empty_like(order)
+            index[order] = self._write(schema, [select(part, order) for part in payload], streams)
+            return index
         if self.prioritized:
             written_priorities(self.prioritized, self.options.priority_key, schema, payload)
         if self.storage.contents is None or schema is not self.storage.contents.schema:

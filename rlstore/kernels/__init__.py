@@ -5,12 +5,18 @@ A module that imports Numba is itself imported only when one of its loops is abo
 """
 
 import gc
+import sys
 from importlib import import_module
 from typing import Any
 
 
+def started() -> bool:
+    """Whether Numba has been loaded, after which another loop costs little to load."""
+    return f"{__name__}.jit" in sys.modules
+
+
 def __getattr__(name: str) -> Any:
-    if name not in ("chains", "gather", "scan", "sumtree"):
+    if name not in ("chains", "gather", "links", "scan", "sumtree"):
         raise AttributeError(name)
     # Numba makes so many objects as it starts that the garbage collector would walk all of
     # torch's too, find nothing, and take a third of the time.

@@ -1,4 +1,4 @@
-"""The compiled gathers: of ragged rows, and of runs of slots."""
+"""The compiled gathers: of ragged rows, and of the rows of a table."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ from rlstore.kernels.intrinsics import copy_bytes, prefetch
 from rlstore.kernels.jit import compiled
 
 _ROWS_AHEAD, _LINE = 2, 64
-_BYTES_AHEAD, _RUNS_AHEAD = 1024, 4096  # bytes to prefetch of a row, and of the runs to come
+_BYTES_AHEAD, _LINES_AHEAD = 1024, 48  # to prefetch: bytes of a row, and cache lines in all
 
 
 @compiled
@@ -32,8 +32,10 @@ def copy_spans(
 
 
 @compiled
-def copy_runs(table: np.ndarray, slots: np.ndarray, width: int, out: np.ndarray) -> None:
+def copy_rows(table: np.ndarray, slots: np.ndarray, width: int, out: np.ndarray) -> None:
     """Copy the rows of `width` bytes at `slots` to `out`, with one copy for consecutive slots."""
+    reach = min(width, _BYTES_AHEAD)
+    rows_ahead = _LINES_AHEAD // (reach // _LINE + 1)
     row, fetched = 0, 0
     while row < len(slots):
         start, count = slots[row], 1
@@ -41,9 +43,12 @@ def copy_runs(table: np.ndarray, slots: np.ndarray, width: int, out: np.ndarray)
             count += 1
         if start < 0 or (start + count) * width > len(table) or (row + count) * width > len(out):
             raise IndexError("a slot lies outside its table")
-        fetched, step = max(fetched, row + count), max(_LINE // max(width, 1), 1)
-        while fetched < len(slots) and (fetched - row - count) * width < _RUNS_AHEAD:
-            prefetch(table, slots[fetched] * width)
-            fetched += step
+        fetched = max(fetched, row + count)
+        while fetched < min(row + count + rows_ahead, len(slots)):
+            first = slots[fetched] * width
+            for at in range(first, first + reach, _LINE):
+                prefetch(table, at)
+            prefetch(table, first + reach - 1)
+            fetched += 1
         copy_bytes(out, row * width, table, start * width, count * width)
         row += count

@@ -1,4 +1,4 @@
-"""Two machine operations that Numba has no word for."""
+"""Machine operations that Numba has no word for."""
 
 from typing import Any
 
@@ -23,6 +23,20 @@ def copy_bytes(context: Any, target: Any, to: Any, source: Any, start: Any, coun
         cgutils.raw_memcpy(call[1], _address(call, 0), _address(call, 2), call[3][4], 1)
 
     return types.void(target, types.int64, source, types.int64, types.int64), generate
+
+
+@intrinsic
+def same_bytes(context: Any, one: Any, start: Any, other: Any, its_start: Any, count: Any) -> Any:
+    """Whether `count` bytes of two arrays are equal, from a start in each, as one memcmp."""
+
+    def generate(*call: Any) -> Any:
+        builder, word = call[1], ir.IntType(32)
+        kind = ir.FunctionType(word, [cgutils.voidptr_t, cgutils.voidptr_t, cgutils.intp_t])
+        function = cgutils.get_or_insert_function(builder.module, kind, "memcmp")
+        order = builder.call(function, [_address(call, 0), _address(call, 2), call[3][4]])
+        return builder.icmp_signed("==", order, word(0))
+
+    return types.boolean(one, types.int64, other, types.int64, types.int64), generate
 
 
 @intrinsic

@@ -1,7 +1,8 @@
 """Gathers and scatters of whole rows, for NumPy arrays and for tensors on any device."""
 
-import math
-from collections.abc import Callable
+from collections.abc import Sequence
+from functools import cache
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -13,18 +14,50 @@ from rlstore import kernels
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _INDEXED = {*_BITS.values(), torch.bool, torch.uint8}
 _INDEXED |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
-_STAGED = 1 << 16  # bytes up to which CUDA copies from ordinary memory without waiting
+_PAGEABLE = 1 << 16  # bytes up to which CUDA copies from ordinary memory without waiting
+_MOST_PINNED = 1 << 26  # torch never gives pinned memory back, so a larger copy waits instead
+_ALIGN = 16
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
     """Copy a host array to `device`, without waiting for the device."""
-    # A copy, since the card would read an array in pinned memory after the caller has changed it.
-    tensor = torch.from_numpy(np.array(array, order="C"))
-    if device.type != "cuda":
-        return tensor.to(device)
-    if array.nbytes > _STAGED:
-        tensor = tensor.pin_memory()
-    return tensor.to(device, non_blocking=True)
+    # The card would read an array in pinned memory after the caller has changed it, so copy first.
+    staged, host = _staging(array.nbytes, device)
+    np.ndarray(array.shape, array.dtype, host)[...] = array
+    return _sent(staged.view(_torch_dtype(array.dtype)).view(array.shape), device)
+
+
+def uploads(arrays: Sequence[np.ndarray], device: torch.device) -> list[Tensor]:
+    """`upload` for several arrays, in one copy. The results are views of one storage."""
+    starts = [0, *accumulate(-(-array.nbytes // _ALIGN) * _ALIGN for array in arrays)]
+    staged, host = _staging(starts.pop(), device)
+    laid = [np.ndarray(a.shape, a.dtype, host, at) for a, at in zip(arrays, starts, strict=True)]
+    for place, array in zip(laid, arrays, strict=True):
+        place[...] = array
+    sent = _sent(staged, device)
+    typed = {dtype: sent.view(_torch_dtype(dtype)) for dtype in {a.dtype for a in arrays}}
+    return [
+        typed[a.dtype].as_strided(a.shape, [n // a.itemsize for n in a.strides], at // a.itemsize)
+        for a, at in zip(laid, starts, strict=True)
+    ]
+
+
+def _staging(nbytes: int, device: torch.device) -> tuple[Tensor, np.ndarray]:
+    """Host memory from which to copy to `device`, as a tensor and as an array."""
+    if device.type == "cuda" and _PAGEABLE < nbytes <= _MOST_PINNED:
+        tensor = torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+        return tensor, tensor.numpy()
+    array = np.empty(nbytes, np.uint8)
+    return torch.from_numpy(array) if nbytes else torch.empty(0, dtype=torch.uint8), array
+
+
+def _sent(staged: Tensor, device: torch.device) -> Tensor:
+    return staged.to(device, non_blocking=device.type == "cuda", copy=True)
+
+
+@cache
+def _torch_dtype(dtype: np.dtype) -> torch.dtype:
+    return getattr(torch, dtype.name)
 
 
 def take_rows(array: Any, index: Any) -> Any:
@@ -51,7 +84,9 @@ def take_spans(pool: Any, starts: np.ndarray, sizes: np.ndarray) -> Any:
     out = np.empty((np.add.reduce(sizes), *pool.shape[1:]), pool.dtype)
     if out.size:
         starts, sizes = np.ascontiguousarray(starts), np.ascontiguousarray(sizes)
-        kernels.gather.copy_spans(_bytes(pool), starts, sizes, out.nbytes // len(out), _bytes(out))
+        kernels.gather.copy_spans(
+            as_bytes(pool), starts, sizes, out.nbytes // len(out), as_bytes(out)
+        )
     return out
 
 
@@ -64,20 +99,8 @@ def _span_index(starts: np.ndarray, sizes: np.ndarray, pool: Tensor) -> Tensor:
     return index % len(pool) if (starts + sizes > len(pool)).any() else index
 
 
-def run_taker(array: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-    """`take_rows` of a contiguous array, which is faster where slots follow each other."""
-    shape, dtype = array.shape[1:], array.dtype
-    table, width = _bytes(array), math.prod(shape) * array.itemsize
-
-    def take(slots: np.ndarray) -> np.ndarray:
-        out = np.empty(len(slots) * width, np.uint8)
-        kernels.gather.copy_runs(table, slots, width, out)
-        return np.ndarray((len(slots), *shape), dtype, out)
-
-    return take
-
-
-def _bytes(array: np.ndarray) -> np.ndarray:
+def as_bytes(array: np.ndarray) -> np.ndarray:
+    """A contiguous array as flat bytes, the one type for which the compiled copies are built."""
     return np.frombuffer(array, np.uint8)
 
 

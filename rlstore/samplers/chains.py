@@ -8,9 +8,7 @@ import torch
 
 from rlstore import kernels
 from rlstore.columns.memory import Memory
-from rlstore.columns.ring import BACK, FAILED, TRIED, Ring
-
-MIN_TRIED = 100
+from rlstore.columns.ring import BACK, Ring
 
 _FIRST, _NEXT, _SOUND = range(3)
 _NO_LINKS = np.zeros((0, 3), np.int64)
@@ -60,19 +58,6 @@ class Chains:
 
     def forget(self) -> None:
         self._state[_SOUND] = 0
-
-    def fault(self) -> str | None:
-        """Why the links can't be trusted, if most have failed."""
-        tried, failed = self.ring.state[TRIED], self.ring.state[FAILED]
-        if tried < MIN_TRIED or 2 * failed <= tried:
-            return None
-        return (
-            f"{failed} of the last {tried} steps don't continue the step before them: their "
-            '"observation" isn\'t that step\'s ("next", "observation").\n'
-            'If several environments write to this buffer, give each step an integer "stream" '
-            'that says which one. Otherwise write steps in order, and set ("next", "done") on '
-            "the last one before a reset."
-        )
 
     def windows(self, gone: range, new: range, steps: int) -> np.ndarray:
         """The slots of the steps that are `gone`, and then of those where a window now starts.

@@ -1,13 +1,11 @@
 """What the prioritized samplers have in common: priorities in, masses and weights out."""
 
-import math
 from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from rlstore import kernels
 from rlstore.arguments import real
@@ -141,18 +139,3 @@ class Prioritized(Sampler):
             adopt(masses)
 
         return take_over
-
-
-def reduce_errors(values: Tensor, real_steps: Tensor | None, max_share: float) -> Tensor:
-    """One priority for each row of float64 `[n, k]` errors. A negative error makes it negative."""
-    count: Any = values.shape[1]
-    if real_steps is not None:
-        values, count = values.where(real_steps, 0.0), real_steps.sum(1).clamp_min(1)
-    if not values.shape[1]:
-        return values.sum(1)
-    return mixed(values.amax(1), values.sum(1) / count, values.amin(1), max_share)
-
-
-def mixed(most: Tensor, mean: Tensor, least: Tensor, max_share: float) -> Tensor:
-    mix = most if math.isclose(max_share, 1) else max_share * most + (1 - max_share) * mean
-    return least.where(least < 0, mix)

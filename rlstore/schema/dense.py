@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlstore.kernels.rows import upload
 from rlstore.schema.arrays import NATIVE, Array
 from rlstore.schema.field import Field, Output, Spec, flat_batch
 from rlstore.schema.keys import Key
@@ -58,18 +57,18 @@ class DenseField(Field):
         else:
             span = self._scalars.get(kind)
             fits = span is not None and (span is _ALL or span[0] <= value <= span[1])
-        if not fits:
-            super().encode_one(value, payload)
-        elif self.device is None:
+        if fits:
             payload.append(value)
         else:
-            payload.append(upload(np.asarray(value, self._native), self.device))
+            super().encode_one(value, payload)
 
     def as_it_is(self, value: Any, batch: tuple[int, ...]) -> Array | None:
-        if type(value) is not Tensor or value.dtype is not self.dtype:
-            return None
         array: Array
-        if self._viewed and value.is_cpu:
+        if type(value) is np.ndarray and value.dtype is self._native:
+            array = value
+        elif type(value) is not Tensor or value.dtype is not self.dtype:
+            return None
+        elif self._viewed and value.is_cpu:
             try:
                 array = value.numpy(force=True)
             except (RuntimeError, TypeError):  # it is sparse or nested

@@ -94,7 +94,8 @@ class Field(ABC):
         values = exact_cast(values.detach() if values.requires_grad else values, dtype)
         if self.device is None:
             return to_numpy(values)
-        return values.to(self.device).resolve_conj().resolve_neg()
+        # Values on the host go to the device later, all in one copy.
+        return (values if values.is_cpu else values.to(self.device)).resolve_conj().resolve_neg()
 
     def _expect(self, leaf: Leaf, *kinds: str) -> None:
         if leaf.kind not in kinds:

@@ -161,12 +161,12 @@ class Schema:
                 raise about(key, error) from None
         return payload
 
-    def encode_plain(self, data: Any, ndim: int) -> Payload | None:
-        """`encode` for a TensorDict whose entries all need no conversion. Otherwise None."""
+    def encode_plain(self, data: Any, batch: tuple[int, ...]) -> Payload | None:
+        """`encode` for a dict or TensorDict whose entries need no conversion. Otherwise None."""
         values: list[Any] = []
-        if type(data) is not TensorDict or self._bare or not _collect(self._tree, data, values):
+        if self._bare or not _collect(self._tree, data, values):
             return None
-        batch, payload = tuple(data.batch_size)[:ndim], []
+        payload = []
         for field, value in zip(self.fields.values(), values, strict=True):
             if (part := field.as_it_is(value, batch)) is None:
                 return None

@@ -4,6 +4,7 @@ A fixed part is an array `[n, *shape]`. A pooled part is `Rows`. The parts of al
 n items, in order, are a payload. Everything here works on NumPy arrays and on device tensors.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,8 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlstore.kernels.rows import put_rows, take_rows, upload
-from rlstore.schema.arrays import Array, numpy_dtype
+from rlstore.kernels import fused
+from rlstore.kernels.rows import put_rows, take_rows, upload, uploads
+from rlstore.schema.arrays import Array, numpy_dtype, to_numpy, to_tensor
 
 _SMALL = 1 << 16  # bytes up to which a copy and a memcmp cost less than a comparison in NumPy
 
@@ -67,23 +69,39 @@ def on_host(array: Array) -> np.ndarray:
     return array.numpy(force=True) if isinstance(array, Tensor) else array
 
 
-def flat_on_host(*arrays: Array) -> list[np.ndarray]:
-    """Each array, flat and in NumPy. Those on one device come in one copy, so with one wait.
-
-    Wider dtypes must come first.
-    """
-    away = [i for i, array in enumerate(arrays) if _is_away(array)]
-    if len(away) < 2 or len({arrays[i].device for i in away}) > 1:
-        return [on_host(array).ravel() for array in arrays]
-    data, found = on_host(torch.cat([_flat_bytes(arrays[i]) for i in away])), list(arrays)
-    for i in away:
-        size = arrays[i].nbytes
-        found[i], data = data[:size].view(numpy_dtype(arrays[i].dtype)), data[size:]
-    return [on_host(array).ravel() for array in found]
+def all_on_host(*arrays: Array | None) -> list[Any]:
+    """Each tensor in NumPy. Those on one device come in one copy, so with one wait."""
+    found: list[Any] = list(arrays)
+    away = [i for i, array in enumerate(found) if _is_away(array)]
+    if len(away) > 1 and len({found[i].device for i in away}) == 1:
+        away.sort(key=lambda i: -found[i].itemsize)  # so that each is aligned
+        data = on_host(torch.cat([_flat_bytes(found[i].detach()) for i in away]))
+        for i in away:
+            size, dtype = found[i].nbytes, numpy_dtype(found[i].dtype)
+            found[i], data = data[:size].view(dtype).reshape(found[i].shape), data[size:]
+    return [to_numpy(array) if isinstance(array, Tensor) else array for array in found]
 
 
 def _is_away(array: Array) -> bool:
-    return isinstance(array, Tensor) and not array.is_cpu
+    return isinstance(array, Tensor) and (not array.is_cpu or fused.interpreted())
+
+
+def uploaded(payload: Payload, parts: Sequence[Part], device: torch.device) -> Payload:
+    """`payload` with its values on `device`. Those that are on the host go in one copy."""
+    values = [part.values if type(part) is Rows else part for part in payload]
+    behind = [
+        i
+        for i, array in enumerate(values)
+        if not (parts[i].on_host or (isinstance(array, Tensor) and array.device == device))
+    ]
+    if not behind:
+        return payload
+    arrays = [to_numpy(values[i]) if isinstance(values[i], Tensor) else values[i] for i in behind]
+    payload = list(payload)
+    for i, tensor in zip(behind, uploads(arrays, device), strict=True):
+        tensor = to_tensor(tensor, parts[i].dtype)
+        payload[i] = payload[i]._replace(values=tensor) if type(payload[i]) is Rows else tensor
+    return payload
 
 
 def select(part: Any, index: np.ndarray) -> Any:
@@ -95,6 +113,14 @@ def select(part: Any, index: np.ndarray) -> Any:
     sizes = sizes_of(part.extents)
     units = unit_index(starts_of(sizes)[index], sizes[index])
     return Rows(select(part.values, units), part.extents[index])
+
+
+def last_rows(part: Any, count: int) -> Any:
+    """A view of the last `count` rows of `part`."""
+    if not isinstance(part, Rows):
+        return part[len(part) - count :]
+    extents = last_rows(part.extents, count)
+    return Rows(last_rows(part.values, int(sizes_of(extents).sum())), extents)
 
 
 def blank(part: Any, mask: np.ndarray) -> Any:
@@ -119,14 +145,9 @@ def as_batch(part: Any, layout: Part) -> Any:
     )
 
 
-def plainly_same(a: Any, b: Any) -> bool:
-    """True if a quick look shows that `same_rows` holds for every row."""
-    return type(a) is np.ndarray and a.nbytes <= _SMALL and a.tobytes() == b.tobytes()
-
-
 def same_rows(a: Any, b: Any) -> np.ndarray:
     """For each i, whether row i of `a` and row i of `b` have the same shape and bytes."""
-    if plainly_same(a, b):
+    if type(a) is np.ndarray and a.nbytes <= _SMALL and a.tobytes() == b.tobytes():
         return np.ones(len(a), bool)
     if not isinstance(a, Rows):
         return on_host((_bytes(a) == _bytes(b)).all(1))

@@ -17,9 +17,8 @@ from rlstore.devices import CPU
 from rlstore.disk.manifest import distrusted
 from rlstore.disk.streams import Source, Stream
 from rlstore.errors import ArgumentError, StateError
-from rlstore.schema.arrays import to_numpy
 from rlstore.schema.gate import Leaves, Rules, Schema, restore_specs
-from rlstore.schema.parts import Part, Payload, Rows
+from rlstore.schema.parts import Part, Payload, Rows, all_on_host
 from rlstore.storage import journal
 from rlstore.storage.contents import Contents, bytes_needed, check_sizes
 from rlstore.storage.repeats import Repeats, matched
@@ -57,8 +56,8 @@ class Storage:
     @property
     def links(self) -> np.ndarray:
         """The column of links, of a linked storage that has been written to."""
-        assert self.contents is not None
-        return self.contents.links.array
+        assert self.contents and self.contents.linker
+        return self.contents.linker.table()
 
     def __len__(self) -> int:
         return len(self.ring)
@@ -98,15 +97,17 @@ class Storage:
         specs = self._rules.infer(leaves)
         return Schema(matched(specs) if self.linked else specs, self.memory.device)
 
-    def write(self, schema: Schema, payload: Payload, streams: np.ndarray) -> int:
+    def write(
+        self, schema: Schema, payload: Payload, streams: np.ndarray, order: np.ndarray | None = None
+    ) -> int:
         """Write an item for each of `streams`, and return the slot of the first one kept."""
         if self.contents is not None:
-            return self.contents.write(self.contents.prepare(payload, streams))
+            return self.contents.write(self.contents.prepare(payload, streams, order))
         self._before_change()
         try:
             with self.memory.change():
                 contents = self._contents(schema, self.ring, self._repeats, self.linked, new=True)
-                prepared = contents.prepare(payload, streams)
+                prepared = contents.prepare(payload, streams, order)
                 self.memory.document = {"storage": self._describe(schema)}
         except BaseException:
             self.refresh()
@@ -219,10 +220,8 @@ class Storage:
         if self.contents is not None:
             for column in self.contents.columns:
                 arrays |= column.export(self.ring)
-            if linker := self.contents.linker:
-                linker.catch_up(self.contents.links.array)
-                tails = np.array(list(linker.tails.items()), np.int64).reshape(-1, 2)
-                arrays["tails"] = Stream.of(tails)
+            if self.contents.linker:
+                arrays["tails"] = Stream.of(self.contents.linker.tails())
         return arrays
 
     def restore(self, source: Source, ring: Ring, check: Callable[[Contents], None]) -> None:
@@ -260,12 +259,10 @@ class Storage:
     def bytes_at(self, slots: np.ndarray) -> Iterator[bytes]:
         """Some bytes of each part of these stored items, which are the same in any storage."""
         assert self.contents is not None
-        for read in self.contents.readers:
-            part = read(slots)
-            for array in part if isinstance(part, Rows) else [part]:
-                flat = array.reshape(-1)
-                some = flat[:: len(flat) // _HASHED_VALUES + 1]
-                yield (some if isinstance(some, np.ndarray) else to_numpy(some.clone())).tobytes()
+        arrays = [a for p in self.contents.read(slots) for a in (p if type(p) is Rows else [p])]
+        flat = [array.reshape(-1) for array in arrays]
+        some = all_on_host(*[values[:: len(values) // _HASHED_VALUES + 1] for values in flat])
+        return (values.tobytes() for values in some)
 
     @property
     def nbytes(self) -> int:
@@ -309,8 +306,11 @@ def _fill(contents: Contents, source: Source) -> None:
     contents.recover(
         source.read(journal.NAME, (None,), np.uint8) if journal.NAME in names else None
     )
-    if contents.linker and "tails" in names:
-        contents.linker.tails = dict(source.read("tails", (None, 2), np.int64).tolist())
-        contents.linker.seen = contents.ring.next
-        if any(step >= contents.ring.next for step in contents.linker.tails.values()):
+    if contents.linker:
+        tails = source.read("tails", (None, 2), np.int64) if "tails" in names else None
+        if (
+            tails is not None
+            and not ((tails[:, 1] >= 0) & (tails[:, 1] < contents.ring.next)).all()
+        ):
             raise ValueError("the array 'tails' names a step that was never written")
+        contents.linker.resume(tails)

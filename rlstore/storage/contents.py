@@ -1,29 +1,31 @@
 """The columns that a storage has once its first write has fixed the schema."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
-from rlstore.columns.column import Column
+from rlstore.columns.column import Column, Readable
 from rlstore.columns.filling import Filling
-from rlstore.columns.frames import FramePool
+from rlstore.columns.frames import FramePool, Side
 from rlstore.columns.memory import Memory
 from rlstore.columns.ring import NEXT, Ring
 from rlstore.columns.table import Table
 from rlstore.disk.streams import Source
 from rlstore.errors import UnsupportedError
-from rlstore.kernels.rows import run_taker, upload
-from rlstore.schema.arrays import Array
 from rlstore.schema.gate import Schema
 from rlstore.schema.keys import show
-from rlstore.schema.parts import Part, Payload, as_batch, blank, on_host, same_rows, select
+from rlstore.schema.parts import Part, Payload, as_batch, blank, last_rows, same_rows, uploaded
 from rlstore.storage import journal, links
+from rlstore.storage.host_linker import HostLinker
 from rlstore.storage.repeats import Group
+from rlstore.transfer import transfer_for
+from rlstore.transfer.base import Slots, Transfer
 
 MakeColumn = Callable[[Memory, str, int, Part], Column]
+_ONE_STREAM = np.zeros(1, np.int64)
 
 
 class Write(NamedTuple):
@@ -48,95 +50,90 @@ class Contents:
         linked: bool,
     ) -> None:
         self.memory, self.ring, self.schema = memory, ring, schema
-        self.linker = links.Linker(schema, ring) if linked else None
+        basis = links.Basis(schema) if linked else None
         parts, capacity = schema.parts, ring.capacity
-        readers: dict[int, Callable[[Array], Any]] = {}
+        sides: dict[int, Readable] = {}
         self.owners: dict[int, Column] = {}  # the column of each part
 
         self._frames: list[tuple[tuple[int, ...], FramePool]] = []
         for key, twin, depth in groups:
             alone = [(position,) for position in schema.positions[key]]
-            for sides in links.twins(schema, [key]) if twin else alone:
+            for shared in links.twins(schema, [key]) if twin else alone:
                 pool = FramePool(
-                    memory, str(sides[0]), capacity, parts[sides[0]], len(sides), depth
+                    memory, str(shared[0]), capacity, parts[shared[0]], len(shared), depth
                 )
-                self._frames.append((sides, pool))
-                for side, position in enumerate(sides):
-                    readers[position], self.owners[position] = partial(pool.read_side, side), pool
-        self._plain = [position for position in range(len(parts)) if position not in readers]
+                self._frames.append((shared, pool))
+                for side, position in enumerate(shared):
+                    sides[position], self.owners[position] = Side(pool, side), pool
+        self._plain = [position for position in range(len(parts)) if position not in sides]
         for position in self._plain:
             self.owners[position] = make_column(memory, str(position), capacity, parts[position])
-            readers[position] = self.owners[position].take
-
-        self.readers = [readers[position] for position in range(len(parts))]
+        self.parts = [sides.get(p, self.owners[p]) for p in range(len(parts))]  # what reads each
         self.columns = [self.owners[p] for p in self._plain] + [pool for _, pool in self._frames]
-        self._run_readers = [_run_reader(self.owners[p], readers[p]) for p in range(len(parts))]
-        self._puts = [column.put for column in self.columns]
-        if linked:
-            self.links = Table(memory, "links", capacity, links.PART)
-            self.columns.append(self.links)
+
+        self.linker: links.Linker | None = None
+        if basis:
+            table = Table(memory, "links", capacity, Part((3,), torch.int64, on_host=True))
+            self.linker = HostLinker(basis, ring, table.array, memory, self.parts)
+            self.columns.append(table)
         self._pools = [(i, column) for i, column in enumerate(self.columns) if column.grows]
         self._filling = Filling(memory, ring, bytes_needed(schema, groups, 1))
-        self._on_host = [self.owners[p].grows or part.on_host for p, part in enumerate(parts)]
         # What links were made from, or what other steps share, can't be assigned.
-        frozen = self.linker.positions if self.linker else set()
-        self._assignable = [position for position in self._plain if position not in frozen]
+        self._assignable = [p for p in self._plain if not (basis and p in basis.frozen)]
+        self._under_next = [k[:1] == ("next",) for k, ps in schema.positions.items() for _ in ps]
 
-    def read(self, slots: Array, next_slots: Array | None = None) -> Payload:
-        """Fresh copies of the parts at `slots`; those under "next" from `next_slots` if given."""
-        if next_slots is not None:
-            sides = self._places(slots), self._places(next_slots)
-            return [
-                self.readers[position](sides[key[0] == "next"][self._on_host[position]])
-                for key, positions in self.schema.positions.items()
-                for position in positions
-            ]
-        if self.memory.device is None:
-            return [read(slots) for read in self.readers]
-        places = self._places(slots)
-        return [read(places[host]) for read, host in zip(self.readers, self._on_host, strict=True)]
+        self._reader = transfer_for(memory, self.parts)
+        self._writer = transfer_for(memory, self.columns)
+        self._assigner = transfer_for(memory, [self.owners[p] for p in self._assignable])
+        self._readers: dict[tuple[int, ...], Transfer[Readable]] = {}
 
-    def _places(self, slots: Array) -> tuple[Array, Array]:
-        """The slots for columns on the device, and for those that look rows up on the host."""
-        if type(slots) is not np.ndarray:  # this is the one wait that pooled rows cost
-            return slots, on_host(slots) if any(self._on_host) else None
-        device = self.memory.device
-        return slots if device is None else upload(slots, device), slots
+    def read(
+        self, slots: Slots, next_slots: Slots | None = None, padding: np.ndarray | None = None
+    ) -> Payload:
+        """Fresh copies of the parts at `slots`; those under "next" from `next_slots` if given.
 
-    def read_runs(self, slots: np.ndarray) -> Payload:
-        """`read`, for the slots of consecutive steps."""
-        if self.memory.device is not None:
-            return self.read(slots)
-        return [read(slots) for read in self._run_readers]
+        Where the mask `padding` is set, the rows are zeros or empty.
+        """
+        if next_slots is None:
+            return self._reader.gather(slots, padding)
+        return self._reader.gather([next_slots if n else slots for n in self._under_next], padding)
+
+    def read_parts(self, positions: Iterable[int], slots: Slots) -> Payload:
+        """`read`, for only the parts at these positions of a payload."""
+        chosen = tuple(positions)
+        if chosen not in self._readers:
+            self._readers[chosen] = transfer_for(self.memory, [self.parts[p] for p in chosen])
+        return self._readers[chosen].gather(slots)
 
     def put(self, payload: Payload) -> int:
         """Write one item, and return its slot."""
         ring = self.ring
-        if self.linker:
+        if self.linker or self.memory.device is not None:
             batch = list(map(as_batch, payload, self.schema.parts))
-            return self.write(self.prepare(batch, np.zeros(1, np.int64)))
+            return self.write(self.prepare(batch, _ONE_STREAM))
         if self._pools or ring.state[NEXT] >= self._filling.due:
             self._make_room(payload, 1)
         slot = ring.evict(1)
-        for put, row in zip(self._puts, payload):  # noqa: B905
-            put(slot, row)
+        self._writer.put(slot, payload)
         ring.commit(1)
         return slot
 
-    def prepare(self, payload: Payload, streams: np.ndarray) -> Write:
-        """Link a batch and make room for it. Of too many items, only the last are kept."""
-        ring = self.ring
+    def prepare(
+        self, payload: Payload, streams: np.ndarray, order: np.ndarray | None = None
+    ) -> Write:
+        """Link a batch and make room for it. Of too many items, only the last are kept.
+
+        With `order`, the items are written in that order, and `streams` is in it already.
+        """
+        ring, payload = self.ring, self._placed(payload)
+        if order is not None:
+            payload = self._reader.pick(payload, order)
         dropped = max(len(streams) - ring.capacity, 0)
         count = len(streams) - dropped
         # Dropped items get numbers too, on laps of their own, so that links to them are dead.
         number = ring.next + -dropped % ring.capacity
-        linked = None
-        if self.linker:
-            self.linker.catch_up(self.links.array)
-            linked = self.linker.link(payload, number, streams, self.readers)
-        if dropped:
-            payload = [select(part, np.arange(dropped, dropped + count)) for part in payload]
-        rows = payload
+        linked = self.linker.link(payload, number, streams) if self.linker else None
+        rows = payload = [last_rows(part, count) for part in payload] if dropped else payload
         if linked:
             rows = [payload[position] for position in self._plain]
             if self._frames:
@@ -144,9 +141,13 @@ class Contents:
                 earlier, stored = earlier[dropped:] - dropped, stored[dropped:]
                 for sides, pool in self._frames:
                     rows.append(pool.plan([payload[side] for side in sides], earlier, stored))
-            rows.append(linked.rows[dropped:])
+            rows.append(linked.rows[dropped:] if dropped else linked.rows)
         self._make_room(rows, count)
         return Write(rows, count, number + dropped, linked)
+
+    def _placed(self, payload: Payload) -> Payload:
+        device = self.memory.device
+        return payload if device is None else uploaded(payload, self.schema.parts, device)
 
     def write(self, write: Write) -> int:
         """Carry out a prepared write, and return its first slot."""
@@ -154,8 +155,7 @@ class Contents:
         if write.number != ring.next:
             ring.skip_to(write.number)
         start = ring.evict(write.count)
-        for column, rows in zip(self.columns, write.rows, strict=True):
-            column.write(start, rows)
+        self._writer.write(start, write.rows, write.count)
         ring.commit(write.count)
         if self.linker and write.linked:
             self.linker.commit(write.linked)
@@ -173,13 +173,14 @@ class Contents:
 
     def assign(self, slots: np.ndarray, payload: Payload) -> None:
         """Replace the stored items at `slots`. Among duplicates the last wins."""
+        payload = self._placed(payload)
         _, last = np.unique(slots[::-1], return_index=True)
         if len(last) < len(slots):
             kept = len(slots) - 1 - last
-            slots, payload = slots[kept], [select(part, kept) for part in payload]
+            slots, payload = slots[kept], self._reader.pick(payload, kept)
         for key, positions in self.schema.positions.items():
             for position in set(positions).difference(self._assignable):
-                if not same_rows(payload[position], self.readers[position](slots)).all():
+                if not same_rows(payload[position], *self.read_parts([position], slots)).all():
                     raise UnsupportedError(
                         f"{show(key)} can't be changed by assignment: this buffer's steps are "
                         "linked or deduplicated by it. Nothing was written.\n"
@@ -190,7 +191,7 @@ class Contents:
         if self.memory.durable:
             journal.record(self.memory, slots, payload)
         try:
-            self._scatter(slots, payload)
+            self._assigner.scatter(slots, payload)
         except BaseException:  # such as Ctrl-C, which must not leave half an item
             self._redo(slots, payload)
             raise
@@ -212,7 +213,7 @@ class Contents:
                 self.owners[position].scatter(slots, blank(rows, np.ones(len(slots), bool)))
         self._check()
         self._make_room_at(slots, payload)
-        self._scatter(slots, payload)
+        self._assigner.scatter(slots, payload)
 
     def _check(self) -> None:
         for column in self.columns:
@@ -224,15 +225,6 @@ class Contents:
             if not column.fits(rows):
                 stored = self.ring.slots()
                 column.make_room(rows, stored[~np.isin(stored, slots)], slots)
-
-    def _scatter(self, slots: np.ndarray, payload: Payload) -> None:
-        for position, rows in zip(self._assignable, payload, strict=True):
-            self.owners[position].scatter(slots, rows)
-
-
-def _run_reader(column: Column, read: Callable[[Array], Any]) -> Callable[[Array], Any]:
-    plain = type(column) is Table and type(column.array) is np.ndarray
-    return run_taker(column.array) if plain else read  # type: ignore[attr-defined]
 
 
 def bytes_needed(schema: Schema, groups: Sequence[Group], capacity: int) -> int:

@@ -1,42 +1,138 @@
-"""Links each step, as it is written, to the step before it in its stream.
+"""Links: each step, as it is written, is joined to the step before it in its stream.
 
 The column "links" has three integers for each slot: how many items back its predecessor is (or
-`START` or `BROKEN`), its stream, and whether it ends its episode.
+`START` or `BROKEN`), its stream, and whether it ends its episode. This module says what links are
+made from. `host_linker` and `card_linker` make them.
 """
 
-import heapq
 import math
-from collections.abc import Callable, Sequence
-from operator import itemgetter
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from rlstore.columns.ring import BACK, DONE, FAILED, STREAM, TRIED, Ring
+from rlstore.columns.ring import BACK, FAILED, TRIED, Ring
 from rlstore.errors import DtypeError, EntryError, ShapeError
-from rlstore.schema.arrays import dtype_name
+from rlstore.schema.arrays import Array, dtype_name
 from rlstore.schema.field import Spec
 from rlstore.schema.gate import Schema
 from rlstore.schema.keys import Key, show
-from rlstore.schema.parts import Part, Payload, Rows, plainly_same, same_rows, select
+from rlstore.schema.parts import Payload
 
 START = 0  # the step begins an episode
 BROKEN = -1  # what came before it is unknown
-IDLE_STREAMS = 10_000  # so many unfinished streams are remembered after their steps have left
-PART = Part((3,), torch.int64, on_host=True)
+MIN_TRIED = 100  # links, before their failures are taken for a fault
+MIN_COUNTED = 1000  # the counts of links are halved when they pass this and the capacity
 
 _FLAGS = [("next", "done"), ("next", "terminated"), ("next", "truncated")]
-Readers = Sequence[Callable[[np.ndarray], Any]]
+# Under "next", an entry with one of these words in its name is about the move just made, or is
+# what a network made of it. The following step needn't repeat it.
+_NOT_STATE = {
+    "done",
+    "terminated",
+    "truncated",
+    "cut",
+    "init",
+    "stream",
+    "reward",
+    "return",
+    "info",
+}
+_NOT_STATE |= {"action", "value", "logit", "prob", "advantage", "hidden", "recurrent"}
+
+
+class Basis:
+    """The entries that links are made from, as positions in a payload.
+
+    A step continues another only if its `guards` equal the other's twins under "next".
+    """
+
+    def __init__(self, schema: Schema) -> None:
+        self.flags = [p for key in _FLAGS if (p := _scalar(schema, key)) is not None]
+        if not self.flags:
+            raise EntryError(
+                'Slices, episodes, n_step, dedupe and frame_stack need ("next", "done") to see '
+                "where episodes end, and the item has none. Nothing was written.\n"
+                'Add it, or ("next", "terminated") and ("next", "truncated").'
+            )
+        self.stream, self.is_init = _scalar(schema, ("stream",)), _scalar(schema, ("is_init",))
+        if self.stream is not None:
+            dtype = schema.parts[self.stream].dtype
+            if dtype.is_floating_point or dtype.is_complex or dtype is torch.uint64:
+                raise DtypeError(
+                    f'"stream" must be an integer that fits int64, but is {dtype_name(dtype)}. '
+                    'Nothing was written.\nConvert it, or pass dtypes={"stream": torch.int64}.'
+                )
+        self.marks = [p for p in (*self.flags, self.stream, self.is_init) if p is not None]
+        twinned = [key for key in schema.fields if ("next", *key) in schema.fields]
+        observed = [key for key in twinned if key[0] == "observation"]
+        self.guarded = observed or [key for key in twinned if _is_state(schema, key)]
+        self.guards = twins(schema, self.guarded)
+        # Assignment can't change these. It has always been able to change the other guards.
+        self.frozen = set(self.marks).union(*twins(schema, observed))
+
+
+def _is_state(schema: Schema, key: Key) -> bool:
+    words = {word for name in key for word in name.lower().split("_")}
+    words |= {word.removesuffix("s") for word in words}
+    alike = schema.fields[key].spec[1:] == schema.fields["next", *key].spec[1:]
+    return alike and not words & _NOT_STATE
 
 
 class Linked(NamedTuple):
     """The links of n steps that are about to be written."""
 
-    rows: np.ndarray  # for the column
-    latest: dict[int, int | None]  # each stream's last step; None if that ended an episode
-    tried: int
-    failed: int
+    rows: Array  # [n, 3], for the column
+    number: int  # of the first step
+    outcome: Any  # what else the linker needs to commit them
+
+
+class Linker(ABC):
+    """Links the steps that are written to `ring`, and counts how often that fails."""
+
+    def __init__(self, basis: Basis, ring: Ring) -> None:
+        self.basis, self.ring = basis, ring
+
+    @abstractmethod
+    def link(self, payload: Payload, number: int, columns: np.ndarray) -> Linked:
+        """Link steps numbered from `number`. `columns` are their streams if they name none."""
+
+    @abstractmethod
+    def commit(self, linked: Linked) -> None:
+        """Note that the steps last linked have been written. A second call does no harm."""
+
+    @abstractmethod
+    def table(self) -> np.ndarray:
+        """The column of links, on the host."""
+
+    @abstractmethod
+    def tails(self) -> np.ndarray:
+        """`[n, 2]`: each stream whose episode is unfinished, and the number of its newest step."""
+
+    @abstractmethod
+    def resume(self, tails: np.ndarray | None) -> None:
+        """Go on from restored steps, and from the `tails` that were saved with them, if any."""
+
+    def counts(self) -> tuple[int, int]:
+        """How many links were tried of late, and how many of those failed."""
+        return self.ring.state[TRIED], self.ring.state[FAILED]
+
+    def fault(self) -> str | None:
+        """Why the links can't be trusted, if most have failed."""
+        tried, failed = self.counts()
+        if tried < MIN_TRIED or 2 * failed <= tried:
+            return None
+        names = list(dict.fromkeys(key[:1] for key in self.basis.guarded)) or [("observation",)]
+        return (
+            f"{failed} of the last {tried} steps don't continue the step before them: their "
+            f"{' or '.join(map(show, names))} isn't that step's "
+            f"{' or '.join(show(('next', *name)) for name in names)}.\n"
+            'If several environments write to this buffer, give each step an integer "stream" '
+            'that says which one. Otherwise write steps in order, and set ("next", "done") on '
+            "the last one before a reset."
+        )
 
 
 def twins(schema: Schema, keys: Sequence[Key]) -> list[tuple[int, int]]:
@@ -56,129 +152,6 @@ def twins(schema: Schema, keys: Sequence[Key]) -> list[tuple[int, int]]:
 
 def _described(spec: Spec) -> str:
     return f"{spec.kind} {dtype_name(spec.dtype)} {spec.shape_text}"
-
-
-class Linker:
-    """Knows the newest step of each unfinished episode."""
-
-    def __init__(self, schema: Schema, ring: Ring) -> None:
-        self._ring = ring
-        self._flags = [p for key in _FLAGS if (p := _scalar(schema, key)) is not None]
-        if not self._flags:
-            raise EntryError(
-                'Slices, episodes, n_step, dedupe and frame_stack need ("next", "done") to see '
-                "where episodes end, and the item has none. Nothing was written.\n"
-                'Add it, or ("next", "terminated") and ("next", "truncated").'
-            )
-        self._stream, self._is_init = _scalar(schema, ("stream",)), _scalar(schema, ("is_init",))
-        if self._stream is not None:
-            dtype = schema.parts[self._stream].dtype
-            if dtype.is_floating_point or dtype.is_complex or dtype is torch.uint64:
-                raise DtypeError(
-                    f'"stream" must be an integer that fits int64, but is {dtype_name(dtype)}. '
-                    'Nothing was written.\nConvert it, or pass dtypes={"stream": torch.int64}.'
-                )
-        guards = [
-            k for k in schema.fields if k[0] == "observation" and ("next", *k) in schema.fields
-        ]
-        self._guards = twins(schema, guards)
-        # The parts that links are made from.
-        self.positions = {p for p in (*self._flags, self._stream, self._is_init) if p is not None}
-        self.positions.update(*self._guards)
-        self.tails: dict[int, int] = {}  # the number of each open stream's newest step
-        self._most_tails = ring.capacity + IDLE_STREAMS
-        self.seen = 0
-
-    def catch_up(self, links: np.ndarray) -> None:
-        """Learn of steps that this object didn't write: resumed ones, or another process's."""
-        ring = self._ring
-        if self.seen != ring.next:
-            rows = links[ring.slots(self.seen)]
-            steps = range(ring.next - len(rows), ring.next)
-            latest = zip(rows[:, STREAM].tolist(), rows[:, DONE].tolist(), steps, strict=True)
-            self._update({stream: None if done else step for stream, done, step in latest})
-
-    def link(self, payload: Payload, number: int, columns: np.ndarray, readers: Readers) -> Linked:
-        """Link steps numbered from `number`. `columns` are their streams if they name none."""
-        streams = columns.tolist() if self._stream is None else _values(payload[self._stream])
-        dones = _values(payload[self._flags[0]])
-        for position in self._flags[1:]:
-            dones = list(map(any, zip(dones, _values(payload[position]), strict=True)))
-        starts = None if self._is_init is None else _values(payload[self._is_init])
-        begins = starts and any(starts)
-        if not begins and (run := self._run(payload, number, streams, dones, readers)):
-            return run
-
-        # Most writes are a few steps, for which this loop costs less than one pass in NumPy.
-        tails, first, capacity = self.tails, self._ring.first, self._ring.capacity
-        latest: dict[int, int | None] = {}
-        backs, inside, earlier, outside, slots = [], [], [], [], []
-        for i, stream in enumerate(streams):
-            last = latest[stream] if stream in latest else tails.get(stream)
-            latest[stream] = None if dones[i] else number + i
-            if last is None if starts is None else starts[i]:
-                backs.append(START)
-            elif last is None or last < first:
-                backs.append(BROKEN)
-            else:
-                backs.append(number + i - last)
-                if last >= number:
-                    inside.append(i)
-                    earlier.append(last - number)
-                else:
-                    outside.append(i)
-                    slots.append(last % capacity)
-
-        broken: set[int] = set()
-        for ours, theirs in self._guards:
-            if inside:
-                expected = _rows(payload[theirs], earlier)
-                broken.update(_differing(payload[ours], inside, expected))
-            if outside:
-                broken.update(_differing(payload[ours], outside, readers[theirs](np.array(slots))))
-        for i in broken:
-            backs[i] = BROKEN
-        rows = np.array([backs, streams, list(map(bool, dones))], np.int64).T
-        return Linked(rows, latest, len(inside) + len(outside), len(broken))
-
-    def _run(
-        self, payload: Payload, number: int, streams: list[int], dones: list[Any], readers: Readers
-    ) -> Linked | None:
-        """`link` for the usual write: steps that plainly go on with one episode. Otherwise None."""
-        count, ring = len(streams), self._ring
-        last = self.tails.get(streams[0], -1) if count else -1
-        if last < ring.first or streams.count(streams[0]) < count or any(dones):
-            return None
-        for ours, theirs in self._guards:
-            found, following = payload[ours], payload[theirs]
-            if type(found) is not np.ndarray or not plainly_same(found[1:], following[:-1]):
-                return None
-            if not plainly_same(found[:1], readers[theirs](np.array([last % ring.capacity]))):
-                return None
-        rows = np.empty((count, 3), np.int64)
-        rows[:], rows[0, BACK] = (1, streams[0], 0), number - last
-        return Linked(rows, {streams[0]: number + count - 1}, count, 0)
-
-    def commit(self, linked: Linked) -> None:
-        """Note that the steps have been written."""
-        self._update(linked.latest)
-        state = self._ring.state
-        tried, failed = state[TRIED] + linked.tried, state[FAILED] + linked.failed
-        # Old counts fade, so that a long good run can't hide links that have started to fail.
-        while tried > max(self._ring.capacity, 1000):
-            tried, failed = tried // 2, failed // 2
-        state[TRIED], state[FAILED] = tried, failed
-
-    def _update(self, latest: dict[int, int | None]) -> None:
-        for stream, step in latest.items():
-            if step is None:
-                self.tails.pop(stream, None)
-            else:
-                self.tails[stream] = step
-        self.seen = self._ring.next
-        if len(self.tails) > 2 * self._most_tails:
-            newest = heapq.nlargest(self._most_tails, self.tails.items(), itemgetter(1))
-            self.tails = dict(newest)
 
 
 def _scalar(schema: Schema, key: Key) -> int | None:
@@ -201,21 +174,3 @@ def predecessors(rows: np.ndarray, number: int, capacity: int) -> tuple[np.ndarr
     position = np.arange(len(rows)) - back
     earlier = np.where((back > 0) & (position >= 0), position, -1)
     return earlier, np.where(position < 0, (number + position) % capacity, -1)
-
-
-def _rows(part: Any, steps: list[int]) -> Any:
-    start, stop = steps[0], steps[0] + len(steps)
-    if type(part) is not Rows and steps == list(range(start, stop)):
-        return part[start:stop]
-    return select(part, np.array(steps))
-
-
-def _differing(part: Any, steps: list[int], expected: Any) -> list[int]:
-    found = _rows(part, steps)
-    if plainly_same(found, expected):
-        return []
-    return np.array(steps)[~same_rows(found, expected)].tolist()
-
-
-def _values(part: Any) -> list[Any]:
-    return part.reshape(-1).tolist()

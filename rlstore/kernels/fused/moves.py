@@ -4,18 +4,20 @@ Each move is five integers among the launch's arguments, so nothing is uploaded 
 Rows are copied in the widest words, up to 16 bytes, that their size and addresses allow.
 """
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from rlstore.kernels.fused.launch import launch
-from rlstore.kernels.fused.uniform import Lottery, drawn_slots
+from rlstore.kernels.fused.uniform import drawn_slots
 
 # How row r of a move finds its source and its target. Unless said otherwise, both are row r.
 COPY = tl.constexpr(0)
 GATHER = tl.constexpr(1)  # from row `extra[r]`; -1 gives zeros
 SCATTER = tl.constexpr(2)  # to row `extra[r]`
-AROUND = tl.constexpr(3)  # from rows `extra` bytes apart, to the ring's slots from `start` on
+AROUND = tl.constexpr(3)  # from rows `extra` bytes apart, to consecutive slots of a ring
 SPANS = tl.constexpr(4)  # from the unit that the `span_table` at `extra` names
 TRANSPOSE = tl.constexpr(5)  # the source is [n, extra] rows, and the target [extra, n]
 DRAWN = tl.constexpr(6)  # from the slot that the lottery draws
@@ -26,15 +28,20 @@ MOST_PROGRAMS = 2048  # for one move. Beyond that, each takes several tiles
 # A kernel is compiled for each of these numbers of moves. The last fills CUDA's 4 kB of arguments.
 SIZES = (8, 32, 96)
 _NO_LOTTERY = (0, 1, 0, 0, 0)
-_NO_WRITE = (0, 1, 0, 0, 0)
 
 
 class Moves:
-    """Copies to be made together. The caller keeps their arrays alive until `run` returns."""
+    """Copies to be made together. Their arrays must stay alive until `run` returns."""
 
     def __init__(self) -> None:
         self._numbers: list[int] = []
         self._most_words = 0
+        self._kept: list[Tensor] = []
+
+    def keep(self, tensor: Tensor) -> int:
+        """Keep `tensor` alive, and return its address."""
+        self._kept.append(tensor)
+        return tensor.data_ptr()
 
     def add(
         self, how: tl.constexpr, source: int, target: int, rows: int, width: int, extra: int = 0
@@ -50,33 +57,48 @@ class Moves:
     def run(
         self,
         device: torch.device,
-        lottery: Lottery | None = None,
-        write: tuple[int, int, int, int, int] | None = None,
+        lottery: tuple[int, ...] = _NO_LOTTERY,
+        ring: tuple[int, int] = (0, 1),
+        note: tuple[int, int, int] = (0, 0, 0),
     ) -> None:
-        """Launch. `write` is for moves into the ring: the address of its bounds on the card, its
-        capacity, the first slot to write, and the two bounds to leave there."""
-        numbers = self._numbers or ([0, 0, 0, 1 << 8 | 1, 0] if write else [])
+        """Launch. `ring` is the first slot and the capacity for `AROUND`. `note` is an address on
+        the card, and two integers to leave there."""
+        numbers = self._numbers or ([0, 0, 0, 1 << 8 | 1, 0] if note[0] else [])
         programs = min(max(-(-self._most_words // TILE.value), 1), MOST_PROGRAMS)
-        arguments = tuple(lottery or _NO_LOTTERY), write or _NO_WRITE
         for start in range(0, len(numbers), 5 * SIZES[-1]):
             some = numbers[start : start + 5 * SIZES[-1]]
             count = len(some) // 5
             size = SIZES[(count > SIZES[0]) + (count > SIZES[1])]
             some += [0] * (5 * (size - count))
-            launch(move, (programs, count, 1), device, tuple(some), *arguments)
+            launch(move, (programs, count, 1), device, tuple(some), lottery, ring, note)
+
+
+def strided_rows(rows: Tensor) -> tuple[Tensor, int]:
+    """`rows`, copied only if a row's own bytes lie apart; and the bytes from a row to the next."""
+    if not (rows.is_contiguous() or rows[:1].is_contiguous()):
+        rows = rows.contiguous()
+    return rows, rows.stride(0) * rows.itemsize if len(rows) > 1 else 0
+
+
+def span_table(starts: np.ndarray, sizes: np.ndarray, size: int) -> np.ndarray:
+    """What `SPANS` needs to read `sizes` units from each of `starts`, in a pool of `size` units."""
+    stops, count = sizes.cumsum(), len(sizes)
+    return np.concatenate(
+        [[count, 1 << count.bit_length() >> 1, size], stops, starts - stops + sizes]
+    )
 
 
 @triton.jit
-def move(moves: tl.tensor, lottery: tl.tensor, write: tl.tensor) -> None:
+def move(moves: tl.tensor, lottery: tl.tensor, ring: tl.tensor, note: tl.tensor) -> None:
     """Program (i, j) copies tile i of move j."""
     source, target, rows, layout, extra = moves[0], moves[1], moves[2], moves[3], moves[4]
     for j in tl.static_range(1, len(moves) // 5):
         if tl.program_id(1) == j:
             source, target, rows = moves[5 * j], moves[5 * j + 1], moves[5 * j + 2]
             layout, extra = moves[5 * j + 3], moves[5 * j + 4]
-    if (write[0] != 0) & (tl.program_id(0) + tl.program_id(1) == 0):
-        tl.store(write[0].to(tl.pointer_type(tl.int64)), write[3])
-        tl.store(write[0].to(tl.pointer_type(tl.int64)) + 1, write[4])
+    if (note[0] != 0) & (tl.program_id(0) + tl.program_id(1) == 0):
+        tl.store(note[0].to(tl.pointer_type(tl.int64)), note[1])
+        tl.store(note[0].to(tl.pointer_type(tl.int64)) + 1, note[2])
     word, how, words = layout & 31, (layout >> 5) & 7, layout >> 8
     width = words * word
     done = tl.program_id(0).to(tl.int64) * TILE
@@ -90,8 +112,8 @@ def move(moves: tl.tensor, lottery: tl.tensor, write: tl.tensor) -> None:
         elif how == SCATTER:
             given = tl.load(extra.to(tl.pointer_type(tl.int64)) + row, real, other=0)
         elif how == AROUND:
-            given, stride = row + write[2], extra
-            given = tl.where(given >= write[1], given - write[1], given)
+            given, stride = row + ring[0], extra
+            given = tl.where(given >= ring[1], given - ring[1], given)
         elif how == SPANS:
             taken = _unit(extra.to(tl.pointer_type(tl.int64)), row, real)
         elif how == TRANSPOSE:

@@ -2,9 +2,15 @@
 
 Row r of draw number c gets SplitMix64's output for (key, c, r). No state changes, so every
 program that needs the slot works it out for itself.
-"""
 
-from typing import NamedTuple
+A lottery is a tuple of five integers:
+
+0. the address, on the card, of the ring's `first` and `next`;
+1. the ring's capacity;
+2. the key;
+3. the number of the draw;
+4. the address of a count that is taken from that number, or 0.
+"""
 
 import triton
 import triton.language as tl
@@ -12,16 +18,6 @@ import triton.language as tl
 _GOLDEN = 0x9E3779B97F4A7C15
 _FIRST, _SECOND = 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 GOLDEN, FIRST, SECOND = map(tl.constexpr, (_GOLDEN, _FIRST, _SECOND))
-
-
-class Lottery(NamedTuple):
-    """What `drawn_slots` needs. It goes to a kernel as a tuple."""
-
-    bounds: int  # the address of the ring's `first` and `next`, on the card
-    capacity: int
-    key: int
-    number: int  # of this draw
-    replays: int  # the address of a count that is taken from `number`, or 0
 
 
 @triton.jit

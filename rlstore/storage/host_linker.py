@@ -1,0 +1,171 @@
+"""Links steps on the host, in compiled loops."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rlstore import kernels
+from rlstore.columns.column import Readable
+from rlstore.columns.memory import Memory
+from rlstore.columns.ring import BACK, DONE, FAILED, STREAM, TRIED, Ring
+from rlstore.columns.table import Table
+from rlstore.kernels.rows import as_bytes
+from rlstore.schema.parts import Payload, all_on_host, same_rows, select
+from rlstore.storage.links import BROKEN, MIN_COUNTED, Basis, Linked, Linker
+from rlstore.transfer import transfer_for
+
+IDLE_STREAMS = 10_000  # so many unfinished streams are remembered after their steps have left
+_LEAST_CELLS = 1024
+
+
+class HostLinker(Linker):
+    """`links` is the column of links, and `parts` reads each stored part from `memory`."""
+
+    def __init__(
+        self, basis: Basis, ring: Ring, links: np.ndarray, memory: Memory, parts: Sequence[Readable]
+    ) -> None:
+        super().__init__(basis, ring)
+        self._links, self._away = links, memory.device is not None
+        self._cells: Any = None  # see `kernels.links`. Opening a buffer mustn't load Numba
+        self._saved = np.zeros((0, 2), np.int64)  # the tails until there are cells
+        self._seen = 0  # the steps before this one are in the tails
+        self._tabled: list[tuple[int, int, np.ndarray]] = []
+        self._others: list[tuple[int, int]] = []
+        for ours, theirs in basis.guards:
+            column = parts[theirs]
+            if type(column) is Table and not self._away:
+                self._tabled.append((ours, theirs, as_bytes(column.array)))
+            else:
+                self._others.append((ours, theirs))
+        self._stored = transfer_for(memory, [parts[theirs] for _, theirs in self._others])
+
+    def link(self, payload: Payload, number: int, columns: np.ndarray) -> Linked:
+        ring, loops = self.ring, kernels.links
+        if self._seen != ring.next or self._cells is None:
+            self._catch_up()
+        rows, found = self._marked(payload, columns), np.empty((5, len(columns)), np.int64)
+        size = 0
+        while True:
+            inside, outside = loops.link(
+                self._cells, rows, number, ring.first, ring.capacity, found
+            )
+            if inside >= 0:
+                break
+            size = self._rebuild(2 * size)
+        failed = 0
+        if inside or outside:
+            for ours, theirs, stored in self._tabled:
+                sides = _flat(payload[ours]), _flat(payload[theirs]), stored
+                failed += loops.break_differing(rows, found, inside, outside, *sides)
+            if self._others:
+                failed += self._break_others(
+                    payload, rows, found[1:3, :inside], found[3:, :outside]
+                )
+        tried, failed = ring.state[TRIED] + inside + outside, ring.state[FAILED] + failed
+        # Old counts fade, so that a long good run can't hide links that have started to fail.
+        while tried > MIN_COUNTED and tried > ring.capacity:
+            tried, failed = tried // 2, failed // 2
+        return Linked(rows, number, (found, tried, failed))
+
+    def _marked(self, payload: Payload, columns: np.ndarray) -> np.ndarray:
+        """The rows of the column, with whether a step begins an episode in place of its link."""
+        basis, rows = self.basis, np.empty((len(columns), 3), np.int64)
+        marks: Any = payload
+        if self._away:
+            found = all_on_host(*[payload[position] for position in basis.marks])
+            marks = dict(zip(basis.marks, found, strict=True))
+        done = _truths(marks[basis.flags[0]])
+        for position in basis.flags[1:]:
+            done = done | _truths(marks[position])
+        rows[:, DONE] = done
+        rows[:, STREAM] = columns if basis.stream is None else marks[basis.stream].ravel()
+        rows[:, BACK] = -1 if basis.is_init is None else _truths(marks[basis.is_init])
+        return rows
+
+    def _break_others(
+        self, payload: Payload, rows: np.ndarray, inside: np.ndarray, outside: np.ndarray
+    ) -> int:
+        """`kernels.links.break_differing`, for the guards that aren't arrays on the host."""
+        checks: list[tuple[np.ndarray, int, Any]] = []
+        if inside.size:
+            checks += [(inside[0], a, _rows(payload[b], inside[1], True)) for a, b in self._others]
+        if outside.size:
+            pairs = zip(self._others, self._stored.gather(outside[1]), strict=True)
+            checks += [(outside[0], ours, stored) for (ours, _), stored in pairs]
+        broken = 0
+        for steps, ours, expected in checks:
+            same = same_rows(_rows(payload[ours], steps), expected)
+            if not same.all():
+                broken += np.count_nonzero(rows[steps[~same], BACK] != BROKEN)
+                rows[steps[~same], BACK] = BROKEN
+        return int(broken)
+
+    def commit(self, linked: Linked) -> None:
+        found, self.ring.state[TRIED], self.ring.state[FAILED] = linked.outcome
+        kernels.links.commit(self._cells, found)
+        self._seen = linked.number + len(linked.rows)
+
+    def table(self) -> np.ndarray:
+        return self._links
+
+    def tails(self) -> np.ndarray:
+        if self._seen != self.ring.next:
+            self._catch_up()
+        if self._cells is None:
+            return self._saved
+        cells = self._cells[:-1]
+        tails = cells[cells[:, kernels.links.TAIL] >= 0, :2]
+        return tails[tails[:, 1].argsort()]
+
+    def resume(self, tails: np.ndarray | None) -> None:
+        if tails is not None:
+            self._saved, self._seen = tails, self.ring.next
+
+    def _catch_up(self) -> None:
+        """Learn of steps that this object didn't write: resumed ones, or another process's."""
+        ring, loops = self.ring, kernels.links
+        if self._cells is None:
+            self._cells = _cells(self._saved, 0)
+        for start in range(max(self._seen, ring.first), ring.next, 1 << 16):
+            rows = self._links[ring.slots(start, start + (1 << 16))]
+            numbers = np.where(rows[:, DONE], loops.CLOSED, np.arange(start, start + len(rows)))
+            size, tails = 0, np.stack([rows[:, STREAM], numbers], 1)
+            while not loops.set_tails(self._cells, tails):
+                size = self._rebuild(2 * size)
+        self._seen = ring.next
+
+    def _rebuild(self, least: int) -> int:
+        """Make room for more streams, without the closed ones, and return the table's size."""
+        cells, most = self._cells[:-1], self.ring.capacity + IDLE_STREAMS
+        tails = cells[cells[:, kernels.links.TAIL] >= 0, :2]
+        if len(tails) > 2 * most:
+            tails = tails[tails[:, 1].argsort()[-most:]]
+        self._cells = _cells(tails, least)
+        return len(self._cells) - 1
+
+
+def _cells(tails: np.ndarray, least: int) -> np.ndarray:
+    """A hash table that holds these tails, and has at least `least` cells."""
+    size = max(least, _LEAST_CELLS, 1 << (3 * len(tails)).bit_length())
+    cells = np.full((size + 1, 3), kernels.links.UNUSED)
+    cells[-1] = 0
+    kernels.links.set_tails(cells, np.array(tails, order="C"))
+    return cells
+
+
+def _truths(part: np.ndarray) -> np.ndarray:
+    return part.ravel().astype(bool, copy=False)
+
+
+def _flat(part: np.ndarray) -> np.ndarray:
+    """Writable bytes, since Numba would compile the loop again for those that aren't."""
+    flags = part.flags
+    return as_bytes(part if flags.c_contiguous and flags.writeable else part.copy())
+
+
+def _rows(part: Any, steps: np.ndarray, unordered: bool = False) -> Any:
+    """The rows of `part` at the distinct `steps`: a view, if that is easy to see."""
+    start, stop = steps[0], steps[-1] + 1
+    run = stop - start == len(steps) and not (unordered and (steps[1:] < steps[:-1]).any())
+    return part[start:stop] if run and not isinstance(part, tuple) else select(part, steps)

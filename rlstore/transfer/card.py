@@ -1,0 +1,163 @@
+"""The transfer in one Triton kernel, whatever the number and the kinds of the columns."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlstore.columns.column import Column, Located
+from rlstore.columns.memory import DeviceMemory, Memory
+from rlstore.columns.table import Table
+from rlstore.kernels.fused import moves
+from rlstore.kernels.fused.moves import Moves, span_table, strided_rows
+from rlstore.kernels.rows import upload, uploads
+from rlstore.schema.parts import Payload, Rows, blank, on_host, select, sizes_of
+from rlstore.transfer.base import NO_NOTE, C, Note, Slots, Transfer, Undrawn
+
+
+class CardTransfer(Transfer[C]):
+    """A call is one launch, after one upload if the host has slots or spans to pass on."""
+
+    def __init__(self, memory: Memory, columns: Sequence[C]) -> None:
+        super().__init__(memory, columns)
+        assert isinstance(memory, DeviceMemory)
+        self._memory, self._device = memory, memory.device
+        self._tables = [
+            _OnCard(c.array) if type(c) is Table and not c.found_on_host else None for c in columns
+        ]
+
+    def gather(self, slots: Slots | list[Slots], padding: np.ndarray | None = None) -> Payload:
+        plan, payload = Moves(), []
+        if type(slots) is Undrawn:
+            count = len(slots.index)
+            plan.add(moves.SLOTS, 0, slots.index.data_ptr(), count, 8)
+            payload = [table.read(plan, moves.DRAWN, count, 0) for table in self._tables if table]
+            plan.run(self._device, lottery=slots.lottery)
+            return payload
+        sent = _Sent()
+        steps: list[Callable[[], Any]] = []  # these need the addresses of what is sent
+        for column, table, some in zip(self.columns, self._tables, self._each(slots), strict=True):
+            if table:
+                index = sent.slots(some, padding)
+                steps.append(partial(table.read_at, plan, len(some), index))
+            elif (found := column.locate(some := on_host(some))) is not None:
+                steps.append(_pooled(plan, sent, found, padding))
+            else:
+                rows = column.take(some)
+                steps.append(partial(_same, rows if padding is None else blank(rows, padding)))
+        sent.send(self._device)
+        payload = [step() for step in steps]
+        plan.run(self._device)
+        return payload
+
+    def pick(self, payload: Payload, index: np.ndarray) -> Payload:
+        plan, picked = Moves(), []
+        address = plan.keep(upload(index, self._device))
+        for part in payload:
+            if isinstance(part, Tensor):
+                plan.keep(rows := part.contiguous())
+                picked.append(_OnCard(rows).read(plan, moves.GATHER, len(index), address))
+            else:
+                picked.append(select(part, index))
+        plan.run(self._device)
+        return picked
+
+    def write(
+        self: "CardTransfer[Column]", start: int, payload: Payload, count: int, note: Note = NO_NOTE
+    ) -> None:
+        plan, capacity = Moves(), 1
+        for column, table, rows in zip(self.columns, self._tables, payload, strict=True):
+            if table:
+                rows, stride = strided_rows(rows)
+                plan.add(moves.AROUND, plan.keep(rows), table.address, count, table.width, stride)
+                capacity = table.capacity
+            else:
+                self._plan_writes(plan, partial(column.write, start, rows))
+        plan.run(self._device, ring=(start, capacity), note=note)
+
+    def scatter(self: "CardTransfer[Column]", slots: np.ndarray, payload: Payload) -> None:
+        plan = Moves()
+        index = plan.keep(upload(slots, self._device))
+        for column, table, rows in zip(self.columns, self._tables, payload, strict=True):
+            if table:
+                source = plan.keep(rows.contiguous())
+                plan.add(moves.SCATTER, source, table.address, len(slots), table.width, index)
+            else:
+                self._plan_writes(plan, partial(column.scatter, slots, rows))
+        plan.run(self._device)
+
+    def _plan_writes(self, plan: Moves, write: Callable[[], None]) -> None:
+        """Let a column keep its books on the host, and add its copies on the card to `plan`."""
+        for array, start, values in self._memory.deferring(write):
+            pool, source = _OnCard(array), plan.keep(values.contiguous())
+            plan.add(moves.COPY, source, pool.address + start * pool.width, 1, values.nbytes)
+
+
+class _OnCard:
+    """A contiguous tensor, with what a move needs to know of it worked out once."""
+
+    def __init__(self, array: Tensor) -> None:
+        self.array, self.address = array, array.data_ptr()
+        self.capacity, self.shape = len(array), tuple(array.shape[1:])
+        self.width = math.prod(self.shape) * array.itemsize
+
+    def read(self, plan: Moves, how: Any, count: int, extra: int) -> Tensor:
+        """A new tensor of `count` rows, which `plan` will fill."""
+        out = self.array.new_empty((count, *self.shape))
+        plan.add(how, self.address, out.data_ptr(), count, self.width, extra)
+        return out
+
+    def read_at(self, plan: Moves, count: int, index: Callable[[], int]) -> Tensor:
+        return self.read(plan, moves.GATHER, count, index())
+
+
+class _Sent:
+    """The host's arrays that a launch needs, which go to the card in one upload.
+
+    Adding one returns a function that gives its address, once they have been sent.
+    """
+
+    def __init__(self) -> None:
+        self._arrays: list[np.ndarray] = []
+        self._tensors: list[Tensor] = []
+        self._known: dict[int, Callable[[], int]] = {}
+
+    def add(self, array: np.ndarray) -> Callable[[], int]:
+        position, tensors = len(self._arrays), self._tensors
+        self._arrays.append(array)
+        return lambda: tensors[position].data_ptr()
+
+    def slots(self, slots: np.ndarray | Tensor, padding: np.ndarray | None) -> Callable[[], int]:
+        if isinstance(slots, Tensor):
+            return slots.data_ptr
+        if id(slots) not in self._known:
+            marked = slots if padding is None else np.where(padding, -1, slots)
+            self._known[id(slots)] = self.add(marked)
+        return self._known[id(slots)]
+
+    def send(self, device: torch.device) -> None:
+        if self._arrays:
+            self._tensors += uploads(self._arrays, device)
+
+
+def _pooled(
+    plan: Moves, sent: _Sent, found: Located, padding: np.ndarray | None
+) -> Callable[[], Any]:
+    """The step that plans the read of a pool's rows."""
+    pool, starts = _OnCard(found.values), found.spans[..., 0] % len(found.values)
+    if found.shape is not None:  # frames of one size
+        frames = starts if padding is None else np.where(padding[:, None], -1, starts)
+        index = sent.add(frames.ravel())
+        return lambda: pool.read_at(plan, frames.size, index).view(len(frames), *found.shape)
+    extents = found.spans[:, 0, 1:] * (1 if padding is None else ~padding[:, None])
+    sizes = sizes_of(extents)
+    table = sent.add(span_table(starts[:, 0], sizes, pool.capacity))
+    return lambda: Rows(pool.read(plan, moves.SPANS, int(sizes.sum()), table()), extents)
+
+
+def _same(rows: Any) -> Any:
+    return rows

@@ -1,0 +1,121 @@
+"""The transfer for NumPy arrays: on the caller's thread, or on several if it is large."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from rlstore import kernels
+from rlstore.columns.column import Column
+from rlstore.columns.memory import Memory
+from rlstore.columns.table import Table
+from rlstore.kernels.rows import as_bytes
+from rlstore.schema.parts import Payload
+from rlstore.transfer.base import NO_NOTE, C, Note, Transfer
+from rlstore.transfer.threads import Job, spread
+
+LARGE = 2 << 20  # bytes from which waking a thread pays
+JOB = 1 << 20  # bytes that a thread copies at a time
+_LEAST_WIDTH = 64  # a narrower row still costs a cache line to find
+# The compiled gather fetches rows ahead, which `take` doesn't. It is used once a transfer has
+# gathered so many rows: a few if Numba is loaded, and else enough to pay for loading it.
+_SOON, _LATER = 1 << 12, 1 << 24
+
+
+class HostTransfer(Transfer[C]):
+    """Tables are copied by NumPy or by a compiled loop. Other columns copy their own rows."""
+
+    def __init__(self, memory: Memory, columns: Sequence[C]) -> None:
+        super().__init__(memory, columns)
+        self._tables = [_Rows(c.array) if type(c) is Table else None for c in columns]
+        self._width = sum(table.width for table in self._tables if table)
+        self._takes: list[Callable[[np.ndarray], Any]] = [column.take for column in columns]
+        self._puts = [column.put for column in columns if isinstance(column, Column)]
+        self._gathered, self._compiled = 0, False
+
+    def _gather(self, slots: Any) -> Payload:
+        shared = type(slots) is not list
+        count = len(slots if shared else slots[0])
+        if not self._compiled:
+            self._note(count)
+        if count * self._width >= LARGE and torch.get_num_threads() > 1:
+            return self._gather_on_threads(self._each(slots))
+        if shared:
+            return [take(slots) for take in self._takes]
+        return [take(some) for take, some in zip(self._takes, slots, strict=True)]
+
+    def _note(self, count: int) -> None:
+        self._gathered += count
+        if self._gathered > _SOON and (self._gathered > _LATER or kernels.started()):
+            pairs = zip(self._tables, self._takes, strict=True)
+            self._takes = [table.taker() if table else take for table, take in pairs]
+            self._compiled = True
+
+    def _gather_on_threads(self, slots: list[np.ndarray]) -> Payload:
+        payload: Payload = [None] * len(slots)
+
+        def take(position: int) -> None:
+            payload[position] = self._takes[position](slots[position])
+
+        jobs: list[Job] = [partial(take, i) for i, table in enumerate(self._tables) if not table]
+        for position, table in enumerate(self._tables):
+            if table:
+                some = slots[position]
+                payload[position] = out = np.empty((len(some), *table.shape), table.array.dtype)
+                copy = table.copy if self._compiled else table.copy_in_numpy
+                jobs += [partial(copy, some[run], out[run]) for run in table.runs(len(some))]
+        spread(jobs)
+        return payload
+
+    def put(self, slot: int, item: Payload) -> None:
+        for put, row in zip(self._puts, item):  # noqa: B905
+            put(slot, row)
+
+    def write(
+        self: "HostTransfer[Column]", start: int, payload: Payload, count: int, note: Note = NO_NOTE
+    ) -> None:
+        if count * self._width < LARGE or torch.get_num_threads() == 1:
+            return Transfer.write(self, start, payload, count)
+        jobs: list[Job] = []
+        for column, table, rows in zip(self.columns, self._tables, payload, strict=True):
+            if table:
+                for run in table.runs(count):
+                    first = (start + run.start) % len(table.array)
+                    jobs.append(partial(column.write, first, rows[run]))
+            else:
+                column.write(start, rows)
+        spread(jobs)
+
+
+class _Rows:
+    """The array of a table, seen as rows of `width` bytes."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.array, self.shape, self._bytes = array, array.shape[1:], as_bytes(array)
+        self.width = math.prod(self.shape) * array.itemsize
+
+    def runs(self, count: int) -> Iterator[slice]:
+        """`count` rows, cut into jobs."""
+        step = max(JOB // max(self.width, _LEAST_WIDTH), 1)
+        return (slice(start, start + step) for start in range(0, count, step))
+
+    def copy_in_numpy(self, slots: np.ndarray, out: np.ndarray) -> None:
+        self.array.take(slots, 0, out, "clip")  # any other mode goes through a second buffer
+
+    def copy(self, slots: np.ndarray, out: np.ndarray) -> None:
+        kernels.gather.copy_rows(self._bytes, slots, self.width, as_bytes(out))
+
+    def taker(self) -> Callable[[np.ndarray], np.ndarray]:
+        """A compiled `take`."""
+        table, width, shape, dtype = self._bytes, self.width, self.shape, self.array.dtype
+        copy, empty, ndarray, byte = kernels.gather.copy_rows, np.empty, np.ndarray, table.dtype
+
+        def take(slots: np.ndarray) -> np.ndarray:
+            out = empty(len(slots) * width, byte)
+            copy(table, slots, width, out)
+            return ndarray((len(slots), *shape), dtype, out)
+
+        return take
