@@ -1,7 +1,7 @@
 """What all losses share, and what the off-policy ones add: targets and errors for priorities."""
 
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, Self
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from rlstore.arguments import real
 from rlstore.errors import ArgumentError, StateError
 from rlstore.losses.batch import Batch, cast
+from rlstore.losses.targets import hold_statistics, pairs_of
 from rlstore.schema.keys import as_key, show
 from rlstore.schema.tensordicts import new_tensordict
 
@@ -38,9 +39,6 @@ class Loss(nn.Module):
         super().__init__()
         self.reduction = one_of("reduction", reduction, ("mean", "sum", "none"))
 
-    def _device(self) -> torch.device | None:
-        return next((parameter.device for parameter in self.parameters()), None)
-
     @staticmethod
     def _result(terms: Terms) -> TensorDict:
         return new_tensordict(terms, _NO_BATCH)
@@ -54,6 +52,43 @@ class OffPolicyLoss(Loss):
         self.gamma = real("gamma", gamma, 0, 1)
         self.loss_function = one_of("loss_function", loss_function, DISTANCES)
         self.priority_key = as_key(priority_key)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for _, target in pairs_of(self):
+            hold_statistics(target)
+        return self
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Convert as any module does, but keep the loss's own tensors out of half precision.
+
+        An optimizer's steps would be rounded away from a temperature in half precision.
+        """
+
+        def convert(tensor: Tensor) -> Tensor:
+            result = fn(tensor)
+            is_half = result.is_floating_point() and result.itemsize < 4
+            return tensor.float().to(result.device) if is_half else result
+
+        if recurse:
+            for child in self.children():
+                child._apply(fn)
+        return super()._apply(convert, recurse=False)
+
+    def _device(self) -> torch.device | None:
+        return next((parameter.device for parameter in self.parameters()), None)
+
+    def _number(self, value: float) -> Tensor:
+        """`value` on the networks' device, in the default float type or else float32."""
+        dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
+        return torch.tensor(value, dtype=dtype, device=self._device())
+
+    def _add_bounds(self, low: Tensor, high: Tensor) -> None:
+        """Keep the bounds of an action. Some devices have no float64, so it is the networks'."""
+        is_double = any(parameter.dtype is torch.float64 for parameter in self.parameters())
+        for name, bound in (("low", low), ("high", high)):
+            bound = bound if is_double else bound.float()
+            self.register_buffer(name, bound.to(self._device()), persistent=False)
 
     def _open(self, data: TensorDictBase) -> Batch:
         batch = Batch(data, self.reduction, prioritized=True)

@@ -23,14 +23,22 @@ def cast(value: Tensor, dtype: torch.dtype) -> Tensor:
     return value if value.dtype is dtype else value.to(dtype)
 
 
+def widened(value: Tensor) -> Tensor:
+    """`value`, in float32 if it is in half precision, where a loss would overflow or round away."""
+    return value.float() if value.itemsize < 4 and value.is_floating_point() else value
+
+
 def per_step(value: Any, shape: torch.Size, name: Callable[[], str]) -> Tensor:
-    """`value` in the batch's `shape`. It may have a last dimension of 1, and no other."""
+    """`value` in the batch's `shape`. It may have a last dimension of 1, and no other.
+
+    Half precision becomes float32.
+    """
     if not is_dense(value):
         raise DtypeError(f"{name()} must be a dense tensor, but is {describe(value)}.")
     if value.shape == shape:
-        return value
+        return widened(value)
     if value.shape == (*shape, 1):
-        return value.squeeze(-1)
+        return widened(value.squeeze(-1))
     raise ShapeError(
         f"{name()} must have one number for each step, in shape {tuple(shape)} or "
         f"{(*shape, 1)}, but has shape {tuple(value.shape)}. If all its dimensions count steps, "
@@ -131,8 +139,7 @@ class Batch:
 
     def backup(self, next_value: Tensor, gamma: float) -> Tensor:
         """r + γⁿ·V′, with V′ = 0 after termination. n is "steps_to_next_obs", or else 1."""
-        if next_value.itemsize < 4:  # half precision would round a discount near 1 away
-            next_value = next_value.float()
+        next_value = widened(next_value)  # half precision would round a discount near 1 away
         reward = cast(self.number(("next", "reward")), next_value.dtype)
         future = self.real(next_value.masked_fill(self._terminated(), 0))
         if self.now.find("steps_to_next_obs") is None:

@@ -13,7 +13,8 @@ from rlstore.arguments import flag, real, whole
 from rlstore.errors import ArgumentError
 from rlstore.losses import networks, policies
 from rlstore.losses.base import Terms
-from rlstore.losses.batch import Batch
+from rlstore.losses.batch import Batch, cast, widened
+from rlstore.losses.bootstrapping import bootstrapping
 from rlstore.losses.spaces import as_bounds, box_of, check_fits
 from rlstore.losses.temperature import TemperedLoss
 
@@ -65,8 +66,7 @@ class CQLLoss(TemperedLoss):
         self._log_volume = float((high - low).log().sum())
         if not math.isfinite(self._log_volume):
             raise ArgumentError(f"CQL draws uniform actions, but {action_space} is unbounded.")
-        self.register_buffer("low", low.to(self._device()), persistent=False)
-        self.register_buffer("high", high.to(self._device()), persistent=False)
+        self._add_bounds(low, high)
         self.temperature = real("temperature", temperature, 1e-30)
         self.min_q_weight = real("min_q_weight", min_q_weight)
         self.num_random = whole("num_random", num_random)
@@ -75,13 +75,13 @@ class CQLLoss(TemperedLoss):
         self.with_lagrange = flag("with_lagrange", with_lagrange)
         self.lagrange_thresh = real("lagrange_thresh", lagrange_thresh, -math.inf)
         if with_lagrange:
-            self.log_alpha_prime = nn.Parameter(torch.zeros((), device=self._device()))
+            self.log_alpha_prime = nn.Parameter(self._number(0.0))
 
     def forward(self, data: TensorDictBase, *, actor: bool = True) -> TensorDict:
         batch, alpha = self._open(data), self.alpha
         with torch.set_grad_enabled(actor and torch.is_grad_enabled()):
             policy = networks.distribution(self.actor_network, batch.now)
-        with torch.no_grad():
+        with bootstrapping(self.actor_network, self._delayed("qvalue_network")):
             next_policy = networks.distribution(self.actor_network, batch.next)
             proposals, log_densities = self._proposals(batch, policy, next_policy)
             target = batch.backup(self._next_value(batch, next_policy, alpha), self.gamma)
@@ -118,8 +118,9 @@ class CQLLoss(TemperedLoss):
         draws = [policies.draw(source, batch.shape, self.num_random) for source in sources]
         action, log_prob = draws[0]
         check_fits(self.low, action)
-        low, high = self.low.to(action.dtype), self.high.to(action.dtype)
-        uniform = low + (high - low) * torch.rand_like(action)
+        share = widened(torch.rand_like(action))
+        low, high = cast(self.low, share.dtype), cast(self.high, share.dtype)
+        uniform = cast(low + (high - low) * share, action.dtype)
         draws.append((uniform, torch.full_like(log_prob, -self._log_volume)))
         return torch.cat([a for a, _ in draws]), torch.cat([p for _, p in draws])
 

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
 from rlstore.losses import networks
 from rlstore.losses.base import OffPolicyLoss
 from rlstore.losses.batch import States
+from rlstore.losses.bootstrapping import bootstrapping
 from rlstore.losses.targets import target_of
 
 
@@ -41,9 +41,10 @@ class DDPGLoss(OffPolicyLoss):
 
     def forward(self, data: TensorDictBase, *, actor: bool = True) -> TensorDict:
         batch = self._open(data)
-        with torch.no_grad():
-            next_action = _mu(self._delayed("actor_network"), batch.next)
-            next_value = _q(self._delayed("value_network"), batch.next, next_action)
+        mu, delayed = self._delayed("actor_network"), self._delayed("value_network")
+        with bootstrapping(mu, delayed):
+            next_action = _mu(mu, batch.next)
+            next_value = _q(delayed, batch.next, next_action)
             target = batch.backup(next_value, self.gamma)
         value = _q(self.value_network, batch.now, batch.action(like=next_action))
         terms = {"loss_value": batch.reduce(self._distance(value, target))}

@@ -10,6 +10,7 @@ from torch.distributions import Distribution, constraints
 from torch.nn.functional import softplus
 
 from rlstore.errors import ArgumentError, DtypeError, ShapeError
+from rlstore.losses.batch import widened
 from rlstore.losses.spaces import is_seen_within
 from rlstore.ragged.operations import describe, is_dense
 from rlstore.returns.checks import holds
@@ -21,21 +22,26 @@ class TanhNormal(Distribution):
     """tanh(x) for x ~ N(`loc`, `scale`), stretched to [`low`, `high`].
 
     The last dimension is the action's, and log-probabilities sum over it. The bounds are numbers,
-    or arrays with one value for each of its elements.
+    or arrays with one value for each of its elements. Actions have the type of `loc`. If that is
+    half precision, all else is computed in float32.
     """
 
     arg_constraints: ClassVar[dict[str, constraints.Constraint]] = {}  # type: ignore[misc]
     has_rsample = True
+    _half: torch.dtype | None = None  # the type of an action, where it isn't that of `self.loc`
 
     def __init__(self, loc: Tensor, scale: Any, low: Any = -1.0, high: Any = 1.0) -> None:
         if not is_dense(loc) or not loc.is_floating_point() or not loc.ndim:
             found = f"{loc.dtype} {tuple(loc.shape)}" if is_dense(loc) else describe(loc)
             raise DtypeError(f"loc must be a floating tensor [..., action size], but is {found}.")
+        given = loc
+        if loc.itemsize < 4:
+            self._half, loc = loc.dtype, loc.float()
         self.loc, self.scale = loc, _like(loc, "scale", scale)
         if type(low) in (int, float) and type(high) in (int, float):
             ordered = 0 < high - low < math.inf
         else:
-            low, high = _like(loc, "low", low), _like(loc, "high", high)
+            low, high = widened(_like(given, "low", low)), widened(_like(given, "high", high))
             ordered = holds((low < high) & (high - low < math.inf), "low must be below high")
         if not ordered:
             raise ArgumentError(
@@ -76,8 +82,11 @@ class TanhNormal(Distribution):
                 f"Actions must end in the shape {tuple(self.loc.shape)}, "
                 f"but have shape {tuple(value.shape)}."
             )
-        unit = (value - self._middle) / self._radius if self._stretched else value
-        margin = torch.finfo(unit.dtype if unit.is_floating_point() else self.loc.dtype).resolution
+        unit = widened(value)
+        if self._stretched:
+            unit = (unit - self._middle) / self._radius
+        coarsest = value if value.itemsize < 4 and value.is_floating_point() else unit
+        margin = torch.finfo((coarsest if unit.is_floating_point() else self.loc).dtype).resolution
         rule = "Actions must be within the bounds of the TanhNormal"
         inside = is_seen_within(unit, margin - 1, 1 - margin)
         if not (inside or holds(unit.abs() <= 1 + max(margin, 1e-4), rule)):
@@ -96,9 +105,10 @@ class TanhNormal(Distribution):
         return torch.randn((*sample_shape, *loc.shape), dtype=loc.dtype, device=loc.device)
 
     def _squashed(self, x: Tensor) -> Tensor:
-        if not self._stretched:
-            return x.tanh()
-        return (x.tanh() * self._radius + self._middle).clamp(self.low, self.high)
+        action = x.tanh()
+        if self._stretched:
+            action = (action * self._radius + self._middle).clamp(self.low, self.high)
+        return action if self._half is None else action.to(self._half)
 
     def _log_density(self, x: Tensor, noise: Tensor) -> Tensor:
         """log N(x) − log |da/dx|, where −log(1 − tanh²x) = 2x + 2·log(1 + e⁻²ˣ) − 2·log 2."""

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
@@ -11,6 +10,7 @@ from rlstore.errors import ArgumentError
 from rlstore.losses import networks
 from rlstore.losses.base import OffPolicyLoss
 from rlstore.losses.batch import States
+from rlstore.losses.bootstrapping import bootstrapping
 from rlstore.losses.choices import ActionValues, Encoding
 from rlstore.losses.targets import target_of
 
@@ -47,16 +47,18 @@ class DQNLoss(OffPolicyLoss):
     def forward(self, data: TensorDictBase) -> TensorDict:
         batch = self._open(data)
         value = self._values(self.value_network, batch.now).of_stored(batch)
-        with torch.no_grad():
-            target = batch.backup(self._next_value(batch.next), self.gamma)
+        target = batch.backup(self._next_value(batch.next), self.gamma)
         loss = batch.reduce(self._distance(value, target))
         return self._close(data, batch, value, target, {"loss": loss})
 
     def _next_value(self, states: States) -> Tensor:
-        delayed = self._values(self._delayed("value_network"), states)
+        delayed = self._delayed("value_network")
         if not self.double_dqn:
-            return delayed.highest()
-        return delayed.at(self._values(self.value_network, states).best())
+            with bootstrapping(delayed):
+                return self._values(delayed, states).highest()
+        online = self.value_network
+        with bootstrapping(delayed, online):
+            return self._values(delayed, states).at(self._values(online, states).best())
 
     def _values(self, network: nn.Module, states: States) -> ActionValues:
         values = networks.output("value_network", network, "action_value", states)

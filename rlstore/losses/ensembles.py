@@ -1,6 +1,5 @@
 """Several critics Q(s, a), each with parameters of its own."""
 
-import copy
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from rlstore.arguments import whole
 from rlstore.errors import ArgumentError
 from rlstore.losses import networks
 from rlstore.losses.batch import States
-from rlstore.losses.targets import check_built
+from rlstore.losses.copies import check_built, true_copy
 from rlstore.ragged.operations import is_dense
 from rlstore.schema.tensordicts import time_dim_of
 
@@ -24,8 +23,7 @@ class Critics(nn.ModuleList):
 
     def values(self, states: States, action: Any, members: Iterable[int] | None = None) -> Tensor:
         """Qᵢ(s, a), as `[members, *batch]`."""
-        critics = self if members is None else [self[i] for i in members]
-        return torch.stack([networks.value(_NAME, q, _KEY, states, action) for q in critics])
+        return values_of(self if members is None else [self[i] for i in members], states, action)
 
     def constant_values(
         self, states: States, action: Any, members: Iterable[int] | None = None
@@ -59,6 +57,11 @@ class Critics(nn.ModuleList):
         return torch.cat(results, 1)
 
 
+def values_of(critics: Iterable[nn.Module], states: States, action: object) -> Tensor:
+    """Each critic's Q(s, a), as `[critics, *batch]`."""
+    return torch.stack([networks.value(_NAME, q, _KEY, states, action) for q in critics])
+
+
 def _is_leaf(kind: type) -> bool:
     """Unlike TensorDict's own test, this counts text, which can't be repeated as a tensor can."""
     return not hasattr(kind, "batch_dims") or getattr(kind, "_is_non_tensor", False)
@@ -85,14 +88,23 @@ def critics_from(given: Any, count: int | None, default: int, actor: nn.Module) 
 def _afresh(network: nn.Module, actor: nn.Module) -> nn.Module:
     """A copy with new weights. Frozen ones are kept, and layers shared with the actor stay so."""
     shared = {id(part): part for part in (*actor.modules(), *actor.parameters())}
-    result = copy.deepcopy(network, dict(shared))
+    result = true_copy(_NAME, network, shared.values())
     for module in result.modules():
         kept = [id(p) in shared or not p.requires_grad for p in module.parameters()]
         own = [p for p in module.parameters(False) if p.requires_grad and id(p) not in shared]
         if own and not any(kept) and hasattr(module, "reset_parameters"):
+            before = [p.detach().clone() for p in own]
             module.reset_parameters()  # type: ignore[operator]
-            continue
+            # It misses what it doesn't know of: a subclass's parameters, or a weight norm's.
+            own = [p for p, old in zip(own, before, strict=True) if _is_still(p, old)]
         for parameter in own:  # with no known initialiser, a shuffle keeps its distribution
             order = torch.randperm(parameter.numel(), device=parameter.device)
             parameter.data.copy_(parameter.data.flatten()[order].view_as(parameter))
     return result
+
+
+def _is_still(parameter: Tensor, old: Tensor) -> bool:
+    """Whether `parameter` kept its `old` values, and they aren't one constant."""
+    return (
+        not old.is_meta and torch.equal(parameter, old) and bool((old != old.flatten()[:1]).any())
+    )

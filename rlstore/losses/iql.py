@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
@@ -11,6 +10,7 @@ from rlstore.arguments import real
 from rlstore.losses import networks, policies
 from rlstore.losses.base import OffPolicyLoss
 from rlstore.losses.batch import States
+from rlstore.losses.bootstrapping import bootstrapping
 from rlstore.losses.ensembles import critics_from
 from rlstore.losses.targets import target_of
 
@@ -53,8 +53,9 @@ class IQLLoss(OffPolicyLoss):
             policy = networks.distribution(self.actor_network, batch.now)
             log_prob = policies.stored_log_prob(policy, batch)
         action = batch.action()
-        with torch.no_grad():
-            delayed = self.target_qvalue_network.values(batch.now, action).amin(0)
+        critics = self._delayed("qvalue_network")
+        with bootstrapping(critics, self.value_network):
+            delayed = critics.values(batch.now, action).amin(0)
             target = batch.backup(self._v(batch.next), self.gamma)
         values = self.qvalue_network.values(batch.now, action)
         advantage = delayed - self._v(batch.now)

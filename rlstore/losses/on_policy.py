@@ -12,6 +12,7 @@ from rlstore.errors import ArgumentError, EntryError
 from rlstore.losses import networks, policies
 from rlstore.losses.base import DISTANCES, Loss, Terms, one_of
 from rlstore.losses.batch import Batch, cast
+from rlstore.ragged.operations import is_dense
 from rlstore.returns.gae import GAE
 from rlstore.schema.tensordicts import time_dim_of
 
@@ -53,7 +54,12 @@ class OnPolicyLoss(Loss):
                     "along. Call rlstore.GAE before flattening or shuffling the steps."
                 )
             estimate = GAE(gamma=self.gamma, lmbda=self.lmbda, value_network=self.critic_network)
-            batch = Batch(estimate(data.copy()), self.reduction, prioritized=False)
+            data = data.copy()
+            if is_dense(reward := data.get(("next", "reward"), None)):
+                # Rewards in float32 make the estimates so, whatever the critic's precision.
+                wide = torch.promote_types(reward.dtype, torch.float32)
+                data.set(("next", "reward"), cast(reward, wide))
+            batch = Batch(estimate(data), self.reduction, prioritized=False)
         return batch, batch.number("advantage", _FROM_GAE)
 
     def _critic_loss(self, batch: Batch) -> Tensor:

@@ -6,9 +6,15 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from rlstore.errors import ArgumentError, ShapeError
-from rlstore.losses.batch import Batch
+from rlstore.errors import ArgumentError, DtypeError, ShapeError
+from rlstore.losses.batch import Batch, widened
 from rlstore.ragged.operations import is_dense
+from rlstore.returns.checks import holds
+
+_OVERFLOW = (
+    "actor_network's log-probabilities overflow float16. Call .float() on what it gives its "
+    "distribution, or use bfloat16."
+)
 
 
 def draw(policy: Any, shape: torch.Size, count: int | None = None) -> tuple[Any, Tensor]:
@@ -60,10 +66,12 @@ def entropy(policy: Distribution, shape: torch.Size, samples: int) -> Tensor:
 
 
 def _one_a_step(log_prob: Tensor, shape: torch.Size) -> Tensor:
+    if log_prob.dtype is torch.float16 and not holds(log_prob.abs() != torch.inf, _OVERFLOW):
+        raise DtypeError(_OVERFLOW)
     if log_prob.shape == shape:
-        return log_prob
+        return widened(log_prob)
     if log_prob.shape == (*shape, 1):
-        return log_prob.squeeze(-1)
+        return widened(log_prob.squeeze(-1))
     raise ShapeError(
         f"actor_network's log-probabilities must have the shape {tuple(shape)}, one for each "
         f"step, but have {tuple(log_prob.shape)}. If an action has several numbers, sum over them "

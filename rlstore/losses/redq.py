@@ -5,10 +5,13 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
-from torch import nn
+from torch import Tensor, nn
 
 from rlstore.arguments import whole
 from rlstore.losses import networks, policies
+from rlstore.losses.bootstrapping import bootstrapping
+from rlstore.losses.ensembles import values_of
+from rlstore.losses.targets import is_capturing
 from rlstore.losses.temperature import TemperedLoss
 
 
@@ -50,12 +53,12 @@ class REDQLoss(TemperedLoss):
 
     def forward(self, data: TensorDictBase, *, actor: bool = True) -> TensorDict:
         batch, alpha = self._open(data), self.alpha
-        subset = torch.randperm(len(self.qvalue_network), device="cpu")[: self.sub_sample_len]
-        with torch.no_grad():
+        delayed, subset = self._subset()
+        with bootstrapping(self.actor_network, *delayed):
             next_policy = networks.distribution(self.actor_network, batch.next)
             next_action, next_log_prob = policies.draw(next_policy, batch.shape)
-            delayed = self._delayed("qvalue_network")
-            next_value = delayed.values(batch.next, next_action, subset.tolist()).amin(0)
+            next_values = values_of(delayed, batch.next, next_action)
+            next_value = (next_values if subset is None else next_values[subset]).amin(0)
             target = batch.backup(next_value - alpha * next_log_prob, self.gamma)
         values = self.qvalue_network.values(batch.now, batch.action(like=next_action))
         terms = {"loss_qvalue": batch.reduce(self._distance(values, target)), "alpha": alpha}
@@ -68,3 +71,14 @@ class REDQLoss(TemperedLoss):
             terms["loss_alpha"] = self.log_alpha.exp() * batch.reduce(self._spare_entropy(both))
             terms["entropy"] = -batch.mean(both)
         return self._close(data, batch, values, target, terms)
+
+    def _subset(self) -> tuple[list[nn.Module], Tensor | None]:
+        """The target critics to run, and the positions of M among them unless they are just M.
+
+        A compiled or captured graph can't choose what it runs, so there all run.
+        """
+        critics = list(self._delayed("qvalue_network"))
+        is_graph = torch.compiler.is_compiling() or is_capturing()
+        order = torch.randperm(len(critics), device=self.log_alpha.device if is_graph else "cpu")
+        subset = order[: self.sub_sample_len]
+        return (critics, subset) if is_graph else ([critics[i] for i in subset.tolist()], None)

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import nn
 
 from rlstore.losses import networks, policies
+from rlstore.losses.bootstrapping import bootstrapping
 from rlstore.losses.temperature import TemperedLoss
 
 
@@ -45,10 +45,11 @@ class SACLoss(TemperedLoss):
 
     def forward(self, data: TensorDictBase, *, actor: bool = True) -> TensorDict:
         batch, alpha = self._open(data), self.alpha
-        with torch.no_grad():
+        delayed = self._delayed("qvalue_network")
+        with bootstrapping(self.actor_network, delayed):
             next_policy = networks.distribution(self.actor_network, batch.next)
             next_action, next_log_prob = policies.draw(next_policy, batch.shape)
-            next_value = self._delayed("qvalue_network").values(batch.next, next_action).amin(0)
+            next_value = delayed.values(batch.next, next_action).amin(0)
             target = batch.backup(next_value - alpha * next_log_prob, self.gamma)
         values = self.qvalue_network.values(batch.now, batch.action(like=next_action))
         terms = {"loss_qvalue": batch.reduce(self._distance(values, target).sum(0)), "alpha": alpha}

@@ -19,9 +19,13 @@ def box_of(space: Any) -> tuple[Any, Any]:
 
 
 def as_bounds(bounds: Any, name: str) -> tuple[Tensor, Tensor]:
+    """`(low, high)` as float64 tensors of one shape, on the CPU."""
     try:
         low, high = torch.broadcast_tensors(
-            *(torch.as_tensor(np.array(x) if isinstance(x, np.ndarray) else x) for x in bounds)
+            *(
+                torch.as_tensor(np.array(x) if isinstance(x, np.ndarray) else x, device="cpu")
+                for x in bounds
+            )
         )
         if bool((low < high).all()):
             return low.double().clone(), high.double().clone()

@@ -2,78 +2,154 @@
 
 import copy
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from rlstore.arguments import flag, real, whole
-from rlstore.errors import ArgumentError
+from rlstore.errors import ArgumentError, StateError
+from rlstore.kernels.fused import capturing
+from rlstore.losses.bootstrapping import with_statistics
+from rlstore.losses.copies import true_copy
 
 _PREFIX = "target_"
 
 
-def check_built(name: str, network: nn.Module) -> None:
-    if any(map(nn.parameter.is_lazy, network.parameters())):
-        raise ArgumentError(f"{name} has lazy layers, so it can't be copied. Call it once first.")
-
-
-def target_of(name: str, network: nn.Module, argument: str, delayed: bool) -> Any:
+def target_of(name: str, network: nn.Module, argument: str, delayed: bool) -> nn.Module | None:
     """A frozen copy of `network`, or None if it isn't `delayed`."""
     if not flag(argument, delayed):
         return None
-    check_built(name, network)
-    return copy.deepcopy(network).requires_grad_(False)
+    for layer in network.modules():
+        if isinstance(layer, _BatchNorm) and layer.running_mean is None:
+            raise ArgumentError(
+                f"{name} has a {type(layer).__name__} without running statistics, so a step's "
+                "target would depend on the rest of its batch. Give it track_running_stats=True."
+            )
+    target = true_copy(name, network)
+    for parameter in target.parameters():
+        parameter.requires_grad_(False)
+    hold_statistics(target)
+    return target
+
+
+def hold_statistics(target: nn.Module) -> None:
+    """Put the modules that would gather statistics, such as BatchNorm, in evaluation mode."""
+    for module in with_statistics(target):
+        module.training = False
+
+
+def pairs_of(loss: nn.Module) -> list[tuple[nn.Module, nn.Module]]:
+    """Each network that has a target, with that target: a loss keeps that of `x` as `target_x`."""
+    children = dict(loss.named_children())
+    return [
+        (children[name.removeprefix(_PREFIX)], target)
+        for name, target in children.items()
+        if name.startswith(_PREFIX) and name.removeprefix(_PREFIX) in children
+    ]
+
+
+def _uncompiled(module: nn.Module) -> nn.Module:
+    """The module inside what `torch.compile` returned, or `module` itself."""
+    return module.get_submodule("_orig_mod") if "_orig_mod" in module._modules else module
 
 
 class _Update:
-    """Finds the pairs: a loss keeps the target of its `x` as `target_x`."""
+    """Moves a loss's targets. Layers are matched anew at each step, as they may be replaced."""
 
     def __init__(self, loss_module: nn.Module) -> None:
-        children = dict(loss_module.named_children()) if isinstance(loss_module, nn.Module) else {}
-        self._pairs = [
-            (children[name.removeprefix(_PREFIX)], target)
-            for name, target in children.items()
-            if name.startswith(_PREFIX) and name.removeprefix(_PREFIX) in children
-        ]
+        is_module = isinstance(loss_module, nn.Module)
+        self._pairs = pairs_of(_uncompiled(loss_module)) if is_module else []
         if not self._pairs:
             raise ArgumentError(
                 f"{type(self).__name__} needs a loss with target networks, but this "
                 f"{type(loss_module).__name__} has none. Is a delay_ argument False?"
             )
-        # Places, not tensors: `loss.to(...)` and `load_state_dict(assign=True)` replace those.
-        self._modules = [
-            pair
-            for source, target in self._pairs
-            for pair in zip(source.modules(), target.modules(), strict=True)
-            if pair[1]._parameters or pair[1]._buffers
-        ]
+        self._parameters(self._layers())
 
-    def _tensors(self, kind: str) -> tuple[list[Tensor], list[Tensor]]:
-        """The targets' tensors of this kind, each once, and those that they follow."""
-        found = {
-            id(tensor): (tensor, getattr(source, kind)[name])
-            for source, target in self._modules
-            for name, tensor in getattr(target, kind).items()
-            if tensor is not None
-        }
-        return [pair[0] for pair in found.values()], [pair[1] for pair in found.values()]
+    def _layers(self) -> list[tuple[nn.Module, nn.Module]]:
+        """Each module of the networks, with its counterpart in their targets."""
+        layers = []
+        waiting = list(self._pairs)
+        while waiting:
+            source, target = waiting.pop()
+            ours, theirs = source._modules, target._modules
+            if "_orig_mod" in ours or "_orig_mod" in theirs:
+                waiting.append((_uncompiled(source), _uncompiled(target)))
+                continue
+            layers.append((source, target))
+            if ours or theirs:
+                if ours.keys() != theirs.keys():
+                    raise _changed(source)
+                for name, child in theirs.items():
+                    if (original := ours[name]) is not None and child is not None:
+                        waiting.append((original, child))
+        return layers
+
+    @staticmethod
+    def _parameters(layers: list[tuple[nn.Module, nn.Module]]) -> tuple[list[Tensor], list[Tensor]]:
+        """The targets' parameters, each once even if it is tied, and those that they follow."""
+        targets: dict[int, Tensor] = {}
+        sources: dict[int, Tensor] = {}
+        for source, target in layers:
+            ours, theirs = source._parameters, target._parameters
+            if ours or theirs:
+                if ours.keys() != theirs.keys():
+                    raise _changed(source)
+                for name, tensor in theirs.items():
+                    if tensor is not None:
+                        if (original := ours[name]) is None or original.shape != tensor.shape:
+                            raise _changed(source)
+                        targets[id(tensor)], sources[id(tensor)] = tensor, original
+        return list(targets.values()), list(sources.values())
+
+    @staticmethod
+    def _copy_other_state(layers: list[tuple[nn.Module, nn.Module]]) -> None:
+        """Copy what isn't a parameter: buffers, such as running statistics, and extra state."""
+        targets, sources = [], []
+        for source, target in layers:
+            if source._buffers:
+                for name, buffer in source._buffers.items():
+                    if buffer is None:
+                        continue
+                    held = target._buffers[name] if name in target._buffers else None  # noqa: SIM401
+                    if held is not None and held.shape == buffer.shape:
+                        targets.append(held)
+                        sources.append(buffer)
+                    elif name not in source._non_persistent_buffers_set:
+                        target._buffers[name] = buffer.clone()
+            if type(source).get_extra_state is not nn.Module.get_extra_state:
+                target.set_extra_state(copy.deepcopy(source.get_extra_state()))
+        if targets:
+            torch._foreach_copy_(targets, sources)
 
     @torch.no_grad()
     def _move(self, tau: float) -> None:
-        """Move the parameters by `tau`. Buffers, such as running statistics, are copied."""
-        targets, sources = self._tensors("_parameters")
-        copies, originals = self._tensors("_buffers")
-        if tau == 1:
-            copies, originals = copies + targets, originals + sources
+        layers = self._layers()
+        targets, sources = self._parameters(layers)
+        if targets and tau == 1:
+            torch._foreach_copy_(targets, sources)
         elif targets:
-            torch._foreach_lerp_(targets, sources, tau)
-        if copies:
-            torch._foreach_copy_(copies, originals)
+            self._blend(targets, sources, tau)
+        self._copy_other_state(layers)
+
+    def _blend(self, targets: list[Tensor], sources: list[Tensor], tau: float) -> None:
+        raise NotImplementedError
+
+
+def _changed(layer: nn.Module) -> StateError:
+    return StateError(
+        f"A {type(layer).__name__} no longer has the layers and parameters of its target, so the "
+        "target can't follow it. Finish the network before you build the loss, or build a new loss."
+    )
 
 
 class SoftUpdate(_Update):
-    """`step()` sets θ′ ← (1 − τ)·θ′ + τ·θ. Give `tau`, or `eps` = 1 − τ."""
+    """`step()` sets θ′ ← (1 − τ)·θ′ + τ·θ. Give `tau`, or `eps` = 1 − τ.
+
+    Half precision would round so small a move away. So the updater keeps such a target in float32
+    too, and `state_dict()` holds those values.
+    """
 
     def __init__(
         self, loss_module: nn.Module, *, tau: float | None = None, eps: float | None = None
@@ -81,10 +157,51 @@ class SoftUpdate(_Update):
         if (tau is None) == (eps is None):
             raise ArgumentError("SoftUpdate takes one of tau and eps, as in tau=0.005.")
         self.tau = real("tau", tau, 0, 1) if eps is None else 1 - real("eps", eps, 0, 1)
+        self._unrounded: dict[int, Tensor] = {}  # by the position of the parameter
         super().__init__(loss_module)
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update({"_unrounded": {}} | state)  # a pickle of 0.1 has no such entry
 
     def step(self) -> None:
         self._move(self.tau)
+
+    def state_dict(self) -> dict[str, dict[int, Tensor]]:
+        return {"unrounded": {i: values.clone() for i, values in self._unrounded.items()}}
+
+    def load_state_dict(self, state_dict: Mapping[str, Mapping[int, Tensor]]) -> None:
+        unrounded = state_dict.get("unrounded")
+        shapes = dict(enumerate(target.shape for target in self._parameters(self._layers())[0]))
+        if not isinstance(unrounded, Mapping) or not all(
+            isinstance(values, Tensor) and values.shape == shapes.get(i)
+            for i, values in unrounded.items()
+        ):
+            raise ArgumentError(
+                "This isn't the state_dict() of a SoftUpdate for networks of these shapes."
+            )
+        self._unrounded = {
+            i: values.to(torch.float32, copy=True) for i, values in unrounded.items()
+        }
+
+    def _blend(self, targets: list[Tensor], sources: list[Tensor], tau: float) -> None:
+        if {target.dtype for target in targets} <= {torch.float32, torch.float64}:
+            torch._foreach_lerp_(targets, sources, tau)
+            return
+        for i, (target, source) in enumerate(zip(targets, sources, strict=True)):
+            if not (target.is_floating_point() or target.is_complex()):
+                target.copy_(source)
+            elif target.itemsize >= 4:
+                target.lerp_(source, tau)
+            else:
+                target.copy_(self._in_float32(i, target).lerp_(source.float(), tau))
+
+    def _in_float32(self, i: int, target: Tensor) -> Tensor:
+        """The values that `target` was rounded from, or its own where it has been set since."""
+        values = self._unrounded.get(i)
+        if values is None or values.shape != target.shape:
+            values = target.float()
+        values = self._unrounded[i] = values.to(target.device)
+        return values.copy_(values.where(values.to(target.dtype) == target, target))
 
 
 class HardUpdate(_Update):
@@ -98,13 +215,24 @@ class HardUpdate(_Update):
         super().__init__(loss_module)
 
     def step(self) -> None:
-        self.counter += 1
-        if self.counter >= self.interval:
+        if self.interval > 1 and is_capturing():
+            raise StateError(
+                "HardUpdate counts its steps on the host, so a CUDA graph would copy the target "
+                "always or never. Call step() after each replay, outside the graph."
+            )
+        if self.counter + 1 >= self.interval:
             self._move(1)
             self.counter = 0
+        else:
+            self.counter += 1
 
     def state_dict(self) -> dict[str, int]:
         return {"counter": self.counter}
 
     def load_state_dict(self, state_dict: Mapping[str, int]) -> None:
         self.counter = whole("counter", state_dict.get("counter"), 0)
+
+
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being recorded, so that its replays will skip what the host does."""
+    return not torch.compiler.is_compiling() and capturing()

@@ -11,6 +11,7 @@ from rlstore.arguments import real
 from rlstore.errors import ArgumentError
 from rlstore.losses import networks
 from rlstore.losses.base import OffPolicyLoss
+from rlstore.losses.bootstrapping import bootstrapping
 from rlstore.losses.ensembles import critics_from
 from rlstore.losses.spaces import as_bounds, box_of, check_fits
 from rlstore.losses.targets import target_of
@@ -59,17 +60,15 @@ class TD3Loss(OffPolicyLoss):
         if (action_space is None) == (bounds is None):
             raise ArgumentError("TD3Loss takes one of action_space and bounds=(low, high).")
         name = "action_space" if bounds is None else "bounds"
-        low, high = as_bounds(box_of(action_space) if bounds is None else bounds, name)
-        self.register_buffer("low", low.to(self._device()), persistent=False)
-        self.register_buffer("high", high.to(self._device()), persistent=False)
+        self._add_bounds(*as_bounds(box_of(action_space) if bounds is None else bounds, name))
 
     def forward(self, data: TensorDictBase, *, actor: bool = True) -> TensorDict:
         batch = self._open(data)
-        with torch.no_grad():
-            mu = self._delayed("actor_network")
+        mu, delayed = self._delayed("actor_network"), self._delayed("qvalue_network")
+        with bootstrapping(mu, delayed):
             aim = networks.output("actor_network", mu, "action", batch.next)
             noisy = map_values(self._smoothed, aim) if is_ragged(aim) else self._smoothed(aim)
-            next_value = self._delayed("qvalue_network").values(batch.next, noisy).amin(0)
+            next_value = delayed.values(batch.next, noisy).amin(0)
             target = batch.backup(next_value, self.gamma)
         values = self.qvalue_network.values(batch.now, batch.action(like=aim))
         terms = {"loss_qvalue": batch.reduce(self._distance(values, target).sum(0))}

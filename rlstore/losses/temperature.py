@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from rlstore.arguments import flag, real
@@ -43,7 +42,7 @@ class TemperedLoss(OffPolicyLoss):
         if not real("alpha_init", alpha_init, low, high):
             raise ArgumentError("alpha_init must be above 0, since its logarithm is learned.")
         self._log_limits = (math.log(low) if low else -math.inf, math.log(high))
-        log_alpha = torch.tensor(math.log(alpha_init), device=self._device())
+        log_alpha = self._number(math.log(alpha_init))
         if flag("fixed_alpha", fixed_alpha):
             self.register_buffer("log_alpha", log_alpha)
         else:
