@@ -68,6 +68,16 @@ def result_dtype(numbers: Mapping[str, Tensor]) -> torch.dtype:
     return dtype if dtype.is_floating_point else torch.get_default_dtype()
 
 
+def narrowed(result: Tensor, dtype: torch.dtype) -> Tensor:
+    """`result` in `dtype`, unless that would turn a finite number into an infinite one."""
+    narrow = result.to(dtype)
+    if dtype is torch.float16:  # bfloat16 has the range of float32
+        rule = "The estimates overflow float16, which ends at 65504. Call .float() on the reward"
+        if not holds(narrow.isinf() == result.isinf(), rule):
+            raise DtypeError(f"{rule}.")
+    return narrow
+
+
 def as_flags(name: str, flags: Tensor) -> Tensor:
     """`flags` as booleans, if they are booleans or zeros and ones."""
     if flags.dtype is torch.bool:

@@ -58,7 +58,7 @@ def evaluate(method: Method, inputs: tuple[Any, ...], time_dim: Any = None) -> l
         _clip_ratios(named)
 
     results = _run(method, (*named.values(), *method.zeros), dim)[: method.results]
-    results = [x if x.dtype is dtype else x.to(dtype) for x in results]
+    results = [x if x.dtype is dtype else checks.narrowed(x, dtype) for x in results]
     return results if episodes is None else [episodes.restore(x) for x in results]
 
 

@@ -86,6 +86,19 @@ def test_float_types_are_kept_and_rounded_once(backend, name, dtype, tolerance):
     assert_close(results, expected(name, steps, 1), tolerance)
 
 
+@each_estimator
+def test_an_overflow_of_float16_is_refused_and_the_advice_works(backend, name):
+    steps = random_steps(4, 1, dtype=torch.float16, ends=0)
+    steps["log_pi"] = steps["log_mu"]
+    steps["reward"][0] = torch.inf  # no overflow: it was infinite already
+    assert call(name, steps)[0][0].isinf()
+    steps["reward"][:] = steps["next_state_value"][:] = 40_000
+    with pytest.raises((TypeError, RuntimeError), match=r"overflow float16.*\.float\(\)"):
+        call(name, steps)
+    steps["reward"] = steps["reward"].float()
+    assert_close(call(name, steps), expected(name, steps, 0))
+
+
 def test_mixed_types_promote(backend):
     steps = random_steps(6, 1)
     steps |= {"reward": torch.randint(5, (6, 1)), "state_value": steps["state_value"].bfloat16()}
