@@ -16,14 +16,13 @@ TURN_SECONDS = 0.008
 
 @dataclass(frozen=True)
 class Faster:
-    """rlstore is at least `times` as fast as `peer`, or as `fallback` where `peer` can't run."""
+    """rlstore is at least `times` as fast as `peer`."""
 
     times: float
     peer: str
-    fallback: str | None = None
 
     def judge(self, seconds: Mapping[str, float]) -> tuple[str, str, bool | None]:
-        peer = self.peer if self.peer in seconds else self.fallback or self.peer
+        peer = self.peer
         target = f"≥ {self.times:g}× {peer}'s speed"
         if peer not in seconds:
             return "", target, None

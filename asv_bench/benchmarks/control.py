@@ -25,3 +25,10 @@ class Add(Timed):
     params, param_names = (["random", "prioritized"], DEVICES), ("sampler", "device")
     calls = 100
     operation = staticmethod(control.add)
+
+
+class SmallExtend(Timed):
+    """`extend` by a dict of three NumPy arrays, each of 128 rows of 17 floats."""
+
+    calls = 100
+    operation = staticmethod(control.small_extend)

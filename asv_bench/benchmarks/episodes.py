@@ -12,3 +12,11 @@ class WriteAndSample(Timed):
 
     def operation(self, draw: str, device: str) -> Operation:
         return episodes.write_and_sample(draw, device, size=100_000)
+
+
+class FirstSample(Timed):
+    """The first `sample` of slices after a million steps, which finds every window."""
+
+    params, param_names = ([8, 128],), ("slice_len",)
+    calls = 1
+    operation = staticmethod(episodes.first_sample)

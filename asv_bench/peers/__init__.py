@@ -1,4 +1,4 @@
-"""The table of peers: rlstore, TorchRL, cpprb and bare loops, side by side in one process.
+"""The table of peers: rlstore, other libraries and bare loops, side by side in one process.
 
 Each public module here is a family, found by its `rows(device)`, which yields the `Race` and
 `Limit` rows of `asv_bench.rows`. Yielding a row must cost nothing: the set-up, and the import of
@@ -58,10 +58,10 @@ def report(
         as_run(families, device).write(record)
 
     verdicts = [v[2] for f in families.values() for o in f.values() for v in o.verdicts]
-    where = machine.describe("torchrl", "cpprb")
+    where = machine.describe("torchrl", "cpprb", "flashbax")
     if device == "cuda":
         where = f"{torch.cuda.get_device_name()}; {where}"
-    parts = [f"{where}. Medians of alternating turns, on one torch thread."]
+    parts = [f"{where}. Medians of alternating turns, on one torch thread by default."]
     parts += [f"### {family}\n\n{table(outcomes)}" for family, outcomes in families.items()]
     parts.append(
         f"Targets: {verdicts.count(True)} met, {verdicts.count(False)} missed, "

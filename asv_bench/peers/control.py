@@ -61,6 +61,26 @@ def torchrl_add(sampler: str, device: str = "cpu") -> Operation:
     return partial(buffer.add, TensorDict(control.step(), []))
 
 
+def flashbax_extend(on_device: bool) -> Operation:
+    """Jitted, with its state donated. It is also tried with rows that are JAX arrays already."""
+    import flashbax
+    import jax
+
+    rows = control.few_rows()
+    buffer = flashbax.make_item_buffer(control.SMALL_SIZE, 1, BATCH, add_batches=True)
+    state = buffer.init({key: values[0] for key, values in rows.items()})
+    add, rows = jax.jit(buffer.add, donate_argnums=0), jax.device_put(rows) if on_device else rows
+
+    def run() -> None:
+        nonlocal state
+        state = add(state, rows)
+        state.current_index.block_until_ready()
+
+    for _ in range(control.SMALL_SIZE // 128):
+        run()
+    return run
+
+
 def bare_columns() -> list[np.ndarray]:
     copies = control.SIZE // control.CHUNK
     return [np.concatenate([chunk] * copies) for chunk in flat(control.arrays()).values()]
@@ -110,3 +130,6 @@ def rows(device: str) -> Iterator[Row]:
             "bare": bare_add,
         }
         yield Race(name, contenders, [Faster(times, "cpprb")])
+    flashbax = [partial(flashbax_extend, on_device) for on_device in (False, True)]
+    contenders = {"rlstore": control.small_extend, "Flashbax": flashbax}
+    yield Race("extend by 128 rows of NumPy", contenders, [Faster(1, "Flashbax")])

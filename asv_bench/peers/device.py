@@ -15,7 +15,7 @@ from asv_bench.peers.episodes import torchrl_slices
 from asv_bench.peers.graphs import stored, torchrl_sample
 from asv_bench.peers.returns import torchrl as torchrl_estimate
 from asv_bench.rows import Faster, Race, Row
-from asv_bench.workloads import Operation, control, episodes, graphs, pixels, returns
+from asv_bench.workloads import Operation, control, episodes, graphs, pixels, returns, wide
 from asv_bench.workloads.buffers import BATCH
 
 
@@ -24,11 +24,11 @@ def control_columns(device: str) -> list[torch.Tensor]:
     return [torch.cat([chunk] * copies) for chunk in control.steps(device).values(True, True)]
 
 
-def torch_sample(columns: list[torch.Tensor]) -> Operation:
+def torch_sample(columns: list[torch.Tensor], count: int = BATCH) -> Operation:
     size, device = len(columns[0]), columns[0].device
 
     def run() -> list[torch.Tensor]:
-        index = torch.randint(size, (BATCH,), device=device)
+        index = torch.randint(size, (count,), device=device)
         return [column[index] for column in columns]
 
     return run
@@ -43,6 +43,18 @@ def torch_sample_and_update(device: str) -> Operation:
         weight = (masses[index] / masses.min()) ** -control.BETA
         masses[index] = (next(new) + 1e-8) ** control.ALPHA
         return [column[index] for column in columns], weight
+
+    return run
+
+
+def torch_write(device: str, size: int) -> Operation:
+    columns, start = wide.columns("wide", device, size), cycle(range(0, size, wide.STREAMS))
+    rows = list(wide.steps(device)[0].values(True, True))
+
+    def run() -> None:
+        first = next(start)
+        for column, values in zip(columns, rows, strict=True):
+            column[first : first + wide.STREAMS] = values[: size - first]
 
     return run
 
@@ -64,6 +76,7 @@ def rows(device: str) -> Iterator[Row]:
     def images() -> list[torch.Tensor]:
         return list(pixels.items(pixels.SIZES["tensor"], device).values(True, True))
 
+    size = wide.SIZE if device == "cuda" else wide.SIZE // 10
     races = {
         "pixels: uniform sample": (
             partial(pixels.sample, "tensor", "random", device),
@@ -85,6 +98,17 @@ def rows(device: str) -> Iterator[Row]:
             partial(torchrl_sample, device),
             partial(torch_graphs, device),
         ),
+        "wide: uniform sample": (
+            partial(wide.sample, "wide", 1, device, size),
+            _torchrl.fronts(wide.sample, "wide", 1, device, size),
+            lambda: torch_sample(wide.columns("wide", device, size), wide.BATCHES["wide"]),
+        ),
+        "wide: write": (
+            partial(wide.write, 1, device, size),
+            _torchrl.fronts(wide.write, 1, device, size),
+            partial(torch_write, device, size),
+        ),
+        "wide: write, sample with n_step=3": (partial(wide.write_and_sample, device, size),),
         "control: add": (
             partial(control.add, "random", device),
             partial(torchrl_add, "random", device),
@@ -98,7 +122,8 @@ def rows(device: str) -> Iterator[Row]:
         case = ("gae", shape, "scalar", device)
         name = f"GAE, [{shape.replace('x', ', ')}, 1]"
         races[name] = (partial(returns.estimate, *case), torchrl_estimate(*case)[-1])  # vectorised
-    targets = [Faster(3, "TorchRL", fallback="plain torch")] if device == "cuda" else []
+    wanted = [Faster(3, "TorchRL"), Faster(1.5, "plain torch")] if device == "cuda" else []
     for name, builders in races.items():
         names = ("rlstore", "TorchRL", "plain torch")
-        yield Race(name, dict(zip(names, builders, strict=False)), targets)
+        contenders = dict(zip(names, builders, strict=False))
+        yield Race(name, contenders, [target for target in wanted if target.peer in contenders])

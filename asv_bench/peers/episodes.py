@@ -38,3 +38,6 @@ def rows(device: str) -> Iterator[Row]:
         "common windows": partial(episodes.write_and_sample, "slices"),
     }
     yield Race("write 8 steps, sample rare slices", contenders, [Within(2, "common windows")])
+    long, short = (partial(episodes.first_sample, length) for length in (1024, 8))
+    contenders = {"rlstore": long, "slices of 8": short}
+    yield Race("first sample of slices of 1,024", contenders, [Within(2, "slices of 8")])

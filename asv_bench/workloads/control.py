@@ -14,6 +14,7 @@ from asv_bench.workloads import Operation, buffers
 
 SIZE = 1_000_000
 CHUNK = 50_000
+SMALL_SIZE = 100_000
 ALPHA, BETA = 0.6, 0.4
 
 
@@ -78,3 +79,15 @@ def sample_and_update(device: str = "cpu") -> Operation:
 def add(sampler: str, device: str = "cpu") -> Operation:
     buffer, item = full(sampler, device), step()
     return lambda: buffer.add(item)
+
+
+def few_rows() -> dict[str, np.ndarray]:
+    rng = np.random.default_rng(0)
+    return {key: rng.random((128, 17), np.float32) for key in ("state", "action", "next_state")}
+
+
+def small_extend() -> Operation:
+    buffer, rows = rlstore.ReplayBuffer(storage=rlstore.LazyTensorStorage(SMALL_SIZE)), few_rows()
+    while len(buffer) < SMALL_SIZE:
+        buffer.extend(rows)
+    return lambda: buffer.extend(rows)

@@ -62,3 +62,16 @@ def rare_windows() -> Operation:
     data = steps(episode=10).clone()
     data["next", "done"][-LENGTH:-1] = False
     return write_then_sample(filled(empty("slices", control.SIZE, "cpu"), control.SIZE, data), data)
+
+
+def first_sample(length: int) -> Operation:
+    """What the first sample of slices does after a million steps: it finds every window."""
+    sampler = rlstore.SliceSampler(slice_len=length)
+    buffer = rlstore.ReplayBuffer(storage=rlstore.LazyTensorStorage(control.SIZE), sampler=sampler)
+    filled(buffer, control.SIZE, steps(episode=10 * EPISODE))
+
+    def run() -> object:
+        buffer._core.forget()
+        return buffer.sample(1)
+
+    return run

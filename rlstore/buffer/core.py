@@ -14,7 +14,8 @@ from rlstore.buffer.updates import written_priorities
 from rlstore.columns.memory import Memory
 from rlstore.columns.ring import LOADS, Ring
 from rlstore.errors import ArgumentError, CapacityError, EmptyError, EntryError, StateError
-from rlstore.samplers.base import Draw, Sampler
+from rlstore.kernels.fused import capturing
+from rlstore.samplers.base import Draw, Drawer, Sampler
 from rlstore.samplers.chains import Chains
 from rlstore.samplers.generations import Generations
 from rlstore.samplers.priorities import Prioritized
@@ -23,8 +24,17 @@ from rlstore.schema.gate import Leaves, Schema
 from rlstore.schema.parts import Payload, as_batch
 from rlstore.storage.base import Storage
 from rlstore.storage.contents import Contents
+from rlstore.transfer import has_kernels
 
 _EMPTY = "The buffer is empty. Write to it first; can_sample() says when a batch can be drawn."
+
+
+def uncapturable(what: str) -> StateError:
+    return StateError(
+        f"{what} can't be captured in a CUDA graph: a replay wouldn't do it anew.\nOnly uniform "
+        "samples of dense items can be: from a storage on that card which has been written to, "
+        "with Triton, and with no prefetch or samples_per_insert. Make this call outside the graph."
+    )
 
 
 class Drawn(NamedTuple):
@@ -49,11 +59,15 @@ class Core:
     ) -> None:
         self.storage, self.sampler, self.options, self.memory = storage, sampler, options, memory
         self.ring = storage.ring
-        self.random = Random(seed, storage.memory.device)
+        device = storage.memory.device  # kernels draw from the host's numbers, torch from its own
+        self.random = Random(seed, None if options.shared or has_kernels(device) else device)
         self.linked = sampler.linked or options.n_step > 1
         self.prioritized = sampler if isinstance(sampler, Prioritized) else None
         self.nstep = None if options.gamma is None else NStep(options.n_step, options.gamma)
         self.reserved = (*sampler.adds, STEPS) if self.nstep else sampler.adds
+        self._on_card = device is not None
+        self.drawer: Drawer = sampler
+        self._summer, self._placed = self.nstep, False
         self.chains: Chains | None = None
         self.generations: Generations | None = None
 
@@ -73,6 +87,23 @@ class Core:
             read = storage.bytes_at
             generations = Generations(self.ring, self.memory, self.random.seed, read)
             self.generations = self.prioritized.generations = generations
+        self._place()
+
+    def _place(self) -> None:
+        """Draw and sum on the card if that can be done, starting from what the sampler knows."""
+        contents, twins = self.storage.contents, None
+        if contents and contents.board:
+            from rlstore.buffer.card import placed
+
+            twins = placed(self.sampler, self.nstep, contents)
+        drawer, summer = twins or (self.sampler, self.nstep)
+        self.drawer, self._summer, self._placed = drawer, summer, contents is not None
+
+    def check_capture(self) -> None:
+        """Refuse a sample inside a CUDA graph's capture, unless each replay would draw anew."""
+        options, away = self.options, self.options.device not in (None, self.storage.device)
+        if not self.drawer.capturable or away or options.prefetch or options.samples_per_insert:
+            raise uncapturable("This sample")
 
     def reseeding(self, seed: int) -> Callable[[], None]:
         """A step that gives this process draws of its own, from `seed`, and ends the pass."""
@@ -105,9 +136,13 @@ class Core:
 
     # Writing.
 
+    def _refuse_capture(self) -> None:
+        if self._on_card and capturing():
+            raise uncapturable("A change to a buffer")
+
     def add(self, item: Any) -> int:
         contents = self.storage.contents
-        if contents is not None:
+        if contents is not None and not (self._on_card and capturing()):
             schema = contents.schema
             try:
                 payload = schema.encode_one(item)
@@ -121,6 +156,7 @@ class Core:
         return int(self.extend(inputs.one_item(item))[0])
 
     def extend(self, items: inputs.Items) -> np.ndarray:
+        self._refuse_capture()
         source, streams, order = items
         if not len(streams):
             return streams
@@ -159,19 +195,31 @@ class Core:
         if order is not None:
             slots[order] = slots.copy()
         if sampler and priorities is not None:
-            sampler.assign(slots, priorities)
+            sampler.assign(self.drawer, slots, priorities)
         if sampler:  # now rather than in a sample, which mustn't wait for a card
             sampler.generations.settle()
+        if not self._placed:
+            self._place()
         return slots
 
     def assign(self, index: Any, data: Any) -> None:
+        self._refuse_capture()
         slots = inputs.slots_at(index, self.ring)
         contents = self.storage.contents
         leaves = inputs.replacements(data, slots.shape, self.reserved)
         if contents is not None and slots.size:
             contents.assign(slots.ravel(), contents.schema.encode(leaves))
 
+    def update(
+        self, slots: np.ndarray, priorities: np.ndarray, generations: np.ndarray | None
+    ) -> None:
+        """Set the priorities of `slots`, all or none. The arguments are flat."""
+        self._refuse_capture()
+        sampler: Any = self.prioritized
+        sampler.assign(self.drawer, sampler.screened(slots, priorities, generations), priorities)
+
     def empty(self) -> None:
+        self._refuse_capture()
         self.epoch[0] += 1
         self.balance[0], self.settled[0] = 0.0, -1
         self.ring.clear()
@@ -183,11 +231,16 @@ class Core:
         if self.chains:
             self.chains.forget()
         (adopt or self.sampler.reset)()
+        if self.storage.contents and self.storage.contents.board:
+            self.storage.contents.board.reset()
+        self._place()
         self.settled[0] = self.ring.state[LOADS]
 
     # Reading.
 
     def read(self, index: Any) -> Drawn:
+        if capturing():
+            raise uncapturable("Indexing a buffer")
         slots = inputs.slots_at(index, self.ring)
         contents = self.storage.contents
         if contents is None:
@@ -203,19 +256,17 @@ class Core:
         """Whether a batch of `count` can be drawn. Links that can't be trusted are an error."""
         if not len(self.ring):
             return False
-        self.sampler.catch_up()
-        if self.chains:
-            if not self.sampler.linked:
-                self.chains.catch_up()
+        self.drawer.catch_up()
+        if self.linked:
             contents: Any = self.storage.contents
             if fault := contents.linker.fault():
                 raise StateError(fault)
-        return self.sampler.ready(count)
+        return self.drawer.ready(count)
 
     def shortage(self, count: int) -> str:
         """Why the buffer isn't `ready`."""
-        self.sampler.catch_up()
-        return self.sampler.shortage(count) if len(self.ring) else _EMPTY
+        self.drawer.catch_up()
+        return self.drawer.shortage(count) if len(self.ring) else _EMPTY
 
     def begin_pass(self, count: int) -> int | NoBatch:
         """Start a pass, and return its number, which is 0 if the sampler makes none."""
@@ -231,16 +282,16 @@ class Core:
             return NoBatch.END if within else NoBatch.NOT_YET
         if within is not None and within != sampler.passes:
             return NoBatch.END
-        draw = sampler.draw(count, self.random)
+        draw = self.drawer.draw(count, self.random)
         if draw is None and within is None:
             sampler.begin_pass(self.random)
-            draw = sampler.draw(count, self.random)
+            draw = self.drawer.draw(count, self.random)
         if draw is None:
             return NoBatch.END
         contents: Any = self.storage.contents
         try:
-            if self.nstep:
-                payload, sums = self.nstep.read(contents, self.chains, draw.slots, draw.padding)
+            if self._summer:
+                payload, sums = self._summer.read(contents, self.chains, draw.slots, draw.padding)
             else:
                 payload, sums = contents.read(draw.slots, None, draw.padding), None
         except MemoryError as error:
@@ -248,7 +299,8 @@ class Core:
         return Drawn(contents.schema, payload, draw, sums)
 
     def nbytes(self) -> int:
-        return self.storage.nbytes + sum(block.nbytes for block in self.memory.blocks.values())
+        own = sum(block.nbytes for block in self.memory.blocks.values())
+        return self.storage.nbytes + self.drawer.nbytes + own
 
     def close(self) -> None:
         self.storage.release()

@@ -23,14 +23,14 @@ class Sums(NamedTuple):
     """What n-step changes in a batch. Both are flat, and shaped like the reward."""
 
     reward: Tensor | None  # None if it is the stored one
-    steps: np.ndarray
+    steps: Array
 
 
 class NStep:
     """`reward = Σ gamma**k · reward[t + k]`, over up to n linked steps."""
 
     def __init__(self, n: int, gamma: float) -> None:
-        self._n = n
+        self.n, self.gamma = n, gamma
         self._lags = np.arange(n)[:, None]
         self._discounts = gamma ** self._lags.astype(np.float64)
 
@@ -56,11 +56,12 @@ class NStep:
         position = schema.positions[REWARD][0]
         shape, dtype = schema.parts[position][:2]
         reward = None
-        if chains is None or self._n == 1:
+        if chains is None or self.n == 1:
             payload, steps = contents.read(slots, None, padding), np.ones(len(slots), np.int64)
         else:
             slots = on_host(slots)
-            chain, steps = chains.ahead(slots, self._n)
+            chains.catch_up()
+            chain, steps = chains.ahead(slots, self.n)
             payload = contents.read(slots, chain[-1], padding)
             (reward,) = contents.read_parts([position], chain.ravel())
         if padding is not None:
@@ -73,7 +74,7 @@ class NStep:
     def _sum(self, rewards: Array, dtype: torch.dtype, steps: np.ndarray) -> Array:
         """Add up `[n * batch, ...]` rewards. A NaN that has no weight isn't added."""
         weights = ((self._lags < steps) * self._discounts)[:, :, None]
-        size = (self._n, len(steps), math.prod(rewards.shape[1:]))
+        size = (self.n, len(steps), math.prod(rewards.shape[1:]))
         if isinstance(rewards, np.ndarray) and dtype in (torch.float32, torch.float64):
             with np.errstate(all="ignore"):
                 terms = np.where(weights > 0, rewards.reshape(size), 0) * weights

@@ -16,6 +16,7 @@ from rlstore.kernels.rows import upload
 from rlstore.schema.arrays import Array, to_tensor
 from rlstore.schema.field import Output
 from rlstore.schema.tensordicts import put_entries
+from rlstore.transfer import has_kernels
 
 T = TypeVar("T")
 Info = dict[str, Tensor]
@@ -34,6 +35,11 @@ class Finisher:
         self._pin = options.pin_memory and torch.cuda.is_available()
         self._plain = home is None and self._device == CPU and not self._pin
         self._stream: Any = None
+        self._queued: type[Output] | None = None
+        if self._device == home and has_kernels(home):
+            from rlstore.transfer.card_output import CardOutput
+
+            self._queued = CardOutput
         self._cards = {place for place in (home, self._device) if place and place.type == "cuda"}
 
     def on_callers_streams(self, function: Callable[..., T]) -> Callable[..., T]:
@@ -53,14 +59,15 @@ class Finisher:
         output = Output(CPU) if self._plain else self._placed(ahead)
         shape = torch.Size(draw.shape)
         batch = schema.decode(payload, shape, output, draw.names)
-        info = {name: output.numbers(array) for name, array in draw.info.items()}
+        info = {name: output.later(array) for name, array in draw.info.items()}
         if sums is not None:
             size = (*shape, *sums.steps.shape[1:])
-            info[STEPS] = output.numbers(sums.steps.reshape(size))
+            info[STEPS] = output.later(sums.steps.reshape(size))
             if sums.reward is not None:
                 reward = sums.reward if len(shape) == 1 else sums.reward.view(size)
                 reward = output.tensor(reward, reward.dtype)
                 put_entries(batch.get("next"), {"reward": reward})
+        output.finish()
         if type(batch) is TensorDict:
             put_entries(batch, info)
         return batch, info
@@ -74,6 +81,8 @@ class Finisher:
         return batch, info
 
     def _placed(self, ahead: bool) -> Output:
+        if self._queued:
+            return self._queued(self._device)
         if ahead and self._pin and self._device.type == "cuda" and self._stream is None:
             self._stream = torch.cuda.Stream(self._device)
         return _Placed(self._device, self._pin, self._stream if ahead else None)

@@ -23,6 +23,7 @@ from rlstore.buffer.summary import table
 from rlstore.buffer.updates import entries_to_update, read_update
 from rlstore.disk.streams import Source
 from rlstore.errors import StateError
+from rlstore.kernels.fused import capturing
 from rlstore.samplers.base import Sampler
 from rlstore.schema.table import Line, as_html, as_text
 from rlstore.storage.base import Storage
@@ -79,7 +80,7 @@ class ReplayBuffer:
             samples_per_insert=samples_per_insert,
         )
         sampler = assembly.check_parts(storage, sampler, options)
-        finisher = Finisher(options, storage.memory.device, transform)
+        finisher = Finisher(options, None if shared else storage.memory.device, transform)
         self._start(assembly.join(storage, sampler, options, seed_from(generator)), finisher)
 
     def _start(self, guard: Guard, finisher: Finisher) -> None:
@@ -149,7 +150,7 @@ class ReplayBuffer:
         Slot -1 is skipped. With `generation`, so is a slot overwritten since it was sampled.
         """
         if sampler := self._core.prioritized:
-            self._guard.run(sampler.update, *read_update(sampler, index, priority, generation))
+            self._guard.run(self._core.update, *read_update(sampler, index, priority, generation))
 
     def update_tensordict_priority(self, data: Any) -> None:
         """`update_priority` from a sample to which the `priority_key` entry has been added."""
@@ -180,6 +181,8 @@ class ReplayBuffer:
         """
         count = self._options.count(batch_size)
         flag("return_info", return_info)
+        if capturing():
+            self._guard.run(self._core.check_capture)
         if self._direct and timeout is None:
             drawn = self._guard.run(self._core.draw, count, None)
             if type(drawn) is Drawn:
@@ -193,6 +196,9 @@ class ReplayBuffer:
         """The batches of a new pass. They never end if the sampler draws with replacement."""
         count = self._options.count(None)
 
+        if capturing():
+            self._guard.run(self._core.check_capture)
+
         def begin(deadline: float | None) -> Any:
             return self._prefetcher.paused(self._core.begin_pass, count)
 
@@ -200,6 +206,8 @@ class ReplayBuffer:
 
     def _batches(self, count: int, within: int) -> Iterator[Any]:
         while True:
+            if capturing():
+                self._guard.run(self._core.check_capture)
             drawn = self._guard.run(self._core.draw, count, within) if self._direct else None
             if type(drawn) is Drawn:
                 yield self._finisher.sample(drawn)[0]

@@ -13,7 +13,7 @@ from rlstore.buffer.core import Core
 from rlstore.devices import CPU, saved_device
 from rlstore.disk.manifest import LIVE, VERSION, distrusted
 from rlstore.disk.streams import Arrays, Source, Stream
-from rlstore.errors import ArgumentError
+from rlstore.errors import ArgumentError, StateError
 from rlstore.samplers.base import Sampler
 from rlstore.samplers.episodes import EpisodeSampler
 from rlstore.samplers.passes import SamplerWithoutReplacement
@@ -44,7 +44,7 @@ def export(
     core: Core, transformed: bool, sink: Callable[[dict[str, Any], dict[str, Stream]], T]
 ) -> T:
     """Hand the buffer to `sink`, which must have read the arrays by the time it returns."""
-    core.sampler.catch_up()
+    core.drawer.catch_up()
     content = {
         "storage": core.storage.describe(),
         "sampler": {"type": core.sampler.name, "arguments": core.sampler.arguments()},
@@ -55,7 +55,7 @@ def export(
     }
     eras = core.generations.export() if core.generations else {}
     with core.storage.memory.in_order():
-        return sink(content, core.storage.export() | core.sampler.export() | eras)
+        return sink(content, core.storage.export() | core.drawer.export() | eras)
 
 
 def as_state(content: dict[str, Any], arrays: dict[str, Stream]) -> dict[str, Any]:
@@ -86,7 +86,13 @@ def restore(core: Core, source: Source, others: bool) -> None:
 
     `others` says whether other processes may have the buffer.
     """
-    content, sampler = _content(source), core.sampler
+    content, sampler, held = _content(source), core.sampler, core.storage.contents
+    if held and held.board and held.board.captured:
+        raise StateError(
+            "A CUDA graph has captured a sample of this buffer, and would go on reading the items "
+            "that a load replaces. Nothing was changed.\nLoad before the capture, or into a new "
+            "buffer."
+        )
     core.storage.check_saved(content["storage"])
     ring, beta, balance = saved_ring(source, core.ring.capacity), None, 0.0
     random = Random(core.random.seed, core.random.device)

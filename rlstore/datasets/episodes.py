@@ -24,7 +24,7 @@ def whole_episodes(contents: Contents) -> list[np.ndarray]:
     with memory.change():
         chains = Chains(ring, memory, lambda: links)
     chains.catch_up()
-    starts = chains.windows(range(0), range(ring.first, ring.next), -1)
+    starts = chains.episodes(range(ring.first, ring.next))
     slots, lengths = chains.unroll(starts[np.argsort((starts - ring.first) % ring.capacity)])
     stops = lengths.cumsum()
     cut = np.zeros(len(stops), bool)  # the episode went on

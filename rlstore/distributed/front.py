@@ -62,7 +62,8 @@ class Front(Core):
         return self.storage.contents.schema if self.storage.contents else None
 
     def _adopt(self, entries: str) -> None:
-        self.storage.contents = SimpleNamespace(schema=schema_of(entries))  # type: ignore[assignment]
+        held: Any = SimpleNamespace(schema=schema_of(entries), board=None)
+        self.storage.contents = held
         self.entries = entries
 
     def _fix(self, schema: Schema) -> None:

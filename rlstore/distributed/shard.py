@@ -13,6 +13,7 @@ from rlstore.buffer import saving
 from rlstore.buffer.core import Core, Drawn
 from rlstore.buffer.nstep import Sums
 from rlstore.buffer.replay import ReplayBuffer
+from rlstore.columns.memory import Memory
 from rlstore.columns.ring import NEXT
 from rlstore.disk import checkpoint
 from rlstore.distributed import actors
@@ -20,6 +21,7 @@ from rlstore.distributed.chunks import CHUNK_BYTES, MAX_CHUNKS, cut, joined
 from rlstore.distributed.ledger import Ledger
 from rlstore.distributed.messages import Piece, Status, entries_of, schema_of
 from rlstore.errors import ArgumentError, DiskError, Error, StateError
+from rlstore.kernels import fused
 from rlstore.schema.arrays import numpy_dtype, to_numpy
 from rlstore.schema.parts import Part, Payload, Rows
 
@@ -158,7 +160,7 @@ class Shard:
         """Set checked priorities. An item that has gone since the check is skipped."""
         sampler: Any = core.prioritized
         generations = sampler.generations.of(slots) if generations is None else generations
-        sampler.update(slots, priorities, generations)
+        core.update(slots, priorities, generations)
 
     def empty(self, core: Core) -> None:
         core.empty()
@@ -239,6 +241,8 @@ def _check(buffer: object) -> None:
             f"make_buffer must return a ReplayBuffer, but returned a {type(buffer).__name__}."
         )
     options, storage = buffer._options, buffer.storage
+    if fused.interpreted() and storage.memory.device is not None and not storage.contents:
+        storage.memory = Memory()  # a shard never takes the device path
     given = [name for name in (*_CALLERS, *_LOCAL) if getattr(options, name)]
     given += ["transform"] if buffer._finisher.transform is not None else []
     if given:

@@ -5,6 +5,8 @@ import numpy as np
 from rlstore.kernels.intrinsics import prefetch
 from rlstore.kernels.jit import compiled
 
+_DEPTH_BITS = 24  # enough for the links in the longest slice
+
 
 @compiled
 def advance(
@@ -40,38 +42,60 @@ def advance(
 @compiled
 def windows(
     links: np.ndarray,
-    capacity: int,
+    after: np.ndarray,
+    reach: np.ndarray,
     first: int,
-    gone: int,
-    closed: int,
     new: int,
     steps: int,
     out: np.ndarray,
 ) -> int:
-    """Put in `out` the slots of `closed` steps from `gone` on, then those of new windows' starts.
+    """Put in `out` the slots that lie `steps` links before the steps from `new` on.
 
-    The rest of `out` has room for one for each step from `new` on: the stored step `steps` links
-    before it. If `steps` is negative, that is the start of the episode that it ends. Return how
-    many slots there are. A row of `links` begins with the link to the step's predecessor, which is
-    0 at the start of an episode, and ends with whether it is done.
+    `out` has room for one for each of these. Return how many there are. `reach` keeps how far back
+    each step's window goes, in items and in links, so that the next step needn't walk it again.
     """
-    for i in range(closed):
-        out[i] = (gone + i) % capacity
-    found = closed
-    for last in range(new, new + len(out) - closed):
-        number, slot, left = last, last % capacity, steps
-        if steps < 0 and not links[slot, -1]:
-            continue
-        while left != 0:
-            back = links[slot, 0]
-            if back <= 0 or back > number - first:
-                break
-            number, slot, left = number - back, slot - back, left - 1
-            if slot < 0:
-                slot += capacity
-        if left == 0 or (left < 0 and links[slot, 0] == 0):
-            out[found] = slot
+    capacity, found, slot = len(after), 0, new % len(after)
+    for last in range(new, new + len(out)):
+        back, items, depth = links[slot, 0], 0, 0
+        if steps > 0 and 0 < back <= last - first:
+            known = reach[_before(slot, back, capacity)]
+            items, depth = back + (known >> _DEPTH_BITS), 1 + known % (1 << _DEPTH_BITS)
+            if items > last - first:  # where it began has left the ring
+                items, depth = 0, 0
+                while depth < steps and 0 < back <= last - first - items:
+                    items, depth = items + back, depth + 1
+                    back = links[_before(slot, items, capacity), 0]
+            elif depth > steps:
+                items, depth = items - after[_before(slot, items, capacity)], steps
+        reach[slot] = items << _DEPTH_BITS | depth
+        if depth == steps:
+            out[found] = _before(slot, items, capacity)
             found += 1
+        slot = slot + 1 if slot + 1 < capacity else 0
+    return found
+
+
+@compiled
+def _before(slot: int, items: int, capacity: int) -> int:
+    return slot - items if slot >= items else slot - items + capacity
+
+
+@compiled
+def episodes(links: np.ndarray, first: int, new: int, out: np.ndarray) -> int:
+    """`windows`, for the first steps of the wholly stored episodes that the new steps end.
+
+    A row of `links` begins with the link to the step's predecessor, which is 0 at the start of an
+    episode, and ends with whether it is done.
+    """
+    found = 0
+    for last in range(new, new + len(out)):
+        number, slot = last, last % len(links)
+        if links[slot, -1]:
+            while 0 < links[slot, 0] <= number - first:
+                number, slot = number - links[slot, 0], _before(slot, links[slot, 0], len(links))
+            if links[slot, 0] == 0:
+                out[found] = slot
+                found += 1
     return found
 
 

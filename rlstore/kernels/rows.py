@@ -24,7 +24,7 @@ def upload(array: np.ndarray, device: torch.device) -> Tensor:
     # The card would read an array in pinned memory after the caller has changed it, so copy first.
     staged, host = _staging(array.nbytes, device)
     np.ndarray(array.shape, array.dtype, host)[...] = array
-    return _sent(staged.view(_torch_dtype(array.dtype)).view(array.shape), device)
+    return _sent(staged.view(torch_dtype_of(array.dtype)).view(array.shape), device)
 
 
 def uploads(arrays: Sequence[np.ndarray], device: torch.device) -> list[Tensor]:
@@ -35,7 +35,7 @@ def uploads(arrays: Sequence[np.ndarray], device: torch.device) -> list[Tensor]:
     for place, array in zip(laid, arrays, strict=True):
         place[...] = array
     sent = _sent(staged, device)
-    typed = {dtype: sent.view(_torch_dtype(dtype)) for dtype in {a.dtype for a in arrays}}
+    typed = {dtype: sent.view(torch_dtype_of(dtype)) for dtype in {a.dtype for a in arrays}}
     return [
         typed[a.dtype].as_strided(a.shape, [n // a.itemsize for n in a.strides], at // a.itemsize)
         for a, at in zip(laid, starts, strict=True)
@@ -56,7 +56,7 @@ def _sent(staged: Tensor, device: torch.device) -> Tensor:
 
 
 @cache
-def _torch_dtype(dtype: np.dtype) -> torch.dtype:
+def torch_dtype_of(dtype: np.dtype) -> torch.dtype:
     return getattr(torch, dtype.name)
 
 

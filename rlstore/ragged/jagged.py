@@ -15,7 +15,7 @@ from rlstore.ragged.layout import Packed, offsets_of, span_of, take_rows
 def _length_marker(length: int) -> Tensor:
     """Torch keeps a row length as the shape of an empty tensor, so these can be shared."""
     with torch.inference_mode(False):
-        return torch.zeros(length, 0, device="cpu")
+        return torch.empty(length, 0, device="cpu")
 
 
 def make_jagged(values: Tensor, offsets: Tensor, dim: int, shortest: int, longest: int) -> Tensor:

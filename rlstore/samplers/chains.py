@@ -23,6 +23,12 @@ class Change(NamedTuple):
     heads: np.ndarray  # stored steps that newly have no stored predecessor
 
 
+def changed(before: range, now: range) -> tuple[range, range]:
+    """The numbers of the items that are gone, and of those that are new."""
+    gone = range(before.start, min(now.start, before.stop))
+    return gone, range(max(before.stop, now.start), now.stop)
+
+
 class Chains:
     """`after[slot]` is how many items later the step's successor came, or 0 if it has none.
 
@@ -46,7 +52,7 @@ class Chains:
             return
         state[_SOUND] = 0
         old_first, old_stop = (first, first) if anew else (state[_FIRST], state[_NEXT])
-        gone, new = range(old_first, min(first, old_stop)), range(max(old_stop, first), stop)
+        gone, new = changed(range(old_first, old_stop), range(first, stop))
         heads = np.empty(len(gone) + len(new), np.int64)
         if new or gone:
             links = self.links() if new else _NO_LINKS
@@ -59,17 +65,19 @@ class Chains:
     def forget(self) -> None:
         self._state[_SOUND] = 0
 
-    def windows(self, gone: range, new: range, steps: int) -> np.ndarray:
-        """The slots of the steps that are `gone`, and then of those where a window now starts.
+    def windows(self, new: range, steps: int, reach: np.ndarray) -> np.ndarray:
+        """The slots at which a window starts that ends `steps` links later, at a `new` step.
 
-        It ends `steps` links later, at a `new` step. With -1, it is a whole episode.
+        `reach` has an integer for each slot, and must be passed again with the steps that follow.
         """
-        slots = np.empty(len(gone) + len(new), np.int64)
-        links, ring = self.links() if new else _NO_LINKS, self.ring
-        found = kernels.chains.windows(
-            links, ring.capacity, ring.first, gone.start, len(gone), new.start, steps, slots
-        )
-        return slots[:found]
+        slots, links = np.empty(len(new), np.int64), self.links() if new else _NO_LINKS
+        arguments = links, self._after, reach, self.ring.first, new.start, steps, slots
+        return slots[: kernels.chains.windows(*arguments)]
+
+    def episodes(self, new: range) -> np.ndarray:
+        """The slots at which a wholly stored episode starts that ends at a `new` step."""
+        slots, links = np.empty(len(new), np.int64), self.links() if new else _NO_LINKS
+        return slots[: kernels.chains.episodes(links, self.ring.first, new.start, slots)]
 
     def follow(self, starts: np.ndarray, length: int) -> np.ndarray:
         """The slots of `length` steps from each of `starts`, with -1 past the end of a chain."""

@@ -18,7 +18,7 @@ class EpisodeSampler(WindowSampler):
     adds = ("index", "episode")
 
     def _windows(self, change: Change) -> np.ndarray:
-        return self.chains.windows(change.gone, change.new, -1)
+        return self.chains.episodes(change.new)
 
     def shortage(self, count: int) -> str:
         return (

@@ -52,6 +52,12 @@ class Generations:
         self._header[_USED] = 1
         return out
 
+    def in_use(self) -> np.ndarray:
+        """The eras, for a caller that hands out generations itself."""
+        table, count = self.table()
+        self._header[_USED] = 1
+        return table[:count]
+
     def table(self) -> tuple[np.ndarray, int]:
         """An array whose first rows are the eras, and their number."""
         if self._header[_OPEN]:

@@ -13,7 +13,7 @@ from rlstore.columns.memory import Memory
 from rlstore.columns.ring import Ring
 from rlstore.disk.streams import Source, Stream
 from rlstore.errors import ArgumentError, RangeError
-from rlstore.samplers.base import Sampler
+from rlstore.samplers.base import Drawer, Sampler
 from rlstore.samplers.generations import Generations
 from rlstore.samplers.tree import MassTree
 
@@ -68,9 +68,18 @@ class Prioritized(Sampler):
         # The largest mass so far; 0 stands for that of a priority of 1.
         self._peak = memory.block("peak", (1,), torch.float64)
 
+    def new_mass_rule(self) -> tuple[float, bool]:
+        """The mass of an item that comes without a priority, and whether the largest mass that is
+        stored takes its place."""
+        return max(self._peak.item(), self._first_mass), False
+
     def _new_mass(self) -> float:
-        """The mass of an item that comes without a priority."""
-        return max(self._peak.item(), self._first_mass)
+        mass, largest = self.new_mass_rule()
+        return (largest and self.tree.most) or mass
+
+    @abstractmethod
+    def known(self) -> tuple[range, np.ndarray]:
+        """The numbers of the items that this has seen, and an array with their masses by slot."""
 
     def check_priorities(self, priorities: np.ndarray) -> None:
         """Refuse flat float64 `priorities` unless they are all valid."""
@@ -83,10 +92,10 @@ class Prioritized(Sampler):
                 "Pass the absolute error, and look for what made it NaN or infinite."
             )
 
-    def update(
+    def screened(
         self, slots: np.ndarray, priorities: np.ndarray, generations: np.ndarray | None
-    ) -> None:
-        """Set the priorities of `slots`, all or none. The arguments are flat."""
+    ) -> np.ndarray:
+        """Check a flat update, and return its slots, with -1 for those whose item is gone."""
         ring, fresh = self.ring, np.empty(len(slots), np.int64)
         known = _NO_GENERATIONS if generations is None else generations
         eras, stored = self.generations.table(), (ring.first, ring.next, ring.capacity)
@@ -97,18 +106,15 @@ class Prioritized(Sampler):
                 f"Slot {slots[fault]} holds no item: the buffer has {len(ring)}. "
                 'Nothing was changed.\nPass a sample\'s "index", or what a write returned.'
             )
-        self.assign(fresh, priorities)
+        return fresh
 
-    def assign(self, slots: np.ndarray, priorities: np.ndarray) -> None:
-        """`update` for checked arguments. Slot -1 is skipped."""
+    def assign(self, drawer: Drawer, slots: np.ndarray, priorities: np.ndarray) -> None:
+        """Give checked priorities to `drawer`, which is this or its twin. Slot -1 is skipped."""
         if len(slots):
             masses = (priorities + self._eps) ** self._alpha
-            self.catch_up()
-            self._set_masses(slots, masses)
+            drawer.catch_up()
+            drawer.set_masses(slots, masses)
             kernels.sumtree.raise_peak(self._peak, slots, masses)
-
-    @abstractmethod
-    def _set_masses(self, slots: np.ndarray, masses: np.ndarray) -> None: ...
 
     def _weights(self, slots: np.ndarray) -> np.ndarray:
         # As a power of a ratio that is at most 1, this can't overflow.
@@ -122,7 +128,11 @@ class Prioritized(Sampler):
             "reduction": self._reduction,
         }
 
-    def _export(self, masses: np.ndarray) -> dict[str, Stream]:
+    def export(self) -> dict[str, Stream]:
+        return self.exported(self.known()[1])
+
+    def exported(self, masses: np.ndarray) -> dict[str, Stream]:
+        """The arrays that a checkpoint holds, if the slots have these masses."""
         arrays = {"masses": masses[: self.ring.filled], "peak": self._peak}
         return {name: Stream.of(array) for name, array in arrays.items()}
 

@@ -9,7 +9,7 @@ import torch
 from rlstore.arguments import flag, whole
 from rlstore.columns.memory import Memory
 from rlstore.columns.ring import Ring
-from rlstore.disk.streams import Source, Stream
+from rlstore.disk.streams import Source
 from rlstore.errors import ArgumentError
 from rlstore.samplers.base import Draw
 from rlstore.samplers.chains import Chains
@@ -76,10 +76,13 @@ class PrioritizedSampler(Prioritized):
         self.tree.assign(slots, np.full(len(slots), mass))
         seen[1], seen[0] = stop, first
 
-    def _new_mass(self) -> float:
-        return (self.tree.most or self._first_mass) if self._within else super()._new_mass()
+    def new_mass_rule(self) -> tuple[float, bool]:
+        return (self._first_mass, True) if self._within else super().new_mass_rule()
 
-    def _set_masses(self, slots: np.ndarray, masses: np.ndarray) -> None:
+    def known(self) -> tuple[range, np.ndarray]:
+        return range(*self._seen), self.tree.leaves
+
+    def set_masses(self, slots: np.ndarray, masses: np.ndarray) -> None:
         self.tree.assign(slots, masses)
 
     def ready(self, count: int) -> bool:
@@ -107,9 +110,6 @@ class PrioritizedSampler(Prioritized):
 
     def arguments(self) -> dict[str, Any]:
         return {**super().arguments(), "max_priority_within_buffer": self._within}
-
-    def export(self) -> dict[str, Stream]:
-        return self._export(self.tree.leaves)
 
     def read(self, source: Source, ring: Ring) -> Callable[[], None]:
         def adopt(masses: np.ndarray) -> None:

@@ -27,6 +27,10 @@ class Random:
             return numbers.astype(np.int64)
         return torch.randint(high, (count,), device=self.device, generator=self._generator)
 
+    def name(self) -> int:
+        """64 bits that tell this stream from others, wherever it stands."""
+        return int(self.host.bit_generator.state["state"]["inc"]) >> 64
+
     def same_stream(self, other: "Random") -> bool:
         """Whether both draw from one stream of numbers, wherever they stand in it."""
         return bool(self.state()["inc"] == other.state()["inc"])

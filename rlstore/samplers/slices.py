@@ -9,7 +9,7 @@ import torch
 from rlstore.arguments import flag, whole
 from rlstore.columns.memory import Memory
 from rlstore.columns.ring import Ring
-from rlstore.disk.streams import Source, Stream
+from rlstore.disk.streams import Source
 from rlstore.errors import ArgumentError
 from rlstore.samplers.base import Draw
 from rlstore.samplers.chains import Chains, Change
@@ -49,8 +49,12 @@ class SliceSampler(WindowSampler):
                 "Lower slice_len, or raise max_size."
             )
 
+    def bind(self, ring: Ring, memory: Memory, chains: Chains | None) -> None:
+        self._reach = memory.block("reach", (ring.capacity,), torch.int64)
+        super().bind(ring, memory, chains)
+
     def _windows(self, change: Change) -> np.ndarray:
-        slots = self.chains.windows(change.gone, change.new, self._slice_len - 1)
+        slots = self.chains.windows(change.new, self._slice_len - 1, self._reach)
         return slots if self._strict else np.concatenate([slots, change.heads % self.ring.capacity])
 
     def shortage(self, count: int) -> str:
@@ -118,7 +122,10 @@ class PrioritizedSliceSampler(Prioritized, SliceSampler):
         self._given[opened] = masses = np.where(masses < 0, self._new_mass(), masses)
         return masses
 
-    def _set_masses(self, slots: np.ndarray, masses: np.ndarray) -> None:
+    def known(self) -> tuple[range, np.ndarray]:
+        return range(self._given_to[0]), self._given
+
+    def set_masses(self, slots: np.ndarray, masses: np.ndarray) -> None:
         backwards = np.flatnonzero(slots >= 0)[::-1]
         slots, last = np.unique(slots[backwards], return_index=True)
         self._given[slots] = masses = masses[backwards[last]]
@@ -141,9 +148,6 @@ class PrioritizedSliceSampler(Prioritized, SliceSampler):
 
     def arguments(self) -> dict[str, Any]:
         return {**SliceSampler.arguments(self), **Prioritized.arguments(self)}
-
-    def export(self) -> dict[str, Stream]:
-        return self._export(self._given)
 
     def read(self, source: Source, ring: Ring) -> Callable[[], None]:
         def adopt(masses: np.ndarray) -> None:

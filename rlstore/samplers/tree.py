@@ -11,9 +11,9 @@ _SUM, _LEAST, _MOST = range(3)
 
 
 class MassTree:
-    """A float64 sum tree, in host memory whatever the storage's device.
+    """A float64 sum tree in host memory. It also serves a device that has no Triton kernels.
 
-    On a card, a draw and an update would be over a hundred launches, and several times as slow.
+    In torch operations, a draw and an update would be over a hundred launches.
     """
 
     def __init__(self, memory: Memory, capacity: int) -> None:

@@ -36,14 +36,15 @@ class WindowSampler(Sampler):
     def _react(self, change: Change) -> None:
         if change.anew:
             self.tree.replace(np.zeros(0))
-        slots, closed = self._windows(change), len(change.gone)
+        gone = np.arange(change.gone.start, change.gone.stop) % self.ring.capacity
+        slots = np.concatenate([gone, opened := self._windows(change)])
         masses = np.zeros(len(slots))
-        masses[closed:] = self._masses(change, slots[:closed], slots[closed:])
+        masses[len(gone) :] = self._masses(change, gone, opened)
         self.tree.assign(slots, masses)
 
     @abstractmethod
     def _windows(self, change: Change) -> np.ndarray:
-        """The slots of the steps that are gone, and then of those at which a window now starts."""
+        """The slots at which a window now starts."""
 
     def _masses(self, change: Change, gone: np.ndarray, opened: np.ndarray) -> np.ndarray | float:
         return 1.0

@@ -51,6 +51,20 @@ class Output:
         """Host bookkeeping, such as offsets, as a tensor beside the values."""
         return torch.from_numpy(array)
 
+    def later(self, array: Array) -> Tensor:
+        """`numbers`, for a caller that doesn't read the result: it may be filled by `finish`."""
+        return self.numbers(array)
+
+    def moved(self, values: Array, dim: int, dtype: torch.dtype) -> Tensor:
+        """A copy of `values` with dimension 0 at `dim`. It too may be filled by `finish`."""
+        order = (*range(1, dim + 1), 0, *range(dim + 1, values.ndim))
+        if isinstance(values, Tensor):
+            return self.tensor(values.permute(order).contiguous(), dtype)
+        return self.tensor(values.transpose(order).copy(), dtype)  # several times torch's speed
+
+    def finish(self) -> None:
+        """Call this before the sample is read."""
+
 
 class Field(ABC):
     """One entry of an item. A new kind of entry is a subclass, listed in `gate.KINDS`.

@@ -12,7 +12,7 @@ from rlstore.errors import ShapeError
 from rlstore.ragged.jagged import make_jagged
 from rlstore.ragged.layout import Packed
 from rlstore.ragged.tensor import Ragged
-from rlstore.schema.arrays import NATIVE, Array, to_numpy
+from rlstore.schema.arrays import NATIVE, to_numpy
 from rlstore.schema.field import Field, Output, Spec
 from rlstore.schema.keys import Key
 from rlstore.schema.leaves import Leaf, Varying
@@ -78,23 +78,18 @@ class RaggedField(Field):
         rows: Rows = next(parts)
         if len(batch) == len(self.dims) == 1:
             dim = self.dims[0]
-            values = output.tensor(_moved(rows.values, dim) if dim else rows.values, self.dtype)
+            if dim:
+                values = output.moved(rows.values, dim, self.dtype)
+            else:
+                values = output.tensor(rows.values, self.dtype)
             offsets, shortest, longest = _offsets(rows.extents[:, 0], output)
             return make_jagged(values, offsets, dim, shortest, longest)
         values = output.tensor(rows.values, self.dtype)
         if batch:
-            packed = Packed(values, output.numbers(rows.extents), self.dims)
+            packed = Packed(values, output.later(rows.extents), self.dims)
             return Ragged._from_packed(packed, batch)
         row = values.view((*rows.extents[0].tolist(), *self.unit))
         return row.movedim(tuple(range(len(self.dims))), self.dims).contiguous()
-
-
-def _moved(values: Array, dim: int) -> Array:
-    """A copy with dimension 0 at `dim`. NumPy makes it several times faster than torch does."""
-    order = (*range(1, dim + 1), 0, *range(dim + 1, values.ndim))
-    if isinstance(values, Tensor):
-        return values.permute(order).contiguous()
-    return values.transpose(order).copy()
 
 
 def _offsets(lengths: np.ndarray, output: Output) -> tuple[Tensor, int, int]:
@@ -105,5 +100,5 @@ def _offsets(lengths: np.ndarray, output: Output) -> tuple[Tensor, int, int]:
         span = (0, 0)
         if len(lengths):  # a third of the time of min() and max()
             span = int(lengths[lengths.argmin()]), int(lengths[lengths.argmax()])
-        output.offsets[signature] = (output.numbers(offsets), *span)
+        output.offsets[signature] = (output.later(offsets), *span)
     return output.offsets[signature]

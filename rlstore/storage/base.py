@@ -17,6 +17,7 @@ from rlstore.devices import CPU
 from rlstore.disk.manifest import distrusted
 from rlstore.disk.streams import Source, Stream
 from rlstore.errors import ArgumentError, StateError
+from rlstore.kernels import fused
 from rlstore.schema.gate import Leaves, Rules, Schema, restore_specs
 from rlstore.schema.parts import Part, Payload, Rows, all_on_host
 from rlstore.storage import journal
@@ -75,7 +76,7 @@ class Storage:
             raise ArgumentError(
                 "This storage belongs to another buffer. Give each buffer a storage of its own."
             )
-        if shared and self.memory.device is not None:
+        if shared and self.memory.device is not None and not fused.interpreted():
             raise ArgumentError(
                 f"A storage on {self.device} can't be shared between processes. Keep the storage "
                 f'on the CPU, and pass ReplayBuffer(device="{self.device}").'
@@ -214,9 +215,11 @@ class Storage:
 
     def export(self) -> dict[str, Stream]:
         """The arrays that a checkpoint holds."""
+        board = self.contents and self.contents.board
+        arrays = board.export() if board else {}  # which brings the ring's counts up to date
         state = np.array(self.ring.state)
         state[LOADS] = 0
-        arrays = {"ring": Stream.of(state)}
+        arrays["ring"] = Stream.of(state)
         if self.contents is not None:
             for column in self.contents.columns:
                 arrays |= column.export(self.ring)
@@ -267,7 +270,10 @@ class Storage:
     @property
     def nbytes(self) -> int:
         """The bytes held, slack included."""
-        return sum(column.nbytes for column in self.contents.columns) if self.contents else 0
+        if self.contents is None:
+            return 0
+        linker = self.contents.linker
+        return sum(c.nbytes for c in self.contents.columns) + (linker.nbytes if linker else 0)
 
     def release(self) -> None:
         """Give up the memory. A `scratch_dir` keeps its items, and can be resumed."""
@@ -306,6 +312,8 @@ def _fill(contents: Contents, source: Source) -> None:
     contents.recover(
         source.read(journal.NAME, (None,), np.uint8) if journal.NAME in names else None
     )
+    if contents.board:
+        contents.board.restore(source)
     if contents.linker:
         tails = source.read("tails", (None, 2), np.int64) if "tails" in names else None
         if (

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 
+from rlstore.columns.board import Board
 from rlstore.columns.column import Column, Readable
 from rlstore.columns.filling import Filling
 from rlstore.columns.frames import FramePool, Side
@@ -15,14 +16,15 @@ from rlstore.columns.ring import NEXT, Ring
 from rlstore.columns.table import Table
 from rlstore.disk.streams import Source
 from rlstore.errors import UnsupportedError
+from rlstore.kernels import fused
 from rlstore.schema.gate import Schema
 from rlstore.schema.keys import show
 from rlstore.schema.parts import Part, Payload, as_batch, blank, last_rows, same_rows, uploaded
 from rlstore.storage import journal, links
 from rlstore.storage.host_linker import HostLinker
 from rlstore.storage.repeats import Group
-from rlstore.transfer import transfer_for
-from rlstore.transfer.base import Slots, Transfer
+from rlstore.transfer import has_kernels, transfer_for
+from rlstore.transfer.base import NO_NOTE, Slots, Transfer
 
 MakeColumn = Callable[[Memory, str, int, Part], Column]
 _ONE_STREAM = np.zeros(1, np.int64)
@@ -71,11 +73,8 @@ class Contents:
         self.parts = [sides.get(p, self.owners[p]) for p in range(len(parts))]  # what reads each
         self.columns = [self.owners[p] for p in self._plain] + [pool for _, pool in self._frames]
 
-        self.linker: links.Linker | None = None
-        if basis:
-            table = Table(memory, "links", capacity, Part((3,), torch.int64, on_host=True))
-            self.linker = HostLinker(basis, ring, table.array, memory, self.parts)
-            self.columns.append(table)
+        self.board = Board(memory, ring) if self._fits_a_board(basis) else None
+        self.linker = self._linker(basis) if basis else None
         self._pools = [(i, column) for i, column in enumerate(self.columns) if column.grows]
         self._filling = Filling(memory, ring, bytes_needed(schema, groups, 1))
         # What links were made from, or what other steps share, can't be assigned.
@@ -86,6 +85,30 @@ class Contents:
         self._writer = transfer_for(memory, self.columns)
         self._assigner = transfer_for(memory, [self.owners[p] for p in self._assignable])
         self._readers: dict[tuple[int, ...], Transfer[Readable]] = {}
+
+    def _fits_a_board(self, basis: links.Basis | None) -> bool:
+        """Whether kernels can find and link every row with no help from the host."""
+        device = self.memory.device
+        if any(type(column) is not Table or column.found_on_host for column in self.columns):
+            return False
+        if device is None or not has_kernels(device):
+            return False
+        if basis is None:
+            return True
+        from rlstore.storage.twins import links_agree
+
+        real = not any(self.schema.parts[mark].dtype.is_complex for mark in basis.marks)
+        return real and fused.usable(links_agree, device)
+
+    def _linker(self, basis: links.Basis) -> links.Linker:
+        memory, ring, parts = self.memory, self.ring, cast("list[Table]", self.parts)
+        table = Table(memory, "links", ring.capacity, Part((3,), torch.int64, 0, not self.board))
+        self.columns.append(table)
+        if not self.board:
+            return HostLinker(basis, ring, table.array, memory, parts)
+        from rlstore.storage.card_linker import CardLinker
+
+        return CardLinker(basis, ring, table.array, memory, parts, self.board)
 
     def read(
         self, slots: Slots, next_slots: Slots | None = None, padding: np.ndarray | None = None
@@ -155,7 +178,9 @@ class Contents:
         if write.number != ring.next:
             ring.skip_to(write.number)
         start = ring.evict(write.count)
-        self._writer.write(start, write.rows, write.count)
+        stop = write.number + write.count
+        note = (self.board.address, ring.first, stop) if self.board else NO_NOTE
+        self._writer.write(start, write.rows, write.count, note)
         ring.commit(write.count)
         if self.linker and write.linked:
             self.linker.commit(write.linked)

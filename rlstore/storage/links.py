@@ -92,6 +92,8 @@ class Linked(NamedTuple):
 class Linker(ABC):
     """Links the steps that are written to `ring`, and counts how often that fails."""
 
+    nbytes = 0  # that it holds on a device, besides the column
+
     def __init__(self, basis: Basis, ring: Ring) -> None:
         self.basis, self.ring = basis, ring
 

@@ -12,6 +12,7 @@ from rlstore.columns.lists import ListPool, ListTable
 from rlstore.columns.memory import DeviceMemory, Memory
 from rlstore.devices import CPU, as_device
 from rlstore.errors import ArgumentError
+from rlstore.kernels import fused
 from rlstore.schema.gate import Rules
 from rlstore.schema.parts import Part
 from rlstore.storage.base import Storage
@@ -62,7 +63,7 @@ class LazyTensorStorage(Storage):
 
     Args:
         max_size: the number of items. The oldest leave first.
-        device: where the columns are, and with them the index draws and the priorities.
+        device: where the columns are.
         ragged: keys whose size varies, as `["nodes"]` (dimension 0) or `{"edge_index": 1}`.
         dtypes: the dtype to store a key as, in place of that of the first write.
         dedupe: keys to store once for both the root and "next".
@@ -83,7 +84,7 @@ class LazyTensorStorage(Storage):
     ) -> None:
         super().__init__(max_size, Rules(ragged, dtypes), Repeats(dedupe, frame_stack))
         place = as_device(device)
-        if place != CPU:
+        if place != CPU or fused.interpreted():
             self.memory = DeviceMemory(place)
 
 

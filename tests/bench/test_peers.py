@@ -52,10 +52,10 @@ def test_a_peer_that_cannot_run_is_named_and_not_beaten(costing):
     contenders = {"rlstore": costing(1), "peer": broken, "plain": costing(4)}
     text, _ = table(
         Race("alone", contenders, [Faster(3, "peer")]),
-        Race("stand-in", contenders, [Faster(3, "peer", fallback="plain")]),
+        Race("beside another", contenders, [Faster(3, "peer"), Faster(3, "plain")]),
     )
     assert "| can't run | 4,000 µs |  | ≥ 3× peer's speed | not measured |" in text
-    assert "| 4.00× | ≥ 3× plain's speed | met |" in text
+    assert "| 4.00× | ≥ 3× peer's speed; ≥ 3× plain's speed | not measured; met |" in text
     assert "peer can't run: ImportError: no extension" in text
 
 
@@ -78,7 +78,7 @@ import sys
 from asv_bench import peers
 names = [(family, row.name) for on in (False, True) for family, row in peers.select("", "cpu", on)]
 assert len(set(names)) == len(names) > 30
-assert not {"torchrl", "cpprb"} & set(sys.modules)
+assert not {"torchrl", "cpprb", "jax"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], cwd=trees.ROOT, check=True)
 
@@ -90,4 +90,4 @@ def test_the_filter_sees_family_and_name():
 
 def test_every_row_on_a_gpu_has_the_target():
     targets = itertools.chain(*(row.targets for _, row in peers.select("", "cuda", True)))
-    assert set(targets) == {Faster(3, "TorchRL", fallback="plain torch")}
+    assert set(targets) == {Faster(3, "TorchRL"), Faster(1.5, "plain torch")}

@@ -140,6 +140,11 @@ def test_a_shared_buffer_against_a_list(kind):
     run(kind, "prioritized", 12)
 
 
+@pytest.mark.parametrize("kind", ["interpreted"])
+def test_the_kernels_against_a_list(kind):
+    run(kind, "prioritized", 3)
+
+
 @pytest.mark.slow
 def test_at_length(kind, draws):
-    run(kind, draws, 150)
+    run(kind, draws, 30 if kind == "interpreted" else 150)

@@ -34,19 +34,23 @@ class Step:
     slot: int = -1  # while it is stored
 
 
-def observation(episode, t):
-    """A stack of the last three frames, padded with the first, and a ragged entry."""
+def observation(episode, t, dense):
+    """A stack of the last three frames, padded with the first, and an entry that may be ragged."""
     frames = [[episode, max(t - back, 0)] for back in (2, 1, 0)]
-    return {"stack": torch.tensor(frames), "agents": torch.full(((episode + t) % 3, 2), float(t))}
+    agents = torch.full((0 if dense else (episode + t) % 3, 2), float(t))
+    return {"stack": torch.tensor(frames), "agents": agents}
 
 
 class Machine(RuleBasedStateMachine):
     kind = draws = None
+    always_dense = False  # a card links and draws only dense steps by itself
 
-    @initialize(size=st.integers(3, 14), n=st.integers(1, 3), repeats=st.integers(0, 3))
+    @initialize(size=st.integers(3, 14), n=st.integers(1, 3), repeats=st.integers(-2, 3))
     def start(self, size, n, repeats):
         self.size, self.n = size, 3 if self.draws == "random" else n
-        self.options = {"ragged": [("observation", "agents")]}
+        self.dense, repeats = repeats < 0 or self.always_dense, max(repeats, 0)
+        self.options = {} if self.dense else {"ragged": [("observation", "agents")]}
+        repeats *= not self.dense
         if self.kind != "list" and repeats & 1:
             self.options["dedupe"] = ["observation"]
         if self.kind != "list" and repeats & 2:
@@ -75,8 +79,8 @@ class Machine(RuleBasedStateMachine):
         one = {
             "stream": torch.tensor(stream),
             "action": torch.tensor(self.count),
-            "observation": observation(number, t),
-            "next": {"observation": observation(number, t + 1), **following},
+            "observation": observation(number, t, self.dense),
+            "next": {"observation": observation(number, t + 1, self.dense), **following},
         }
         steps.append(Step(steps, t, one, done))
         if done:
@@ -190,8 +194,8 @@ class Machine(RuleBasedStateMachine):
             assert items_of(self.rb[:]) == [flat(self.stored[s].item) for s in sorted(self.stored)]
 
 
-def run(kind, draws, examples):
-    machine = type("Case", (Machine,), {"kind": kind, "draws": draws})
+def run(kind, draws, examples, **more):
+    machine = type("Case", (Machine,), {"kind": kind, "draws": draws, **more})
     run_state_machine_as_test(
         machine, settings=settings(max_examples=examples, stateful_step_count=25)
     )
@@ -206,8 +210,14 @@ def test_against_lists_of_episodes(kind, draws):
     run(kind, draws, 8)
 
 
+@pytest.mark.parametrize("draws", ["random", "padded"])
+@pytest.mark.parametrize("kind", ["interpreted", KINDS[-1]])
+def test_the_kernels_against_lists_of_episodes(kind, draws):
+    run(kind, draws, 3, always_dense=True)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("draws", DRAWS)
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, "interpreted"])
 def test_at_length(kind, draws):
-    run(kind, draws, 100)
+    run(kind, draws, 25 if kind == "interpreted" else 100)

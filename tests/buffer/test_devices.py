@@ -1,4 +1,4 @@
-"""The device path runs on CPU tensors here, where its waits for the device can be counted."""
+"""The device path in torch operations, on CPU tensors where its waits can be counted; and cards."""
 
 import warnings
 
@@ -6,47 +6,16 @@ import numpy as np
 import pytest
 import torch
 from tensordict import TensorDict
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import rlstore
 from rlstore.schema import parts
 from rlstore.schema.parts import on_host
 from tests.buffer.support import RAGGED, assert_whole, buffer, item, items_of, step
-
-aten = torch.ops.aten
-WAITING = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal, aten.bincount}
-WAITING |= {aten._unique2, aten.unique_dim, aten.unique_consecutive}
-
-
-class Waits(TorchDispatchMode):
-    """Counts the operations that need a value from the device."""
-
-    count = 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        packet, kwargs = func.overloadpacket, kwargs or {}
-        indexes = packet in (aten.index, aten.index_put_, aten.index_put)
-        by_mask = indexes and any(i is not None and i.dtype is torch.bool for i in args[1])
-        unsized = packet is aten.repeat_interleave and kwargs.get("output_size") is None
-        self.count += packet in WAITING or by_mask or unsized
-        return func(*args, **kwargs)
-
-
-class Downloads(TorchFunctionMode):
-    """Counts the copies to the host, which the dispatcher doesn't see on CPU tensors."""
-
-    count = 0
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        self.count += getattr(func, "__name__", "") in ("numpy", "tolist", "cpu", "__array__")
-        return func(*args, **(kwargs or {}))
+from tests.fused.support import cost
 
 
 def waits(call):
-    with Downloads() as downloads, Waits() as others:
-        call()
-    return downloads.count + others.count
+    return cost(call).waits
 
 
 def test_the_count_sees_each_kind_of_wait():
@@ -139,7 +108,7 @@ def test_the_waits_for_a_real_card(draws):
     ragged.extend([{"x": torch.rand(n, 3)} for n in range(9)])
     assert real_waits(lambda: dense.add({"x": np.zeros(3, np.float32)})) == 0
     assert real_waits(lambda: dense.sample(64)) == 0
-    assert real_waits(lambda: ragged.sample(64)) == (draws == "random")
+    assert real_waits(lambda: ragged.sample(64)) == 0
     batch = dense.sample(64).set("td_error", torch.rand(64, device="cuda"))
     assert real_waits(lambda: dense.update_tensordict_priority(batch)) == (draws == "prioritized")
 

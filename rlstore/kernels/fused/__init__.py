@@ -21,6 +21,7 @@ Check = Callable[[torch.device], bool]
 _MODES = ("auto", "torch", "interpret")
 _verdicts: dict[tuple[Check, torch.device], bool] = {}
 _checking = threading.RLock()
+_on_trial: set[tuple[Check, torch.device]] = set()  # by the thread that has that lock
 
 
 @cache
@@ -52,6 +53,8 @@ def usable(check: Check, device: torch.device) -> bool:
         if capturing():  # the check would be recorded, and its results couldn't be read
             return False
         with _checking:
+            if (check, device) in _on_trial:  # a check runs the very code that asks
+                return True
             if (check, device) not in _verdicts:
                 _judge(check, device)
     return _verdicts[check, device]
@@ -61,10 +64,13 @@ def _judge(check: Check, device: torch.device) -> None:
     fault = None
     if installed := _has_triton():
         try:
+            _on_trial.add((check, device))
             with torch.inference_mode(False), torch.no_grad():
                 fault = None if check(device) else "their results differ from their twin's"
         except Exception as error:
             fault = f"{type(error).__name__}: {str(error).strip()[-300:]}"
+        finally:
+            _on_trial.discard((check, device))
     _verdicts[check, device] = installed and not fault
     if fault:
         _warn(f"The Triton kernels of {check.__module__} fail on {device} ({fault})")
