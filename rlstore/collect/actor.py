@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ from rlstore.errors import ArgumentError, EntryError, Error, ShapeError
 from rlstore.ragged.jagged import jagged_of
 from rlstore.ragged.layout import Packed, offsets_of
 from rlstore.ragged.tensor import Ragged
-from rlstore.schema.arrays import dtype_name, from_user_array
+from rlstore.schema.arrays import Array, dtype_name, from_user_array
 from rlstore.schema.keys import Key, as_key, listed, show
 from rlstore.schema.leaves import as_leaf, text_entry
 from rlstore.schema.tensordicts import entries_of, new_tensordict
@@ -64,20 +64,39 @@ def _as_tensor(value: Any) -> Any:
     return value
 
 
+def _copy(column: Array) -> Tensor:
+    return torch.from_numpy(column.copy()) if type(column) is np.ndarray else column.clone()
+
+
+class Action(Protocol):
+    """One leaf of an action space."""
+
+    @property
+    def key(self) -> Key: ...
+
+    def action(self, value: Any, count: int) -> Column:
+        """What a policy wrote, checked, as a column in memory of its own."""
+
+
 class Actor:
-    """`reserved` are the keys that the collector fills in after the policy has run."""
+    """The policy of a collector, with the state that it carries from step to step.
+
+    `reserved` are the keys that the collector fills in after the policy has run. `streams` is an
+    array, or a tensor on a simulator's device, and so is each dense column that the actor is given.
+    """
 
     def __init__(
         self,
         inputs: Sequence[Entry],
-        actions: Sequence[Entry],
+        actions: Sequence[Action],
         reserved: Sequence[Key],
-        streams: np.ndarray,
+        streams: Array,
         initial: State,
         dtypes: Dtypes,
     ) -> None:
         self._inputs = [(e, e.dtype and dtype_of(e.key, e, dtypes)) for e in inputs]
         self._actions, self._reserved, self._streams = actions, reserved, streams
+        self._source = streams.device if isinstance(streams, Tensor) else _CPU
         self._batch = torch.Size([len(streams)])
         self._given = {("is_init",), ("stream",), *(entry.key for entry in inputs)}
         self._nested = any(len(key) > 1 for key in chain(self._given, initial))
@@ -92,7 +111,7 @@ class Actor:
         if isinstance(policy, torch.nn.Module):
             tensors = chain(policy.parameters(), policy.buffers())
             device = next((tensor.device for tensor in tensors), device)
-        self._policy, self._device, self._moves = policy, device, device != _CPU
+        self._policy, self._device, self._moves = policy, device, device != self._source
         for held in (self._initial, self._state):
             held.update({key: value.to(device) for key, value in held.items()})
         tensors_given = {("is_init",), ("stream",), *(e.key for e, dtype in self._inputs if dtype)}
@@ -101,14 +120,14 @@ class Actor:
         self._wants_init, self._wants_stream = ("is_init",) in wanted, ("stream",) in wanted
 
     def act(
-        self, observation: Sequence[Column], is_init: np.ndarray, replaced: bool
-    ) -> tuple[list[Column], dict[str, Any]]:
+        self, observation: Sequence[Column], is_init: Array, replaced: bool
+    ) -> tuple[list[Column], dict[Key, Any]]:
         """The action, and all else that the policy wrote. `replaced`: another will be taken."""
         given = self._read(observation)
         if self._wants_init:
-            given["is_init",] = torch.from_numpy(is_init[:, None].copy())
+            given["is_init",] = _copy(is_init[:, None])
         if self._wants_stream:
-            given["stream",] = torch.from_numpy(self._streams.copy())
+            given["stream",] = _copy(self._streams)
         for key, value in self._state.items():
             given[key] = value.clone(memory_format=torch.contiguous_format)
         if self._moves:
@@ -139,7 +158,7 @@ class Actor:
         kept = {key: written[key] for key in self._kept}
         if replaced:
             kept.update({k: _unknown(v) for k, v in kept.items() if _is_log_prob(k)})
-        return action, nest(kept)
+        return action, kept
 
     def _call(self, policy: Any, given: dict[Key, Any]) -> dict[Key, Any]:
         """The leaves of the policy's input, once it has run, and of what it returned."""
@@ -163,12 +182,13 @@ class Actor:
             _take_apart(_checked(result), (), leaves)
         return leaves
 
-    def restart(self, starts: np.ndarray) -> None:
+    def restart(self, starts: Array) -> None:
         """Give the initial state to the environments that begin an episode."""
         if self._state:
-            rows = torch.from_numpy(starts).to(self._device)
+            rows = torch.as_tensor(starts, device=self._device)
             for key, value in self._state.items():
-                value[rows] = self._initial[key]
+                initial = self._initial[key]
+                torch.where(rows.view(-1, *[1] * initial.ndim), initial, value, out=value)
 
     def _read(self, observation: Sequence[Column]) -> dict[Key, Any]:
         """A copy, which the policy may edit."""
@@ -178,6 +198,8 @@ class Actor:
             if type(column) is np.ndarray:
                 value = torch.from_numpy(column.copy())
                 given[entry.key] = value if value.dtype is dtype else value.to(dtype)
+            elif isinstance(column, Tensor):
+                given[entry.key] = column.to(dtype, copy=True)
             elif dtype is None:
                 given[entry.key] = text_entry(list(column), tuple(self._batch))
             else:

@@ -36,11 +36,11 @@ def rollout(
 class Collector:
     """An iterator over workspaces of `frames_per_batch` transitions, each in memory of its own.
 
-    `env` is a Gymnasium id, a factory, an `Env`, a `VectorEnv` or a PettingZoo parallel
-    environment. `policy` writes "action" into a TensorDict of batch size `[B]`; None acts at
-    random. With `workers`, the `num_envs` environments are split among that many processes. They
-    fill each batch together when it is asked for or, if not `sync`, each fills batches of its own
-    and keeps one ahead of the caller.
+    `env` is a Gymnasium id, a factory, an `Env`, a `VectorEnv`, a PettingZoo parallel environment
+    or a simulator of batched tensors, whose steps stay on its device. `policy` writes "action" into
+    a TensorDict of batch size `[B]`; None acts at random. With `workers`, the `num_envs`
+    environments are split among that many processes. They fill each batch together when it is asked
+    for or, if not `sync`, each fills batches of its own and keeps one ahead of the caller.
 
     Any exception while collecting closes the collector, and so does the end of the iteration.
     """
@@ -66,7 +66,8 @@ class Collector:
     ) -> None:
         require("gymnasium", "gym", "Collecting")
         from rlstore.collect.environments import factory_of, shares_of
-        from rlstore.collect.runner import Runner, Settings
+        from rlstore.collect.runner import Runner
+        from rlstore.collect.settings import Settings
 
         self._frames = whole("frames_per_batch", frames_per_batch)
         total = whole("total_frames", total_frames, low=-1)
@@ -75,13 +76,14 @@ class Collector:
         num_envs, workers = whole("num_envs", num_envs), whole("workers", workers, low=0)
         first_stream = whole("first_stream", first_stream, low=0, high=_MAX)
         self._sync, self._policy = flag("sync", sync), policy
-        self._device = CPU if device is None else as_device(device)
+        chosen = None if device is None else as_device(device)
+        self._device = chosen or CPU
         settings = Settings(
             None if max_steps is None else whole("max_steps", max_steps, high=_MAX),
             declare_state(initial_state),
             declare_dtypes(dtypes),
             None if seed is None else whole("seed", seed, low=0, high=_MAX),
-            self._device,
+            chosen,
         )
         if not (policy is None or callable(policy)):
             raise ArgumentError(f"policy must be callable or None, but is {policy!r:.80}.")
@@ -115,6 +117,7 @@ class Collector:
                 self._runner = Runner(factory or env, shares[0], settings, cleanup)
                 self._check_counts([self._runner.count])
                 self._runner.start(first_stream, policy)
+                self._device = self._runner.device
             if bars:
                 frames = None if total < 0 else self._batches * self._frames
                 self._bar = cleanup.enter_context(bars.tqdm(total=frames, unit="frame"))

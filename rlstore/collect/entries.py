@@ -136,6 +136,11 @@ class Entry:
         return Packed(torch.from_numpy(values), torch.from_numpy(extents), (self.dim or 0,))
 
 
+def rows_of(columns: list[Column], rows: np.ndarray) -> list[Column]:
+    """The values of some of the environments."""
+    return [x[rows] if type(x) is np.ndarray else [x[row] for row in rows] for x in columns]
+
+
 def named(key: Key, error: Error) -> Error:
     """`error`, whose message has no subject, as one about `key`."""
     text = str(error)

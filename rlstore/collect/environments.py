@@ -1,4 +1,4 @@
-"""Turns an `env=` argument into a Gymnasium vector environment."""
+"""Turns an `env=` argument into a batched environment."""
 
 import importlib
 import sys
@@ -12,8 +12,9 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 from rlstore.collect.agents import Team
+from rlstore.collect.interfaces import attribute, is_batched
 from rlstore.collect.spaces import layout_of
-from rlstore.errors import ArgumentError, DtypeError, UnsupportedError
+from rlstore.errors import ArgumentError, DtypeError, EntryError, ShapeError, UnsupportedError
 
 
 def factory_of(env: Any) -> Callable[[], Any] | None:
@@ -97,13 +98,17 @@ def open_vector(
         return made
 
     first = make()
-    if isinstance(first, VectorEnv):
-        if count not in (None, first.num_envs):
+    if is_batched(first):
+        if count not in (None, width := attribute(first, "num_envs")):
             raise ArgumentError(
                 f"num_envs asks for {count} environments here, but the vector environment has "
-                f"{first.num_envs}.\nLeave num_envs out."
+                f"{width}.\nLeave num_envs out."
             )
         return first, True
+    if isinstance(first, gymnasium.Env) and (width := attribute(first, "num_envs", 1)) != 1:
+        advice = f"If it steps its {width} environments at once, give it a single_action_space."
+    else:
+        advice = ""
     singles = [first, *(make() for _ in range((count or 1) - 1))]
     if len({id(single.unwrapped) for single in singles}) < len(singles):
         raise ArgumentError(
@@ -112,18 +117,20 @@ def open_vector(
         )
     if not isinstance(first, gymnasium.Env):
         singles = [Team(single, max_steps) for single in singles]
-    makers = [partial(_Borrowed, single) for single in singles]
+    makers = [partial(_Borrowed, single, advice) for single in singles]
     return SyncVectorEnv(makers, copy=False, autoreset_mode=AutoresetMode.DISABLED), False
 
 
 class _Borrowed(gymnasium.Wrapper):
     """Keeps the vector environment from closing `env`, or writing into its metadata.
 
-    It checks the first reset and step, where Gymnasium's errors would name nothing.
+    It checks the first reset and step, where Gymnasium's errors would name nothing. `advice`
+    is added to its own.
     """
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: Any, advice: str) -> None:
         super().__init__(env)
+        self._advice = advice and f" {advice}"
         self.metadata = dict(env.metadata)
         if isinstance(env, Team):
             self.step = env.step
@@ -145,7 +152,7 @@ class _Borrowed(gymnasium.Wrapper):
                     continue
             raise DtypeError(
                 f'The environment gave {value!r:.80} as "{name}", where one number is expected.\n'
-                "Correct its step(), or wrap it."
+                f"Correct its step(), or wrap it.{self._advice}"
             )
         return outcome
 
@@ -155,7 +162,10 @@ class _Borrowed(gymnasium.Wrapper):
                 f"The environment's {method}() must return ({', '.join(names)}), but returned "
                 f"{outcome!r:.80}.\nMove it to Gymnasium's interface."
             )
-        layout_of(self.observation_space, ("observation",)).gather([outcome[0]])
+        try:
+            layout_of(self.observation_space, ("observation",)).gather([outcome[0]])
+        except (EntryError, ShapeError) as error:
+            raise type(error)(f"{error}{self._advice}") from None
         return outcome
 
     def close(self) -> None:

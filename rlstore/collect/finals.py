@@ -1,15 +1,72 @@
-"""Guards the final observations of a vector environment that has same-step autoreset."""
+"""Finds and guards the final observations of an environment that has same-step autoreset."""
 
 import copy
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
 import gymnasium
 import numpy as np
 
-from rlstore.collect.entries import Column
-from rlstore.collect.spaces import layout_of
+from rlstore.collect.entries import Column, rows_of
+from rlstore.collect.interfaces import attribute, layers
+from rlstore.collect.spaces import Layout, layout_of
 from rlstore.errors import UnsupportedError
+
+_NAMES = ("final_obs", "final_observation")  # since Gymnasium 1.0, and before
+
+
+def finals_in(info: Any) -> tuple[Any, Any]:
+    """The final observations in a step's info, and the mask of their rows. Either may be None."""
+    if isinstance(info, list):
+        return [finals_in(single)[0] for single in info], None
+    for name in _NAMES if isinstance(info, Mapping) else ():
+        if info.get(name) is not None:
+            return info[name], info.get(f"_{name}")
+    return None, None
+
+
+def are_singles(finals: Any) -> bool:
+    """Whether `finals` lists each environment's own, or None, rather than being a batched value."""
+    if isinstance(finals, tuple):
+        return any(single is None for single in finals)
+    return isinstance(finals, list) or (isinstance(finals, np.ndarray) and finals.dtype == object)
+
+
+def final_columns(info: Any, rows: np.ndarray, layout: Layout, count: int) -> list[Column] | None:
+    """The final observations of `rows`, or None unless `info` has them all."""
+    finals, mask = finals_in(info)
+    if finals is None or (mask is not None and not np.asarray(mask, np.bool_)[rows].all()):
+        return None
+    if not are_singles(finals):
+        return rows_of(layout.read(finals, count), rows)
+    singles = [finals[row] for row in rows]
+    return None if any(single is None for single in singles) else layout.gather(singles)
+
+
+def watch_steps(env: Any, note: Callable[[Any, Any], None], cleanup: ExitStack) -> None:
+    """Until `cleanup`, give `note` each step's observation and info, from beneath the wrappers."""
+    *_, base = layers(env)
+    step = base.step
+
+    def noted(actions: Any) -> Any:
+        outcome = step(actions)
+        note(outcome[0], outcome[-1])
+        return outcome
+
+    if "step" in vars(base):
+        cleanup.callback(setattr, base, "step", step)
+    else:
+        cleanup.callback(vars(base).pop, "step", None)
+    base.step = noted
+
+
+def overlooked(env: Any) -> UnsupportedError:
+    return UnsupportedError(
+        f'A wrapper in {env} changes the observations but not info["final_obs"], where same-step '
+        "autoreset puts the last one of an episode.\nChange that too, make the change in the "
+        "environments themselves, or use another autoreset mode."
+    )
 
 
 class CopyFinal(gymnasium.Wrapper):
@@ -25,48 +82,39 @@ class Witness:
     """Sees the steps beneath the vector wrappers, which may overlook info["final_obs"]."""
 
     def __init__(self, env: Any, cleanup: ExitStack) -> None:
-        base, self._name = env.unwrapped, str(env)
-        self._step, self._count = base.step, base.num_envs
-        self._finals: dict[int, Any] = {}  # by row: the object, and a copy
+        *_, base = layers(env)
+        self._name, self._count = str(env), attribute(env, "num_envs")
+        self._info: dict[str, Any] = {}
         try:
             self._layout = layout_of(base.single_observation_space, ("observation",))
         except UnsupportedError:  # it can't be collected as it is, so it won't pass unchanged
             return
-        if "step" in vars(base):
-            cleanup.callback(setattr, base, "step", base.step)
-        else:
-            cleanup.callback(vars(base).pop, "step", None)
-        base.step = self._record
+        watch_steps(env, self._note, cleanup)
 
-    def _record(self, actions: Any) -> Any:
-        outcome = seen, _, _, _, info = self._step(actions)
-        self._finals = {}
-        finals = info.get("final_obs") if isinstance(info, dict) else None
-        if isinstance(finals, np.ndarray) and finals.dtype == object:
-            self._seen = copy.deepcopy(seen)
-            self._finals = {i: (x, copy.deepcopy(x)) for i, x in enumerate(finals) if x is not None}
-        return outcome
+    def _note(self, seen: Any, info: Any) -> None:
+        finals, self._info = finals_in(info)[0], {}
+        if finals is not None:
+            self._seen, self._info = copy.deepcopy(seen), {"final_obs": copy.deepcopy(finals)}
+            self._finals = list(finals) if are_singles(finals) else finals
 
-    def check(self, arrived: list[Column], row: int, final: Any) -> None:
-        """Refuse a `final` that the wrappers left alone, if they changed the other observations."""
-        original, kept = self._finals.get(row, (None, None))
-        if final is None or final is not original:
+    def check(self, arrived: list[Column], rows: np.ndarray, info: Any) -> None:
+        """Refuse final observations that the wrappers left alone, if they changed the others."""
+        if not self._info:
             return
-        layout = self._layout
-        if _same(layout.gather([final]), layout.gather([kept])) and not _same(
-            arrived, layout.read(self._seen, self._count)
-        ):
-            raise UnsupportedError(
-                f'A wrapper in {self._name} changes the observations but not info["final_obs"], '
-                "where same-step autoreset puts the last one of an episode.\nChange that too, wrap "
-                "the single environments instead, or use another autoreset mode."
-            )
+        ours, theirs, layout = finals_in(info)[0], self._finals, self._layout
+        if are_singles(ours) and are_singles(theirs):
+            ours, theirs = ours[rows[0]], theirs[rows[0]]
+        if ours is not theirs:
+            return
+        now, then = (final_columns(x, rows[:1], layout, self._count) for x in (info, self._info))
+        if same(now, then) and not same(arrived, layout.read(self._seen, self._count)):
+            raise overlooked(self._name)
 
 
-def _same(ours: Any, theirs: Any) -> bool:
+def same(ours: Any, theirs: Any) -> bool:
     """Whether two columns, or lists of them, are equal once floats are rounded to float32."""
     if isinstance(ours, list) and isinstance(theirs, list):
-        return len(ours) == len(theirs) and all(map(_same, ours, theirs))
+        return len(ours) == len(theirs) and all(map(same, ours, theirs))
     if not (isinstance(ours, np.ndarray) and isinstance(theirs, np.ndarray)):
         return type(ours) is type(theirs) and ours == theirs
     ours, theirs = (x.astype(np.float32) if x.dtype.kind == "f" else x for x in (ours, theirs))

@@ -23,7 +23,7 @@ from rlstore.collect import launch
 from rlstore.collect.environments import too_few
 from rlstore.collect.handover import Reader, read
 from rlstore.collect.recycling import Recycler
-from rlstore.collect.runner import Settings
+from rlstore.collect.settings import Settings
 from rlstore.errors import ArgumentError, Error, StateError
 from rlstore.system import require_posix
 from rlstore.system.files import nameless_file

@@ -11,7 +11,7 @@ def exact_cast(values: Tensor, dtype: torch.dtype) -> Tensor:
     """Return `values` as `dtype`, or raise a DtypeError that shows one which would change."""
     if values.dtype is dtype:
         return values
-    cast, changed = _cast(values, dtype)
+    cast, changed = cast_with_changes(values, dtype)
     if changed is not None and changed.any():
         first = int(changed.reshape(-1).nonzero()[0])
         raise DtypeError(
@@ -22,7 +22,7 @@ def exact_cast(values: Tensor, dtype: torch.dtype) -> Tensor:
     return cast
 
 
-def _cast(values: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+def cast_with_changes(values: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
     """The cast, and a mask of the values that it changed (None if it can change none)."""
     if values.dtype is torch.bool:
         return values.to(dtype), None
@@ -45,13 +45,13 @@ def _cast(values: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
 
 def _cast_complex(values: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
     if not values.is_complex():
-        real, changed = _cast(values, dtype.to_real())
+        real, changed = cast_with_changes(values, dtype.to_real())
         return real.to(dtype), changed
     values = values.resolve_conj()
     if dtype.is_complex:
         cast = values.to(dtype)
         return cast, _overflowed(torch.view_as_real(values), torch.view_as_real(cast)).any(-1)
-    real, changed = _cast(values.real, dtype)
+    real, changed = cast_with_changes(values.real, dtype)
     return real, values.imag != 0 if changed is None else changed | (values.imag != 0)
 
 

@@ -219,16 +219,65 @@ def test_max_steps_is_refused_where_it_cant_be_honoured():
         Collector(wrappers.NormalizeObservation(counting_pair()), frames_per_batch=2, max_steps=2)
 
 
-def test_a_mode_that_is_declared_wrongly_is_noticed():
-    class Undeclared(gymnasium.vector.VectorEnv):
-        def __init__(self, mode):
-            env = counting_pair(mode)
-            self.reset, self.step, self.num_envs, self.metadata = env.reset, env.step, 2, {}
-            self.single_observation_space = env.single_observation_space
-            self.single_action_space, self.action_space = env.single_action_space, env.action_space
+class Undeclared(gymnasium.vector.VectorEnv):
+    """Has no mode in its metadata. `form` rewrites the info of a step that ends an episode."""
 
-    with pytest.raises(errors.UnsupportedError, match=r"final_obs[\s\S]*autoreset_mode"):
-        rollout(Undeclared("SameStep"), 5)
+    def __init__(self, mode, form=lambda seen, info: info):
+        self.inner, self.form = counting_pair(mode), form
+        self.reset, self.num_envs, self.metadata = self.inner.reset, 2, {}
+        self.single_observation_space = self.inner.single_observation_space
+        self.single_action_space = self.inner.single_action_space
+
+    def step(self, actions):
+        seen, *rest, info = self.inner.step(actions)
+        return seen, *rest, self.form(seen, info) if info else {}
+
+
+def whole_batch(seen, info):
+    finals = np.array([-seen[i] if x is None else x for i, x in enumerate(info["final_obs"])])
+    return {"final_observation": finals, "_final_observation": info["_final_obs"]}
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda seen, info: info,
+        lambda seen, info: {"final_observation": info["final_obs"]},
+        lambda seen, info: [
+            {} if x is None else {"final_observation": x} for x in info["final_obs"]
+        ],
+        whole_batch,
+    ],
+)
+@pytest.mark.parametrize("steps", [1, 5])
+@pytest.mark.parametrize("wrap", [lambda env: env, VectorWrapper])
+def test_final_observations_show_an_undeclared_same_step_autoreset(form, steps, wrap):
+    env = wrap(Undeclared("SameStep", form))
+    data = joined(Collector(env, frames_per_batch=2 * steps, total_frames=30))
+    assert data.shape == (15, 2) and not data["next", "cut"].any()
+    assert_as_by_hand(data, [Counting(3), Counting(2)])
+
+
+def test_without_final_observations_an_undeclared_mode_is_next_step():
+    steps = rollout(Undeclared("NextStep"), 9)
+    assert (steps["next", "observation"] - steps["observation"] == torch.tensor([0, 1])).all()
+
+
+def test_a_wrapper_that_overlooks_a_batch_of_final_observations_is_refused():
+    class Shifting(VectorWrapper):
+        def step(self, actions):
+            seen, *rest = self.env.step(actions)
+            return seen + 1, *rest
+
+    with pytest.raises(errors.UnsupportedError, match="Shifting.* changes the observations"):
+        rollout(Shifting(Undeclared("SameStep", whole_batch)), 5)
+
+
+def test_a_mode_that_is_declared_wrongly_is_noticed():
+    env = Undeclared("SameStep", whole_batch)
+    env.metadata["autoreset_mode"] = AutoresetMode.NEXT_STEP
+    with pytest.raises(errors.UnsupportedError, match=r"final observation[\s\S]*autoreset_mode"):
+        rollout(env, 5)
     env = Undeclared("NextStep")
     env.metadata["autoreset_mode"] = AutoresetMode.SAME_STEP
     with pytest.raises(errors.UnsupportedError, match="last observation of an episode is lost"):

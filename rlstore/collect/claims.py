@@ -1,0 +1,34 @@
+"""Notices when two collectors take turns at one environment."""
+
+import weakref
+from typing import Any
+
+from gymnasium.vector import SyncVectorEnv
+
+from rlstore.collect.agents import core_of
+from rlstore.errors import StateError
+
+# For the id of an unwrapped environment, the latest claim on it, which keeps it alive.
+_CLAIMS: "weakref.WeakValueDictionary[int, Claim]" = weakref.WeakValueDictionary()
+
+
+class Claim:
+    """A collector's hold on a batched environment. It ends any earlier one on the same."""
+
+    def __init__(self, env: Any) -> None:
+        base = env.unwrapped
+        singles = base.envs if isinstance(base, SyncVectorEnv) else []
+        self._cores = [core_of(single.unwrapped) for single in singles] or [base]
+        self._displaced = False
+        for core in self._cores:
+            if (other := _CLAIMS.get(id(core))) is not None:
+                other._displaced = True
+            _CLAIMS[id(core)] = self
+
+    def check(self) -> None:
+        if self._displaced:
+            raise StateError(
+                "A rollout or another collector has reset this collector's environment, so its "
+                "episodes can't go on.\nGive each an environment of its own: pass an id, or a "
+                "function that makes a new one."
+            )

@@ -1,0 +1,123 @@
+"""What a batched environment says of itself: its attributes, and how its episodes restart."""
+
+from collections.abc import Iterator
+from numbers import Integral
+from typing import Any
+
+import gymnasium
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
+from gymnasium.wrappers import vector as wrappers
+
+from rlstore.errors import ArgumentError, UnsupportedError
+
+# Wrappers that a reset of some environments doesn't disturb. Any other may keep state for all.
+_MASKABLE = (
+    wrappers.TransformObservation,
+    wrappers.TransformAction,
+    wrappers.TransformReward,
+    wrappers.VectorizeTransformObservation,
+    wrappers.VectorizeTransformAction,
+    wrappers.VectorizeTransformReward,
+    wrappers.RecordEpisodeStatistics,
+    wrappers.DictInfoToList,
+)
+
+
+def layers(env: Any) -> Iterator[Any]:
+    """The wrappers of `env` from the outermost inward, and then what they wrap."""
+    while isinstance(env, (gymnasium.Wrapper, VectorWrapper)):
+        yield env
+        env = env.env
+    yield env
+
+
+def attribute(env: Any, name: str, default: Any = None) -> Any:
+    """The attribute of the outermost layer that has it. Wrappers don't pass attributes on."""
+    return next((getattr(layer, name) for layer in layers(env) if hasattr(layer, name)), default)
+
+
+def is_batched(env: Any) -> bool:
+    """Whether `env` steps a batch: a VectorEnv, or an Env that has a VectorEnv's attributes."""
+    if isinstance(env, VectorEnv):
+        return True
+    count, single = attribute(env, "num_envs"), attribute(env, "single_action_space")
+    if not (isinstance(env, gymnasium.Env) and isinstance(count, Integral)) or single is None:
+        return False
+    # A wrapper may present a batch of one as a single environment.
+    singles = attribute(env, "single_observation_space"), single
+    return count != 1 or (env.observation_space, env.action_space) != singles
+
+
+def is_native(env: Any) -> bool:
+    """Whether a batched environment does its own batching, and isn't one of Gymnasium's two."""
+    return not isinstance(env.unwrapped, (SyncVectorEnv, AsyncVectorEnv))
+
+
+def is_envpool(env: Any) -> bool:
+    return _comes_from("envpool", env)
+
+
+def _comes_from(package: str, env: Any) -> bool:
+    return any(kind.__module__.partition(".")[0] == package for kind in type(env).__mro__)
+
+
+def autoreset_of(env: Any) -> AutoresetMode | None:
+    """The mode of a batched environment, or None if it declares none."""
+    base = env.unwrapped
+    # The attribute comes first: environments of one class may share one metadata dict.
+    if mode := getattr(base, "autoreset_mode", None) or env.metadata.get("autoreset_mode"):
+        return AutoresetMode(mode)
+    return None if isinstance(base, VectorEnv) else AutoresetMode.SAME_STEP
+
+
+def obstacle_of(env: Any) -> str | None:
+    """What keeps the environments of a batch from being reset singly, if anything."""
+    mode = autoreset_of(env)
+    if mode is AutoresetMode.DISABLED:
+        return None
+    if is_envpool(env):  # after a lost life, its own reset goes on with the game, and ours doesn't
+        return "episodic_life=True" if env.config.get("episodic_life") else None
+    *outer, base = layers(env)
+    for wrapper in outer:
+        if not isinstance(wrapper, _MASKABLE):
+            return type(wrapper).__name__
+    if is_native(base):
+        return type(base).__name__
+    # Without shared memory its workers would reset a second time, in the step after.
+    unshared = isinstance(base, AsyncVectorEnv) and not base.shared_memory
+    return "shared_memory=False" if unshared and mode is AutoresetMode.NEXT_STEP else None
+
+
+def check_batched(env: Any, max_steps: int | None) -> None:
+    """Refuse a batched environment whose steps would be misread."""
+    base = env.unwrapped
+    if _comes_from("mani_skill", base) and not attribute(env, "auto_reset"):
+        raise UnsupportedError(
+            "This ManiSkill environment doesn't restart its episodes.\n"
+            "Wrap it as ManiSkillVectorEnv(env), and leave auto_reset on."
+        )
+    if is_envpool(base) and (base.is_async or base.config["max_num_players"] > 1):
+        raise UnsupportedError(
+            "The rows of this pool's batches aren't its environments in order, since it is "
+            "asynchronous or has several players.\nMake it without batch_size and max_num_players."
+        )
+    if max_steps is not None and (obstacle := obstacle_of(env)):
+        raise ArgumentError(
+            f"max_steps needs environments that can be reset singly, and {obstacle} prevents "
+            "that.\nGive the limit to the environments themselves, as max_episode_steps."
+        )
+
+
+def first_reset(env: Any, seed: int | None) -> tuple[Any, Any]:
+    """The first observations and info of a batched environment."""
+    # A pool is seeded when it is made, and warns of any seed given to `reset`. Spare the warning
+    # where the seeds agree.
+    if is_envpool(env.unwrapped) and env.unwrapped.config["seed"] == seed:
+        seed = None
+    outcome = env.reset(seed=seed)
+    if not (isinstance(outcome, (tuple, list)) and len(outcome) == 2):
+        raise UnsupportedError(
+            f"The environment's reset() must return (observation, info), but returned "
+            f"{outcome!r:.80}.\nMove it to Gymnasium's interface."
+        )
+    return outcome[0], outcome[1]

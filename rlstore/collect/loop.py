@@ -1,0 +1,148 @@
+"""The loop that fills a workspace in host memory, from environments that give arrays."""
+
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from rlstore.collect.actor import Actor
+from rlstore.collect.driver import Driver, own
+from rlstore.collect.entries import Entry
+from rlstore.collect.recycling import Recycler
+from rlstore.collect.settings import Settings
+from rlstore.collect.tapes import (
+    CUT,
+    SIGNALS,
+    STREAM,
+    Tape,
+    assemble,
+    check_width,
+    new_tape,
+    reserved_keys,
+)
+from rlstore.devices import CPU
+from rlstore.schema.keys import Key
+from rlstore.schema.tree import nest
+from rlstore.workspace import selections
+from rlstore.workspace.core import Workspace
+
+
+class HostLoop:
+    """Steps a batched environment with NumPy arrays. `first` is what its reset returned."""
+
+    device = CPU
+
+    def __init__(
+        self,
+        env: Any,
+        first: tuple[Any, Any],
+        streams: np.ndarray,
+        action_seed: int | None,
+        settings: Settings,
+        cleanup: ExitStack,
+    ) -> None:
+        self._settings, self._streams, self._memory = settings, streams, Recycler()
+        cleanup.callback(self._memory.close)
+        self._driver = driver = Driver(env, action_seed, cleanup)
+        entries, count = driver.observations.entries, driver.count
+        # What happened to each agent in a step is known only after it.
+        self._shown = [i for i, entry in enumerate(entries) if entry.key[0] != "agents"]
+        self._inputs = [entries[i] for i in self._shown]
+        self.actor = Actor(
+            self._inputs,
+            driver.actions.entries,
+            reserved_keys(entries),
+            streams,
+            settings.initial_state,
+            settings.dtypes,
+        )
+        self._observation = own(driver.observations.read(first[0], count))
+        self._starts = np.ones(count, np.bool_)
+        self._idle = np.zeros(count, np.bool_)  # their next step only resets them
+        self._returns, self._lengths = np.zeros(count), np.zeros(count, np.int64)
+
+    def run(self, steps: int, random_steps: int, acts: bool) -> Workspace:
+        """`steps` transitions from each environment. If `acts`, there is a policy to call."""
+        driver, actor, count = self._driver, self.actor, self._driver.count
+        idles, limit = driver.idles, self._settings.max_steps
+        room = 2 * steps if idles else steps  # at worst, every other step is a reset
+        tapes: dict[Key, tuple[Entry, Tape]] = {}
+
+        def open_tapes(entries: list[Entry], prefix: Key = ()) -> list[Tape]:
+            keyed = {(*prefix, *entry.key): entry for entry in entries}
+            opened = {k: (e, new_tape(k, e, room, count, self._memory)) for k, e in keyed.items()}
+            tapes.update(opened)
+            return [tape for _, tape in opened.values()]
+
+        before, actions = open_tapes(self._inputs), open_tapes(driver.actions.entries)
+        open_tapes([STREAM])[0][:] = self._streams
+        after = open_tapes(driver.observations.entries, ("next",))
+        signals = [tape[..., 0] for tape in open_tapes(SIGNALS)]
+        is_init, rewards, terminations, truncations, dones, totals, counts = signals
+        if driver.marks_cuts:
+            (cuts,) = open_tapes([CUT])
+            cuts[:] = False
+        real = np.ones((room, count), np.bool_)
+        outputs = Workspace()
+
+        observation, starts, idle = self._observation, self._starts, self._idle
+        returns, lengths, nobody = self._returns, self._lengths, np.zeros(count, np.bool_)
+        shown = self._shown if len(self._shown) < len(observation) else None
+        taken = np.zeros(count, np.int64)
+        for t in range(room):
+            if shown:
+                observation = [observation[i] for i in shown]
+            for tape, column in zip(before, observation, strict=True):
+                tape[t] = column
+            is_init[t] = starts
+            # An environment that has idled is behind the others.
+            random = (taken.min() if idles else t) < random_steps
+            if acts:
+                action, written = actor.act(observation, starts, random)
+                if written:
+                    outputs[t] = nest(written)
+                    if not t:  # later steps are held to this one
+                        check_width(outputs, count)
+            if random:
+                action = driver.random_action()
+            for tape, column in zip(actions, action, strict=True):
+                tape[t] = column
+
+            observation, reward, terminated, truncated = driver.step(action)
+            for tape, column in zip(after, observation, strict=True):
+                tape[t] = column
+            totals[t] = returns = returns + reward
+            counts[t] = lengths = lengths + 1
+            if limit is not None:
+                truncated = truncated | (lengths >= limit)
+            rewards[t], terminations[t], truncations[t] = reward, terminated, truncated
+            dones[t] = starts = terminated | truncated
+
+            if idles and (idles := driver.idles):  # the step may have shown that they don't
+                driver.check_idle(idle, starts)
+                real[t] = ~idle
+                taken += real[t]
+                starts, idle = idle, starts
+            if np.count_nonzero(starts):
+                returns[starts] = lengths[starts] = 0
+                actor.restart(starts)
+                if not idles:
+                    observation = driver.restart(observation, starts)
+            else:
+                starts = nobody
+            if (taken.min() if idles else t + 1) >= steps:
+                break
+
+        self._observation, self._starts, self._idle = own(observation), starts, idle
+        self._returns, self._lengths = returns, lengths
+        if not idles:
+            return assemble(tapes, outputs, steps, self._settings.dtypes)
+
+        # Keep each column's first real steps. Where more are dropped, end its episode there.
+        times = np.argsort(~real[: t + 1], axis=0, kind="stable")[:steps]
+        last = times[-1], np.arange(count)
+        cuts[*last, 0] = (taken > steps) & ~dones[last]
+        for flags in (truncations, dones):
+            flags[last] |= cuts[*last, 0]
+        everything = assemble(tapes, outputs, t + 1, self._settings.dtypes)
+        return Workspace._over(selections.gather(everything._variables, (times, last[1])))

@@ -1,0 +1,1 @@
+"""Collects from simulators of batched tensors, on their device and without waiting for it."""

@@ -1,0 +1,175 @@
+"""The last observation of an episode, from a simulator that has already begun the next one."""
+
+import warnings
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlstore.collect.finals import are_singles, finals_in, overlooked, watch_steps
+from rlstore.collect.interfaces import autoreset_of, layers
+from rlstore.collect.tensors.alarms import Alarms
+from rlstore.collect.tensors.observations import Observations, is_numeric, leaves_of
+from rlstore.errors import UnsupportedError
+from rlstore.schema.arrays import from_user_array
+
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def by_row(mask: Tensor, column: Tensor) -> Tensor:
+    """A mask with one value, or one for each environment, shaped to broadcast over `column`."""
+    return mask.reshape(-1, *[1] * (column.ndim - 1))
+
+
+class Finals:
+    """Finds the final observations in each step's info. `info` is that of the first reset.
+
+    Where the simulator has none for this step, the observation before the step stands in. Unlike
+    the first of the next episode, that is close to the final one, so a time-out can bootstrap
+    from it.
+    """
+
+    def __init__(
+        self, env: Any, info: Any, observations: Observations, alarms: Alarms, cleanup: ExitStack
+    ) -> None:
+        self._name, self._observations, self._alarms = str(env), observations, alarms
+        self._undeclared = autoreset_of(env) is None
+        self._leftovers = _Leftovers()
+        self._leftovers.renewed(finals_in(info)[0])
+        self._beneath: tuple[_Stamp, _Stamp] | None = None
+        if len(list(layers(env))) > 1:
+            watch_steps(env, self._note, cleanup)
+
+    def read(
+        self, info: Any, before: list[Tensor], seen: list[Tensor], done: Tensor, terminated: Tensor
+    ) -> list[Tensor]:
+        """Columns that hold the final observation in each row that is `done`."""
+        finals, mask = finals_in(info)
+        renewed = self._leftovers.renewed(finals)
+        if renewed is False:
+            self._expect_none(done, terminated)
+            return before
+        self._undeclared = False
+        if are_singles(finals):
+            columns, mask = self._batched(finals, before), [x is not None for x in finals]
+        else:
+            columns = self._observations.read(leaves_of(finals), "final observation")
+            self._check_wrappers(finals, seen)
+        for i, (final, fresh) in enumerate(zip(columns, seen, strict=True)):
+            if final.data_ptr() == fresh.data_ptr() != 0:  # the reset has overwritten it
+                self._expect_none(done, terminated)
+                columns[i] = before[i]
+
+        known = None if renewed is True else renewed
+        if mask is not None:
+            mask = torch.as_tensor(mask, dtype=torch.bool, device=done.device).reshape(-1)
+            known = mask if known is None else mask & known
+        if known is not None:
+            self._expect_none(done & ~known, terminated)
+            columns = [x.where(by_row(known, x), y) for x, y in zip(columns, before, strict=True)]
+        return columns
+
+    def _batched(self, singles: Any, before: list[Tensor]) -> list[Tensor]:
+        """Gymnasium's own form, with an item or None for each environment, as whole columns."""
+        columns = [column.clone() for column in before]
+        for row, single in enumerate(singles):
+            if single is not None:
+                leaves = leaves_of(single)
+                for entry, column in zip(self._observations.entries, columns, strict=True):
+                    column[row] = torch.as_tensor(leaves[entry.key])
+        return columns
+
+    def _expect_none(self, unknown: Tensor, terminated: Tensor) -> None:
+        """Speak up if an episode ended in a row whose final observation is unknown."""
+        if self._undeclared:
+            self._alarms.watch("mode", unknown, self._refuse_undeclared)
+        elif "time-out" not in self._alarms.reported:
+            self._alarms.watch("time-out", unknown > terminated, self._warn)
+
+    def _refuse_undeclared(self) -> None:
+        raise UnsupportedError(
+            f"{self._name} ended an episode with no final observation in its info, and doesn't say "
+            'when it resets.\nSet its metadata["autoreset_mode"] to the mode that it has.'
+        )
+
+    def _warn(self) -> None:
+        warnings.warn(
+            f"{self._name} gave no final observation for an episode that timed out. At such a "
+            'step, ("next", "observation") repeats "observation", so the value is bootstrapped '
+            "from one step earlier, and never from the reset observation.\nFor the true one, have "
+            'the simulator put a copy in info["final_obs"]: in Isaac Lab, set '
+            "cfg.compute_final_obs = True.",
+            stacklevel=2,
+        )
+
+    def _note(self, seen: Any, info: Any) -> None:
+        finals = finals_in(info)[0]
+        self._beneath = None if finals is None else (_Stamp(seen), _Stamp(finals))
+
+    def _check_wrappers(self, finals: Any, seen: list[Tensor]) -> None:
+        """Refuse final observations that the wrappers left alone, if they changed the others."""
+        if self._beneath is None or self._beneath[1] != _Stamp(finals):
+            return
+        stamp = self._beneath[0]
+        if stamp != _Stamp(stamp.leaves):  # they were edited in place
+            self._refuse_wrappers()
+        originals = self._observations.read(stamp.by_key, "observation beneath its wrappers")
+        for ours, theirs in zip(seen, originals, strict=True):
+            if ours is not theirs:
+                self._alarms.watch("wrappers", _differences(ours, theirs), self._refuse_wrappers)
+
+    def _refuse_wrappers(self) -> None:
+        raise overlooked(self._name)
+
+
+class _Stamp:
+    """Equal to another if both are of the same objects, and torch wrote to none in between."""
+
+    def __init__(self, value: Any) -> None:
+        self.by_key = leaves_of(value)
+        self.leaves = tuple(self.by_key.values())  # alive, so that their ids aren't reused
+        self._marks = [
+            (id(x), x._version if isinstance(x, Tensor) and not x.is_inference() else None)
+            for x in self.leaves
+        ]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Stamp) and self._marks == other._marks
+
+
+class _Leftovers:
+    """Tells new final observations from those that an earlier step left in the info.
+
+    New ones are other tensors, or ones that torch has written to since. A simulator that has shown
+    neither sign may be writing with kernels of its own, so its values are compared.
+    """
+
+    def __init__(self) -> None:
+        self._stamp: _Stamp | None = None
+        self._copies: list[Tensor] = []
+        self._shows_signs = False
+
+    def renewed(self, finals: Any) -> bool | Tensor:
+        """Whether this step gave `finals`. If only the device knows, the answer is a tensor."""
+        finals = tuple(finals) if are_singles(finals) else finals
+        earlier, self._stamp = self._stamp, None if finals is None else _Stamp(finals)
+        if self._stamp is None:
+            return False
+        renewed = self._stamp != earlier
+        self._shows_signs |= renewed and earlier is not None
+        leaves = [from_user_array(x) if is_numeric(x) else x for x in self._stamp.leaves]
+        if not (tensors := [leaf for leaf in leaves if isinstance(leaf, Tensor)]):
+            return True  # each environment has None, or the reader refuses them
+        copies = self._copies
+        self._copies = [] if self._shows_signs else [tensor.clone() for tensor in tensors]
+        if renewed or self._shows_signs:
+            return renewed
+        changes = [_differences(*pair).any() for pair in zip(tensors, copies, strict=True)]
+        return torch.stack([change.to(changes[0].device) for change in changes]).any()
+
+
+def _differences(ours: Tensor, theirs: Tensor) -> Tensor:
+    """Where the bits differ, so that NaN equals NaN."""
+    bits = _BITS.get(ours.itemsize, ours.dtype)
+    return ours.view(bits) != theirs.view(bits)

@@ -1,0 +1,159 @@
+"""The loop that fills a workspace on a simulator's device."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.vector import AutoresetMode
+from torch import Tensor
+
+from rlstore.collect.actor import Actor
+from rlstore.collect.dtypes import dtype_of
+from rlstore.collect.entries import Entry
+from rlstore.collect.interfaces import attribute, autoreset_of, is_native
+from rlstore.collect.recycling import Recycler
+from rlstore.collect.settings import Settings
+from rlstore.collect.tapes import SIGNALS, STREAM, assemble, new_tape, reserved_keys
+from rlstore.collect.tensors.actions import Actions
+from rlstore.collect.tensors.alarms import Alarms
+from rlstore.collect.tensors.finals import Finals, by_row
+from rlstore.collect.tensors.observations import Observations, device_of, leaves_of
+from rlstore.collect.tensors.outputs import Outputs
+from rlstore.devices import CPU
+from rlstore.errors import ShapeError, UnsupportedError
+from rlstore.schema.arrays import torch_dtype
+from rlstore.schema.keys import Key
+from rlstore.workspace.core import Workspace
+
+
+def is_simulator(env: Any, first: Any) -> bool:
+    """Whether a batched environment gives tensors, as in `first`, and resets inside `step`."""
+    if not is_native(env) or (device := device_of(first)) is None:
+        return False
+    if (mode := autoreset_of(env)) is None:  # Gymnasium's default is next-step, and ManiSkill's not
+        return device != CPU or attribute(env, "device") is not None
+    return mode is AutoresetMode.SAME_STEP
+
+
+class TensorLoop:
+    """Steps a simulator with tensors. `first` is what its reset returned.
+
+    No step reads a value on the host, so the host doesn't know which episodes end. Every step does
+    the work of an episode's end, under a mask.
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        first: tuple[Any, Any],
+        streams: np.ndarray,
+        action_seed: int | None,
+        settings: Settings,
+        cleanup: ExitStack,
+    ) -> None:
+        self._env, self._dtypes, self._memory = env, settings.dtypes, Recycler()
+        self._count = count = len(streams)
+        self.device = device = device_of(first[0]) or CPU
+        self._alarms = alarms = Alarms(device)
+        cleanup.callback(self._memory.close)
+        cleanup.callback(alarms.settle)
+        self._observations = Observations(first[0], count, device, alarms)
+        space = attribute(env, "single_action_space")
+        self._actions = Actions(space, count, device, action_seed, alarms)
+        self._finals = Finals(env, first[1], self._observations, alarms, cleanup)
+        self._streams = torch.as_tensor(streams, device=device)
+        self.actor = Actor(
+            self._observations.entries,
+            self._actions.leaves,
+            reserved_keys(self._observations.entries),
+            self._streams,
+            settings.initial_state,
+            settings.dtypes,
+        )
+        self._observation = [
+            x.detach().clone() for x in self._observations.read(leaves_of(first[0]))
+        ]
+        self._starts = torch.ones(count, dtype=torch.bool, device=device)
+        # Some devices have no float64, so there rewards are summed in it only on request.
+        floats = [entry for entry in SIGNALS if entry.dtype.kind == "f"]
+        asked = any(dtype_of(e.key, e, settings.dtypes) is torch.float64 for e in floats)
+        dtype = np.dtype(np.float64 if asked or device == CPU else np.float32)
+        self._signals = [replace(e, dtype=dtype) if e in floats else e for e in SIGNALS]
+        self._returns = torch.zeros(count, dtype=torch_dtype(dtype), device=device)
+        self._lengths = torch.zeros(count, dtype=torch.int64, device=device)
+
+    def run(self, steps: int, random_steps: int, acts: bool) -> Workspace:
+        """`steps` transitions from each environment. If `acts`, there is a policy to call."""
+        actor, count, entries = self.actor, self._count, self._observations.entries
+        tapes: dict[Key, tuple[Entry, Tensor]] = {}
+
+        def open_tapes(entries: list[Entry], prefix: Key = ()) -> list[Tensor]:
+            keyed = {(*prefix, *entry.key): entry for entry in entries}
+            for key, entry in keyed.items():
+                tapes[key] = entry, new_tape(key, entry, steps, count, self._memory, self.device)
+            return [tapes[key][1] for key in keyed]
+
+        before, actions = open_tapes(entries), open_tapes(self._actions.entries)
+        open_tapes([STREAM])[0].copy_(self._streams)
+        after = open_tapes(entries, ("next",))
+        is_init, *signals = (tape.squeeze(2) for tape in open_tapes(self._signals))
+        outputs = Outputs(steps, count)
+
+        seen, starts = self._observation, self._starts
+        returns, lengths = self._returns, self._lengths
+        for t, row in enumerate(zip(*(tape.unbind() for tape in signals), strict=True)):
+            reward, terminated, truncated, done, total, length = row
+            # `seen` is the simulator's memory, which its next step may overwrite.
+            observation = [tape[t].copy_(x) for tape, x in zip(before, seen, strict=True)]
+            if acts:
+                action, written = actor.act(observation, starts, t < random_steps)
+                outputs.write(t, written)
+            if t < random_steps:
+                action = self._actions.random()
+            for tape, column in zip(actions, action, strict=True):
+                tape[t] = column
+
+            seen, info = self._step(action, reward, terminated, truncated)
+            starts = torch.logical_or(terminated, truncated, out=done)
+            finals = self._finals.read(info, observation, seen, done, terminated)
+            for tape, final, column in zip(after, finals, seen, strict=True):
+                torch.where(by_row(done, column), final, column, out=tape[t])
+            returns = torch.add(returns, reward, out=total).masked_fill(done, 0)
+            lengths = torch.add(lengths, 1, out=length).masked_fill(done, 0)
+            actor.restart(done)
+
+        is_init[0], is_init[1:] = self._starts, signals[3][:-1]
+        self._observation, self._starts = [column.clone() for column in seen], starts.clone()
+        self._returns, self._lengths = returns, lengths
+        return assemble(tapes, outputs.workspace(), steps, self._dtypes, self._alarms.cast)
+
+    def _step(self, action: list[Tensor], *signals: Tensor) -> tuple[list[Tensor], Any]:
+        """Copy the reward and the two flags into `signals`. Return the observation and the info."""
+        outcome = self._env.step(self._actions.build(action))
+        if len(outcome) != 5:
+            raise UnsupportedError(
+                "The simulator's step() must return (observation, reward, terminated, truncated, "
+                f"info), but returned {len(outcome)} values.\nPass the environment itself, without "
+                "another library's wrapper."
+            )
+        names = "reward", "terminated", "truncated"
+        for name, signal, value in zip(names, signals, outcome[1:4], strict=True):
+            if not (type(value) is Tensor and value.shape == signal.shape):
+                value = self._signal(name, value)
+            if name == "reward" and value.itemsize > signal.itemsize:
+                value = self._alarms.cast(("next", name), value, signal.dtype)
+            signal.copy_(value)
+        return self._observations.read(leaves_of(outcome[0])), outcome[4]
+
+    def _signal(self, name: str, value: Any) -> Tensor:
+        numeric = isinstance(value, Tensor) or np.asarray(value).dtype.kind in "biuf"
+        shape = tuple(np.shape(value)) if numeric else None
+        if shape not in ((self._count,), (self._count, 1)):
+            got = f"with shape {shape}" if numeric else f"as {value!r:.80}"
+            raise ShapeError(
+                f'The simulator gave "{name}" {got}, but {(self._count,)} is expected.\n'
+                "Give one number for each environment."
+            )
+        return torch.as_tensor(value).reshape(self._count)
