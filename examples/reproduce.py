@@ -27,6 +27,7 @@ RUNS: dict[str, tuple[str, float | None]] = {
     "td3": ("off_policy.py --algorithm td3", -200),
     "ddpg": ("off_policy.py --algorithm ddpg", -200),
     "redq": ("off_policy.py --algorithm redq", -200),
+    "many_envs": ("many_envs.py", -200),
     "cql": ("offline.py --algorithm cql", -300),
     "iql": ("offline.py --algorithm iql", -300),
     "vertex_cover": ("vertex_cover.py", None),

@@ -118,6 +118,41 @@ def test_off_policy(tmp_path, algorithm):
     assert_trains("off_policy", tmp_path, f"--algorithm {algorithm} {OFF_POLICY}")
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.filterwarnings("error:.*no final observation")
+def test_many_envs(tmp_path, device):
+    flags = f"--device {device} --steps 12288 --random-steps 4096 --updates-per-batch 2"
+    assert assert_trains("many_envs", tmp_path, flags)["updates"] == 4
+
+
+def test_the_batched_pendulums_are_gymnasiums():
+    env = importlib.import_module("many_envs").Pendulums(1024, "cpu")
+    single = gym.make("Pendulum-v1")
+
+    def spinning(step):  # past the limits of the torque and the speed
+        speed = step["observation"][:, 2:]
+        return {"action": 2 * speed.sign() + torch.randn_like(speed)}
+
+    steps = rlstore.rollout(env, 400, spinning, seed=0).to_tensordict()
+    ends, limit = steps["next", "truncated"][..., 0], single.spec.max_episode_steps
+    assert not steps["next", "terminated"].any() and (ends.sum(0) == 2).all()
+    assert (steps["next", "step_count"][limit:][ends[limit:]] == limit).all()
+    assert steps["observation"][..., 2].abs().max() == single.unwrapped.max_speed
+
+    checked = torch.cat([steps[::40, ::16].reshape(-1), steps[ends][::16]])
+    for step in checked:
+        cos, sin, speed = step["observation"].tolist()
+        single.unwrapped.state = math.atan2(sin, cos), speed
+        observation, reward, *_ = single.unwrapped.step(step["action"].numpy())
+        assert step["next", "observation"].numpy() == pytest.approx(observation, abs=1e-4)
+        assert step["next", "reward"].item() == pytest.approx(reward, abs=1e-3)
+
+    ours = steps["observation"][steps["is_init"][..., 0]]
+    theirs = torch.stack([torch.from_numpy(single.reset(seed=i)[0]) for i in range(len(ours))])
+    shares = torch.linspace(0, 1, 9)
+    assert torch.allclose(ours.quantile(shares, 0), theirs.quantile(shares, 0), atol=0.1)
+
+
 @pytest.mark.parametrize("algorithm", ["cql", "iql"])
 def test_offline_from_the_buffer_that_sac_saved(tmp_path, algorithm):
     train("off_policy", tmp_path, OFF_POLICY)
@@ -214,4 +249,4 @@ def test_the_table_keeps_finished_runs_and_judges_their_median(tmp_path, capsys,
 
 @pytest.mark.slow
 def test_every_example_reaches_its_goal(tmp_path):
-    assert python("examples/reproduce.py", "--out", tmp_path).count(": met") == 12
+    assert python("examples/reproduce.py", "--out", tmp_path).count(": met") == 13
