@@ -18,9 +18,12 @@ class Machine:
     gpu: str | None = None  # "": it has no CUDA card. None: not recorded
 
     def __str__(self) -> str:
-        gpu = "no CUDA card" if self.gpu == "" else self.gpu
-        torch = f"torch {self.torch or 'not recorded'}"
-        parts = [f"{self.cpu}, {self.cores} cores", gpu, torch, f"Python {self.python}"]
+        parts = [
+            f"{self.cpu}, {self.cores} cores" if self.cpu else "CPU not recorded",
+            "no CUDA card" if self.gpu == "" else self.gpu,
+            f"torch {self.torch or 'not recorded'}",
+            self.python and f"Python {self.python}",
+        ]
         return "; ".join(filter(None, parts))
 
 

@@ -72,43 +72,44 @@ REMOTE_TAG = re.compile(r'<(?:script|link)\b[^>]*?"(https://[^"]+)"[^>]*>')
 def fetch(cache: Path) -> None:
     """Put each package's archive in `cache`. Only the first run needs npm and the network."""
     cache.mkdir(parents=True, exist_ok=True)
-    for package in PACKAGES:
-        archive = cache / f"{package.folder}.tgz"
-        if not archive.exists():
-            npm = shutil.which("npm")
-            if npm is None:
-                raise UsageError("The dashboard's scripts come from npm: install Node.js.")
-            done = subprocess.run(
-                [npm, "pack", package.spec], cwd=cache, capture_output=True, text=True
-            )
-            if done.returncode:
-                raise UsageError(f"`npm pack {package.spec}` failed:\n{done.stderr}")
+    archives = {package: cache / f"{package.folder}.tgz" for package in PACKAGES}
+    if lacking := [package.spec for package, archive in archives.items() if not archive.exists()]:
+        if (npm := shutil.which("npm")) is None:
+            raise UsageError("The dashboard's scripts come from npm: install Node.js.")
+        done = subprocess.run([npm, "pack", *lacking], cwd=cache, capture_output=True, text=True)
+        if done.returncode:
+            raise UsageError(f"`npm pack` failed:\n{done.stderr}")
+    for package, archive in archives.items():
         digest = base64.b64encode(hashlib.sha512(archive.read_bytes()).digest()).decode()
         if digest != package.sha512:
             raise UsageError(f"{archive} is not the published {package.spec}: delete it.")
 
 
 def install(site: Path, cache: Path) -> None:
+    """Unpack the packages' files into the site's vendor/."""
     for package in PACKAGES:
         with tarfile.open(cache / f"{package.folder}.tgz") as archive:
             for name in package.files:
                 target = site / "vendor" / package.folder / name
                 target.parent.mkdir(parents=True, exist_ok=True)
                 target.write_bytes(archive.extractfile(f"package/{name}").read())
-    page = site / "index.html"
-    page.write_text(localise(page.read_text("utf-8")), "utf-8")
+
+
+def copy_of(name: str) -> str | None:
+    """Where in the site `install` puts the script or style sheet `name`, if it has it."""
+
+    def plain(path: str) -> str:  # jquery-3.3.1.min.js is jquery.js
+        return re.sub(r"-[\d.]+\d|\.min", "", PurePosixPath(path).name)
+
+    copies = {plain(file): f"vendor/{p.folder}/{file}" for p in PACKAGES for file in p.files}
+    return copies.get(plain(name))
 
 
 def localise(html: str) -> str:
     """`html` with every remote script and style sheet replaced by its copy under vendor/."""
 
-    def plain(path: str) -> str:  # jquery-3.3.1.min.js is jquery.js
-        return re.sub(r"-[\d.]+\d|\.min", "", PurePosixPath(path).name)
-
-    copies = {plain(name): f"vendor/{p.folder}/{name}" for p in PACKAGES for name in p.files}
-
     def replace(tag: re.Match[str]) -> str:
-        if (copy := copies.get(plain(tag[1]))) is None:
+        if (copy := copy_of(tag[1])) is None:
             raise UsageError(f"This asv's site loads {tag[1]}: add its package to {__file__}.")
         if copy.endswith(".css"):
             return f'<link rel="stylesheet" href="{copy}">'

@@ -1,8 +1,9 @@
 """What was measured of one commit on one machine, in the form that the dashboard keeps."""
 
 import json
+import math
 import time
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,6 +13,8 @@ from asv_bench.machine import Machine
 # The first four are the paired comparison's verdicts. "unpaired" is a figure with nothing to
 # compare it with. "absent" is a case that skipped itself, or whose feature the commit predates.
 Status = Literal["same", "improved", "worsened", "unsure", "unpaired", "crashed", "absent"]
+# What made a run. "gap" is the dashboard too, with one comparison for several commits.
+Origin = Literal["dashboard", "gap", "added", "plain asv"]
 
 
 @dataclass(frozen=True)
@@ -26,9 +29,20 @@ class Reading:
     base: str | None = None
     before: float | None = None  # the base's figure, from the same minutes
     change: float | None = None  # 0.2 is 20% worse
-    noise: float | None = None  # half the width of the change's interval
+    noise: float | None = None  # half the width of the interval of log(1 + change)
     detail: str = ""  # the traceback, or why there is no figure
     samples: list[float] = field(default_factory=list)
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """The least and the most that the change may be."""
+        factor = math.exp(self.noise)
+        return (1 + self.change) / factor - 1, (1 + self.change) * factor - 1
+
+    def alone(self) -> "Reading":
+        """Without its base and its verdict, for when that base is no earlier commit."""
+        status = self.status if self.value is None else "unpaired"
+        return replace(self, status=status, base=None, before=None, change=None, noise=None)
 
 
 @dataclass(frozen=True)
@@ -56,7 +70,7 @@ class Run:
     entries: list[Entry] = field(default_factory=list)
     readings: list[Reading] = field(default_factory=list)
     peers: list[PeerRow] = field(default_factory=list)
-    origin: Literal["dashboard", "added", "plain asv"] = "added"
+    origin: Origin = "added"
     time: float = field(default_factory=time.time)
 
     @classmethod

@@ -3,6 +3,8 @@ name: Dashboard
 on:
   push:
     branches: [main]
+  schedule:
+    - cron: "0 3 * * 1,4" # GitHub drops a cache, and so the results, after a week without use
   workflow_dispatch:
 
 permissions:
@@ -12,9 +14,41 @@ concurrency:
   group: dashboard
 
 jobs:
+  gpu:
+    if: vars.GPU_RUNNER == 'true' # without such a runner the job would wait for a day
+    runs-on: [self-hosted, linux, gpu]
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0
+          persist-credentials: false
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - uses: actions/cache@v4 # the commit of the last run, so that none in between goes unseen
+        with:
+          path: last-commit
+          key: gpu-commit-${{ github.run_id }}-${{ github.run_attempt }}
+          restore-keys: gpu-commit-
+      - run: python -m venv .venv && .venv/bin/pip install -e ".[dev]"
+      - run: .venv/bin/python -m asv_bench.gpu --base "$(cat last-commit || echo HEAD^)" --output gpu
+        continue-on-error: true # a slowdown or a crash is for the site to show
+      - run: git rev-parse HEAD > last-commit
+      - uses: actions/upload-artifact@v4
+        with:
+          name: gpu
+          path: gpu
+          if-no-files-found: error
+          overwrite: true
+
   build:
+    needs: gpu
+    if: ${{ !cancelled() }}
     runs-on: ubuntu-latest
     timeout-minutes: 120
+    outputs:
+      site: ${{ steps.site.outcome }}
     steps:
       - uses: actions/checkout@v4
         with:
@@ -24,19 +58,45 @@ jobs:
         with:
           python-version: "3.11"
           cache: pip
-      - uses: actions/cache@v4 # the results of earlier commits
+      - id: results
+        uses: actions/cache/restore@v4
         with:
           path: .asv/results
-          key: asv-results-${{ github.run_id }}
+          key: asv-results-${{ github.run_id }}-${{ github.run_attempt }}
           restore-keys: asv-results-
       - run: pip install -e ".[bench]"
-      - run: python -m asv_bench.dashboard --last 5
-      - uses: actions/upload-pages-artifact@v3
+
+      - if: needs.gpu.result == 'success'
+        uses: actions/download-artifact@v4
+        with:
+          name: gpu
+          path: gpu
+      - if: needs.gpu.result == 'success'
+        run: python -m asv_bench.dashboard --publish-only --add gpu
+        continue-on-error: true
+      - run: python -m asv_bench.peers --quick --record peers.json
+        timeout-minutes: 25
+        continue-on-error: true
+      - run: python -m asv_bench.dashboard --publish-only --add peers.json
+        continue-on-error: true
+      # One name, since the runners' CPUs differ. A crash fails the run, but is published first.
+      - run: python -m asv_bench.dashboard --last 5 --machine github
+        timeout-minutes: 80
+
+      - if: ${{ always() && steps.results.outcome == 'success' }}
+        uses: actions/cache/save@v4
+        with:
+          path: .asv/results
+          key: ${{ steps.results.outputs.cache-primary-key }}
+      - id: site
+        if: ${{ !cancelled() && hashFiles('.asv/html/index.html') }}
+        uses: actions/upload-pages-artifact@v3
         with:
           path: .asv/html
 
   publish:
     needs: build
+    if: ${{ !cancelled() && needs.build.outputs.site == 'success' }}
     runs-on: ubuntu-latest
     timeout-minutes: 10
     permissions:

@@ -28,7 +28,7 @@ def as_reading(result: Result, base: str | None) -> Reading:
         return replace(reading, status="crashed" if broken else "absent", detail=fault.detail)
     reading = replace(reading, samples=result.samples[HEAD])
     if estimate := result.estimate:
-        noise = estimate.noise * math.exp(estimate.shift) if estimate.rounds > 1 else None
+        noise = estimate.noise if estimate.rounds > 1 else None
         change = math.expm1(estimate.shift)
         return replace(reading, status=result.status, change=change, noise=noise)
     return reading

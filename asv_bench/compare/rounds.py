@@ -106,11 +106,11 @@ class Comparison:
         return self._finish(end)
 
     def run_cases(self, cases: Sequence[Case]) -> "Comparison":
-        """Run cases that are known already. Each gets its first round, whatever the limit."""
+        """Run cases that are known already. Their first round may take the limit twice over."""
         end = time.monotonic() + self.limit
         absent = {} if self.base else {BASE: Fault("missing", "there is no earlier commit")}
         self.results = [Result(case, faults=dict(absent)) for case in cases]
-        self._sweep(self.results, 0, math.inf)
+        self._sweep(self.results, 0, end + self.limit)
         return self._finish(end, number=1)
 
     def _finish(self, end: float, number: int = 0) -> "Comparison":

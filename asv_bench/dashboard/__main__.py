@@ -1,0 +1,5 @@
+import sys
+
+from asv_bench.dashboard import main
+
+sys.exit(main())
