@@ -3,6 +3,8 @@
 A call that changes something has two parts. It first prepares aside all that could be refused, and
 nothing that a user can see changes. It then hands `publish` a step that only stores what was
 prepared. A change that is a single assignment needs no `publish`.
+
+`with` and `finally` can't serve, since an exception may come just before their last step begins.
 """
 
 from collections.abc import Callable
@@ -11,7 +13,7 @@ from typing import TypeVar, TypeVarTuple
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 
-_TRIES = 10  # for a user who holds Ctrl-C down
+_TRIES = 1000  # for a user who holds Ctrl-C down
 
 
 def publish(step: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
@@ -36,7 +38,7 @@ def always(action: Callable[[], T], cleanup: Callable[[], object]) -> T:
     """`try: action() finally: cleanup()`, but no exception can keep `cleanup` from its end.
 
     Like a step of `publish`, `cleanup` may be run twice. It must also cope with an `action` that
-    never began.
+    never began. To add to a change that `action` publishes, it first looks whether that was made.
     """
     try:
         result = action()

@@ -28,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         print(_describe(arguments.path))
         if arguments.verify:
-            print(_verify(arguments.path))
+            print(checkpoint.read(arguments.path, _verify))
     except Error as error:
         print(f"rlstore: {error}", file=sys.stderr)
         return 1
@@ -60,12 +60,11 @@ def _summary(folder: Folder, manifest: Manifest) -> str:
         return f"{as_text(title, lines)}\n{len(manifest.arrays)} arrays, {total:,} bytes"
 
 
-def _verify(path: str) -> str:
-    with checkpoint.opened(path) as source:
-        if source.kind == LIVE:
-            return "The sizes of the files are right. A scratch_dir has no checksums."
-        for name in source.names():
-            source.verify(name)
+def _verify(source: checkpoint.Checkpoint) -> str:
+    if source.kind == LIVE:
+        return "The sizes of the files are right. A scratch_dir has no checksums."
+    for name in source.names():
+        source.verify(name)
     return "Every checksum matches."
 
 

@@ -32,7 +32,8 @@ def load(
         raise ArgumentError(f"transform must be callable, but is {transform!r}.")
     if scratch_dir is not None:
         as_path("scratch_dir", scratch_dir)
-    with checkpoint.opened(path) as source:
+
+    def opened(source: checkpoint.Checkpoint) -> Any:
         if source.kind != "workspace":
             from rlstore.buffer.replay import ReplayBuffer
 
@@ -43,3 +44,5 @@ def load(
         from rlstore.workspace.saving import read
 
         return Workspace._over(read(source, place))
+
+    return checkpoint.read(path, opened)

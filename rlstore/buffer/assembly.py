@@ -45,13 +45,16 @@ def join(storage: Storage, sampler: Sampler, options: Options, seed: int) -> Gua
     core = Core(storage, sampler, options, seed, Memory().shared() if options.shared else Memory())
     if storage.contents is not None:
         core.check_stored(storage.contents)
-    with core.memory.change():
+
+    def guarded() -> Guard:
         core.bind()
         core.settled[0] = storage.ring.state[LOADS]
         if options.shared:
             from rlstore.buffer.sharing import SharedGuard
 
-        guard = SharedGuard(core) if options.shared else Guard(core)
+        return SharedGuard(core) if options.shared else Guard(core)
+
+    guard = core.memory.change(guarded)
     storage.attach(core, core.linked, options.shared)
     return guard
 

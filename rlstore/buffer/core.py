@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from enum import Enum
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from rlstore.atomic import always, publish
 from rlstore.buffer import inputs
 from rlstore.buffer.nstep import STEPS, NStep, Sums
 from rlstore.buffer.options import Options
@@ -185,8 +187,8 @@ class Core:
         sampler, capacity, count = self.prioritized, self.ring.capacity, len(streams)
         key = self.options.priority_key
         priorities = written_priorities(sampler, key, schema, payload) if sampler else None
-        dropped = max(count - capacity, 0)
-        start = self.storage.write(schema, payload, streams, order) - dropped
+        number, dropped = self.ring.next, max(count - capacity, 0)
+        start = number % capacity - dropped
         slots = np.arange(start, start + count)
         if start + count > capacity:
             slots %= capacity
@@ -194,13 +196,23 @@ class Core:
             slots[:dropped] = -1
         if order is not None:
             slots[order] = slots.copy()
-        if sampler and priorities is not None:
-            sampler.assign(self.drawer, slots, priorities)
-        if sampler:  # now rather than in a sample, which mustn't wait for a card
-            sampler.generations.settle()
+        if sampler or not self._placed:
+            write = partial(self.storage.write, schema, payload, streams, order)
+            always(write, partial(self._after_write, number, slots, priorities))
+        else:
+            self.storage.write(schema, payload, streams, order)
+        return slots
+
+    def _after_write(self, number: int, slots: np.ndarray, priorities: np.ndarray | None) -> None:
+        """Do the rest of a write, if the ring has taken the item `number`."""
+        if self.ring.next == number:
+            return
+        if sampler := self.prioritized:
+            if priorities is not None:
+                sampler.assign(self.drawer, slots, priorities)
+            sampler.generations.settle()  # now rather than in a sample, which mustn't wait
         if not self._placed:
             self._place()
-        return slots
 
     def assign(self, index: Any, data: Any) -> None:
         self._refuse_capture()
@@ -220,6 +232,9 @@ class Core:
 
     def empty(self) -> None:
         self._refuse_capture()
+        publish(self._empty)
+
+    def _empty(self) -> None:
         self.epoch[0] += 1
         self.balance[0], self.settled[0] = 0.0, -1
         self.ring.clear()
@@ -307,8 +322,7 @@ class Core:
         self.memory.close()
         # The sampler lets go of its arrays for those of a single slot.
         self.memory, self.ring = Memory(), Ring(1)
-        with self.memory.change():
-            self.bind()
+        self.memory.change(self.bind)
 
     def recover(self) -> None:
         """Repair what a process left when it died in the middle of a call."""

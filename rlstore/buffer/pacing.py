@@ -10,6 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
+from rlstore.atomic import always
 from rlstore.buffer.core import NoBatch
 from rlstore.buffer.guard import Guard, Held
 from rlstore.buffer.prefetch import Batch, Prefetcher
@@ -50,9 +51,13 @@ class Pacer:
         ahead = count and core.balance[0] > BATCHES_AHEAD * size
         if ahead and core.ready(max(size, core.wanted[0])):
             return None
-        result = function(data)
-        core.balance[0] += count * (self._ratio or 0.0)
-        return result
+        number, owed = core.ring.next, core.balance[0] + count * (self._ratio or 0.0)
+
+        def count_them() -> None:
+            if core.ring.next != number:
+                core.balance[0] = owed
+
+        return always(partial(function, data), count_them)
 
     def can_read(self, count: int) -> bool:
         return self._core.ready(count) and (not self._ratio or self._core.balance[0] > 0)

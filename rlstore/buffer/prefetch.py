@@ -25,7 +25,7 @@ class _Mark(NamedTuple):
 
     epoch: int
     position: int
-    random: dict[str, Any]
+    random: Any
 
 
 class _Order:
@@ -74,9 +74,10 @@ class Prefetcher:
         if task := self._prefetched(count, within, deadline):
             if self._core.options.samples_per_insert and task.error is None:
                 rows = task.value.rows  # type: ignore[union-attr]
-                if not self._guard.run(_pay, self._core, min(count, rows), deadline=deadline):
+                if not self._guard.run(self._buy_first, min(count, rows), deadline=deadline):
                     return NoBatch.NOT_YET
-            del self._jobs[0]
+            else:
+                del self._jobs[0]
             batch = task.result()
         else:
             self._discard(deadline)
@@ -84,6 +85,12 @@ class Prefetcher:
         if isinstance(batch, Batch):
             self._fill(count)
         return batch
+
+    def _buy_first(self, count: int) -> bool:
+        """Take the first job, as `count` samples, if `samples_per_insert` allows any more."""
+        if (owed := self._core.balance[0]) > 0:
+            self._jobs, self._core.balance[0] = self._jobs[1:], owed - count
+        return bool(owed > 0)
 
     def _prefetched(
         self, count: int, within: int | None, deadline: float | None
@@ -146,7 +153,7 @@ class Prefetcher:
         mark = next((order.mark for order, _ in self._jobs if order.mark), None)
         if mark and mark.epoch == self._core.epoch[0]:
             self._core.sampler.position = mark.position
-            self._core.random.restore(mark.random)
+            self._core.random.rewind(mark.random)
         for order, task in self._jobs:
             order.cancelled = True
             task.cancel()
@@ -167,17 +174,24 @@ class Prefetcher:
 def _paid_draw(core: Core, count: int, within: int | None) -> Drawn | NoBatch:
     if not core.options.samples_per_insert:
         return core.draw(count, within)
-    drawn = core.draw(count, within) if core.balance[0] > 0 else NoBatch.NOT_YET
-    if isinstance(drawn, Drawn):
-        _pay(core, min(count, drawn.draw.shape[0]))
+    if (owed := core.balance[0]) <= 0:
+        return NoBatch.NOT_YET
+    sampler, generator = core.sampler, core.random
+    passes, position, state = sampler.passes, sampler.position, generator.position()
+
+    def undo() -> None:
+        core.balance[0], sampler.position = owed, position if sampler.passes == passes else 0
+        if sampler.passes == passes:  # else the numbers have shuffled a pass, which stays begun
+            generator.rewind(state)
+
+    try:
+        drawn = core.draw(count, within)
+        if isinstance(drawn, Drawn):
+            core.balance[0] = owed - min(count, drawn.draw.shape[0])
+    except BaseException:
+        publish(undo)
+        raise
     return drawn
-
-
-def _pay(core: Core, count: int) -> bool:
-    """Count `count` samples toward `samples_per_insert`, if that allows any more."""
-    allowed: bool = core.balance[0] > 0
-    core.balance[0] -= count * allowed
-    return allowed
 
 
 def _produce(guard: Guard, finisher: Finisher, order: _Order) -> Batch | NoBatch:
@@ -187,7 +201,7 @@ def _produce(guard: Guard, finisher: Finisher, order: _Order) -> Batch | NoBatch
 def _marked_draw(core: Core, order: _Order) -> Drawn | NoBatch:
     if order.cancelled:
         return NoBatch.END
-    order.mark = _Mark(core.epoch[0], core.sampler.position, core.random.state())
+    order.mark = _Mark(core.epoch[0], core.sampler.position, core.random.position())
     return core.draw(order.count, order.within)
 
 

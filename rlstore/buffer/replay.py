@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, Self
@@ -231,7 +230,8 @@ class ReplayBuffer:
         """Replace this buffer's items, priorities and pass with those saved at `path`."""
         from rlstore.disk import checkpoint
 
-        self._restore(checkpoint.opened(path))
+        # Like a save, it locks the buffer before the folder.
+        self._prefetcher.paused(checkpoint.read, path, self._restore, writes=True)
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of all that `save` writes, in memory."""
@@ -245,7 +245,7 @@ class ReplayBuffer:
         from rlstore.disk.manifest import malformed
 
         with malformed("The state dict"):
-            self._restore(nullcontext(state_source(state_dict)))
+            self._prefetcher.paused(self._restore, state_source(state_dict), writes=True)
 
     def _export(self, sink: Any) -> Any:
         from rlstore.buffer.saving import export
@@ -253,14 +253,10 @@ class ReplayBuffer:
         transformed = self._finisher.transform is not None
         return self._prefetcher.paused(export, self._core, transformed, sink)
 
-    def _restore(self, opening: AbstractContextManager[Source]) -> None:
+    def _restore(self, source: Source) -> None:
         from rlstore.buffer.saving import restore
 
-        def run() -> None:  # like a save, it locks the buffer before the folder
-            with opening as source:
-                restore(self._core, source, self._guard.handed)
-
-        self._prefetcher.paused(run, writes=True)
+        restore(self._core, source, self._guard.handed)
 
     @classmethod
     def _open(cls, source: Source, transform: Any, scratch_dir: Any, device: Any) -> Self:
@@ -272,7 +268,7 @@ class ReplayBuffer:
         try:
             with distrusted():
                 ReplayBuffer.__init__(buffer, **arguments)
-            buffer._restore(nullcontext(source))
+            buffer._guard.run(buffer._restore, source, writes=True)
         except BaseException:
             arguments["storage"].release()
             raise

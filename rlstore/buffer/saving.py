@@ -9,7 +9,9 @@ import numpy as np
 import torch
 
 from rlstore.arguments import real
+from rlstore.atomic import always
 from rlstore.buffer.core import Core
+from rlstore.columns.ring import LOADS
 from rlstore.devices import CPU, saved_device
 from rlstore.disk.manifest import LIVE, VERSION, distrusted
 from rlstore.disk.streams import Arrays, Source, Stream
@@ -106,16 +108,21 @@ def restore(core: Core, source: Source, others: bool) -> None:
         with distrusted():
             balance = real("balance", content["balance"], -np.inf)
     take_eras = core.generations.read(source, ring) if core.generations else None
-    core.storage.restore(source, ring, core.check_stored)
-    if take_eras:
-        take_eras()
-    # Another process may be drawing the stream of numbers that was saved.
-    if not others or random.same_stream(core.random):
-        core.random = random
-    core.balance[0] = balance
-    core.forget(adopt)
-    if core.prioritized and beta is not None:
-        core.prioritized.beta = beta
+    if others and not random.same_stream(core.random):
+        random = core.random  # another process may be drawing the stream that was saved
+    loads = core.ring.state[LOADS]
+
+    def take_the_rest() -> None:
+        if core.ring.state[LOADS] == loads:
+            return
+        if take_eras:
+            take_eras()
+        core.random, core.balance[0] = random, balance
+        core.forget(adopt)
+        if core.prioritized and beta is not None:
+            core.prioritized.beta = beta
+
+    always(lambda: core.storage.restore(source, ring, core.check_stored), take_the_rest)
 
 
 def arguments_for(

@@ -99,8 +99,9 @@ class SharedGuard(Guard):
         publish(self._release_for_all)
 
     def _release_for_all(self) -> None:
-        self._state[_CLOSED] = 1
-        self.core.storage.memory.let_go()
+        if not self.closed:
+            self._state[_CLOSED] = 1
+            self.core.storage.memory.let_go()
         self._release()
 
     def before_fork(self) -> Birth:

@@ -40,8 +40,7 @@ def _agree(device: torch.device, sampler: Callable[[], Sampler], n_step: int) ->
 
 
 def _samples(core: Core) -> list[np.ndarray]:
-    with core.memory.change():
-        core.bind()
+    core.memory.change(core.bind)
     core.storage.attach(core, core.linked, shared=False)
     found = []
     for batch in batches():

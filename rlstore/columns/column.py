@@ -36,9 +36,13 @@ class Readable(ABC):
 
 
 class Column(Readable):
-    """A row for each slot. Writes don't fail, once `make_room` has been called if needed."""
+    """A row for each slot. A write has three steps: `make_room` if needed, `stage`, and the copy.
+
+    The copy can't fail, and may be made again: it is a step for `atomic.publish`.
+    """
 
     grows = False  # whether `fits` and `make_room` matter
+    stages = False  # whether `stage` and `stage_one` do
 
     @abstractmethod
     def put(self, slot: int, row: Any) -> None:
@@ -75,6 +79,14 @@ class Column(Readable):
 
     def make_room(self, rows: Any, kept: np.ndarray, leaving: np.ndarray) -> None:
         """Prepare to write `rows` once the slots `leaving` are given up. No row is changed."""
+
+    def stage(self, rows: Any) -> Any:
+        """What `write` and `scatter` take. It holds until this column is next changed."""
+        return rows
+
+    def stage_one(self, row: Any) -> Any:
+        """What `put` takes."""
+        return row
 
     def rebind(self) -> None:
         """Pick up arrays that another process has replaced."""

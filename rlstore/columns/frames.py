@@ -14,10 +14,9 @@ from torch import Tensor
 
 from rlstore.columns.column import Located, Readable
 from rlstore.columns.memory import Memory
-from rlstore.columns.pool import Pool
-from rlstore.columns.table import write_around
+from rlstore.columns.pool import Pool, Staged
 from rlstore.kernels.rows import take_rows
-from rlstore.schema.parts import Part, Rows, beside, same_rows, select, sizes_of, starts_of
+from rlstore.schema.parts import Part, Rows, beside, same_rows, select
 
 
 class Plan(NamedTuple):
@@ -121,11 +120,10 @@ class FramePool(Pool):
         likely = self.capacity * min(each, self.spans.shape[1])
         return math.ceil(max(likely * self.growth, units * self.growth)) + self.spans.shape[1]
 
-    def write(self, start: int, rows: Any) -> None:
+    def stage(self, rows: Plan) -> Staged:
+        address, values, new = super().stage(rows)
         borrowed = self.spans.reshape(-1, self.spans.shape[-1])[rows.borrowed]
-        starts = starts_of(sizes_of(rows.extents)) + self.append(rows.values)
-        spans = np.concatenate([np.concatenate([starts[:, None], rows.extents], 1), borrowed])
-        write_around(self.memory, self.spans, start, spans[rows.source])
+        return address, values, np.concatenate([new[:, 0], borrowed])[rows.source]
 
 
 class Side(Readable):

@@ -20,33 +20,43 @@ _OVERHEAD = sys.getsizeof(b"")
 class ListTable(Column):
     """Rows of one shape."""
 
+    stages = True
+
     def __init__(self, memory: Memory, name: str, capacity: int, part: Part) -> None:
         self.name, self.capacity, self.part = name, capacity, part
         self.dtype = numpy_dtype(part.dtype)
         self.unit_bytes = math.prod(part.shape) * self.dtype.itemsize
         self.rows: list[bytes] = []
 
+    def stage(self, rows: Any) -> Any:
+        if not self.unit_bytes:
+            return [b""] * len(rows)
+        return np.ascontiguousarray(rows).reshape(-1).view(f"V{self.unit_bytes}").tolist()
+
+    def stage_one(self, row: Any) -> Any:
+        return np.asarray(row, self.dtype).tobytes()
+
     def put(self, slot: int, row: Any) -> None:
-        self._set(slot, [np.asarray(row, self.dtype).tobytes()])
+        if slot < len(self.rows):
+            self.rows[slot] = row
+        elif slot == len(self.rows):
+            self.rows.append(row)
+        else:
+            self._set(slot, [row])
 
     def write(self, start: int, rows: Any) -> None:
-        objects, room = self._objects(rows), self.capacity - start
-        self._set(start, objects[:room])
-        self._set(0, objects[room:])
+        room = self.capacity - start
+        self._set(start, rows[:room])
+        self._set(0, rows[room:])
 
     def scatter(self, slots: np.ndarray, rows: Any) -> None:
-        for slot, row in zip(slots.tolist(), self._objects(rows), strict=True):
-            self._set(slot, [row])
+        for slot, row in zip(slots.tolist(), rows, strict=True):
+            ListTable.put(self, slot, row)
 
     def _set(self, start: int, objects: list[bytes]) -> None:
         if start > len(self.rows):  # slots that a loaded ring doesn't use
             self.rows += [bytes(self.unit_bytes)] * (start - len(self.rows))
         self.rows[start : start + len(objects)] = objects
-
-    def _objects(self, rows: Any) -> list[bytes]:
-        if not self.unit_bytes:
-            return [b""] * len(rows)
-        return np.ascontiguousarray(rows).reshape(-1).view(f"V{self.unit_bytes}").tolist()
 
     def take(self, slots: np.ndarray) -> Any:
         return self._joined(slots, len(slots))
@@ -62,7 +72,7 @@ class ListTable(Column):
         rows = source.read(self.name, (None, *self.part.shape), self.dtype)
         if not ring.filled <= len(rows) <= self.capacity:
             raise ValueError(f"the array {self.name!r} has the wrong number of rows")
-        self.write(0, rows)
+        self.write(0, self.stage(rows))
 
     @property
     def nbytes(self) -> int:
@@ -76,16 +86,24 @@ class ListPool(ListTable):
         super().__init__(memory, name, capacity, part)
         self._extents = np.zeros((0, part.rank), np.int64)
 
-    def put(self, slot: int, row: Rows) -> None:
-        self._set(slot, [row.values.tobytes()])
-        self._extents_to(slot + 1)[slot] = row.extents[0]
+    def stage(self, rows: Rows) -> tuple[list[bytes], np.ndarray]:
+        data, sizes = rows.values.tobytes(), sizes_of(rows.extents) * self.unit_bytes
+        spans = zip(starts_of(sizes).tolist(), sizes.tolist(), strict=True)
+        return [data[start : start + size] for start, size in spans], rows.extents
 
-    def write(self, start: int, rows: Rows) -> None:
-        self.scatter(np.arange(start, start + len(rows.extents)) % self.capacity, rows)
+    def stage_one(self, row: Rows) -> tuple[bytes, np.ndarray]:
+        return row.values.tobytes(), row.extents[0]
 
-    def scatter(self, slots: np.ndarray, rows: Rows) -> None:
-        super().scatter(slots, rows)
-        self._extents_to(len(self.rows))[slots] = rows.extents
+    def put(self, slot: int, row: tuple[bytes, np.ndarray]) -> None:
+        ListTable.put(self, slot, row[0])
+        self._extents_to(slot + 1)[slot] = row[1]
+
+    def write(self, start: int, rows: tuple[list[bytes], np.ndarray]) -> None:
+        self.scatter(np.arange(start, start + len(rows[0])) % self.capacity, rows)
+
+    def scatter(self, slots: np.ndarray, rows: tuple[list[bytes], np.ndarray]) -> None:
+        super().scatter(slots, rows[0])
+        self._extents_to(len(self.rows))[slots] = rows[1]
 
     def _extents_to(self, count: int) -> np.ndarray:
         if count > len(self._extents):
@@ -93,11 +111,6 @@ class ListPool(ListTable):
             grown[: len(self._extents)] = self._extents
             self._extents = grown
         return self._extents
-
-    def _objects(self, rows: Rows) -> list[bytes]:
-        data, sizes = rows.values.tobytes(), sizes_of(rows.extents) * self.unit_bytes
-        spans = zip(starts_of(sizes).tolist(), sizes.tolist(), strict=True)
-        return [data[start : start + size] for start, size in spans]
 
     def take(self, slots: np.ndarray) -> Rows:
         extents = self.extents(slots)
@@ -115,11 +128,11 @@ class ListPool(ListTable):
 
     def restore(self, source: Source, ring: Ring) -> None:
         memory = Memory()
-        with memory.change():
-            pool = Pool(memory, self.name, source.shape(f"{self.name}.spans")[0], self.part)
+        capacity = source.shape(f"{self.name}.spans")[0]
+        pool = memory.change(lambda: Pool(memory, self.name, capacity, self.part))
         pool.restore(source, ring)
         pool.check(ring)
-        self.scatter(ring.slots(), pool.take(ring.slots()))
+        self.scatter(ring.slots(), self.stage(pool.take(ring.slots())))
 
     @property
     def nbytes(self) -> int:

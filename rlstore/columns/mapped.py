@@ -32,8 +32,10 @@ class MappedMemory(Memory, ABC):
         self._places: dict[int, tuple[Any, np.ndarray]] = {}  # by the id of the array
 
     def shared(self) -> Memory:
-        with self.change():
+        def share() -> None:
             self.is_shared = self.durable = True
+
+        self.change(share)
         return self
 
     def write(self, array: Array, start: int, values: Array) -> None:

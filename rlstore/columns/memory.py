@@ -1,18 +1,20 @@
 """Memory: named arrays and a document that describes them, changed all at once or not at all."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
+from rlstore.atomic import always, publish
 from rlstore.errors import CapacityError
 from rlstore.schema.arrays import Array, numpy_dtype
 from rlstore.system import require_posix
 from rlstore.system.limits import machine_bytes, memory_left, memory_limit
 
+T = TypeVar("T")
 Shape = tuple[int, ...]
 
 _MARGIN = 128 << 20  # bytes kept free below a memory limit, so that the program can go on
@@ -51,30 +53,54 @@ class Memory:
         self, name: str, shape: Shape, dtype: torch.dtype, on_host: bool = True, zeros: bool = True
     ) -> Array:
         """A new array, in place of any other called `name`. Without `zeros`, it holds anything."""
-        with self.change():
-            self.blocks[name] = array = self._allocate(shape, dtype, on_host, zeros)
-        return array
 
-    @contextmanager
-    def change(self) -> Iterator[None]:
-        """Keep the edits to `blocks` and `document` only if the body succeeds."""
+        def allocate() -> Array:
+            self.blocks[name] = array = self._allocate(shape, dtype, on_host, zeros)
+            return array
+
+        return self.change(allocate)
+
+    def create_copy(self, name: str, integers: np.ndarray) -> np.ndarray:
+        """`create`, for an array of int64 that no process may find before it has these values."""
+
+        def fill() -> np.ndarray:
+            array = self.create(name, integers.shape, torch.int64)
+            array[...] = integers
+            return array
+
+        return self.change(fill)
+
+    def change(self, prepare: Callable[[], T], adopt: Callable[[T], None] = lambda _: None) -> T:
+        """Keep the edits of `prepare` to `blocks` and `document`, only if it succeeds.
+
+        `adopt` gets its result, and is published with the edits.
+        """
         if self._changing:
-            yield
-            return
-        before = dict(self.blocks), self.document
-        self._changing = True
-        try:
+            adopt(result := prepare())
+            return result
+        before, count = (dict(self.blocks), self.document), self.changes + 1
+
+        def store(result: T) -> T:
+            if self.changes != count:
+                self._publish()
+                self.changes = count
+            adopt(result)
+            return result
+
+        def attempt() -> T:
+            self._changing = True
             with self.in_order():  # a pool that grows is copied whole
-                yield
-            self._publish()
-            self.changes += 1
-        except BaseException:
-            self.blocks, self.document = before
-            self.refresh()  # an interrupt may have come just after the change was published
-            raise
-        finally:
+                result = prepare()
+            return publish(store, result)
+
+        def tidy() -> None:
+            if self.changes != count:
+                self.blocks, self.document = before
+                self.refresh()  # `_publish` may have failed after the step that counts
             self._changing = False
             self._sweep()
+
+        return always(attempt, tidy)
 
     def check_room(self, nbytes: int) -> None:
         """Refuse at once what can never be held, rather than when the pages are touched."""
@@ -160,11 +186,13 @@ class DeviceMemory(Memory):
 
     def deferring(self, function: Callable[[], None]) -> list[tuple[Array, int, Array]]:
         """Call `function`, and return its writes to the device for the caller to make together."""
-        try:
-            self._deferred = writes = []
+        writes: list[tuple[Array, int, Array]] = []
+
+        def collect() -> None:
+            self._deferred = writes
             function()
-        finally:
-            self._deferred = None
+
+        always(collect, lambda: setattr(self, "_deferred", None))
         return writes
 
     def check_room(self, nbytes: int) -> None:

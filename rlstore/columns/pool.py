@@ -12,16 +12,20 @@ from typing import Any
 import numpy as np
 import torch
 
+from rlstore.atomic import always
 from rlstore.columns.column import Column, Located, fill_from, rows_per_chunk
 from rlstore.columns.memory import Memory
 from rlstore.columns.ring import Ring
 from rlstore.columns.table import write_around
 from rlstore.disk.streams import Source, Stream
 from rlstore.kernels.rows import take_spans
-from rlstore.schema.arrays import numpy_dtype, to_numpy
+from rlstore.schema.arrays import Array, numpy_dtype, to_numpy
 from rlstore.schema.parts import Part, Rows, sizes_of, starts_of
 
 HEAD, TAIL = 0, 1
+
+Staged = tuple[int, Array, np.ndarray]
+"""The address at which new units go, those units, and the spans of the slots that get them."""
 
 
 class Pool(Column):
@@ -30,7 +34,7 @@ class Pool(Column):
     A slot has `refs` spans. Spans may share a row.
     """
 
-    grows = True
+    grows = stages = True
     growth = 1.4  # of a new pool, over the units that it must hold
     slack = 0.1  # the share that must be free, so that the search for the tail stays rare
 
@@ -46,27 +50,31 @@ class Pool(Column):
         self.spans = memory.block(f"{self.name}.spans", self._shape, torch.int64)
         self.ends = memoryview(memory.block(f"{self.name}.ends", (2,), torch.int64))
 
-    def put(self, slot: int, row: Rows) -> None:
-        span = self.spans[slot, 0]
-        span[0], span[1:] = self.append(row.values), row.extents[0]
-
-    def write(self, start: int, rows: Any) -> None:
-        write_around(self.memory, self.spans, start, self._stored(rows)[:, None])
-
-    def scatter(self, slots: np.ndarray, rows: Rows) -> None:
-        self.spans[slots, 0] = self._stored(rows)
-
-    def _stored(self, rows: Rows) -> np.ndarray:
-        """Append `rows`, and return their spans."""
-        starts = starts_of(sizes_of(rows.extents)) + self.append(rows.values)
-        return np.concatenate([starts[:, None], rows.extents], 1)
-
-    def append(self, values: Any) -> int:
-        """Copy `values` to the head, and return their address."""
+    def stage(self, rows: Any) -> Staged:
         head = self.ends[HEAD]
-        write_around(self.memory, self.values, head % len(self.values), values)
-        self.ends[HEAD] = head + len(values)
-        return head
+        starts = starts_of(sizes_of(rows.extents)) + head
+        return head, rows.values, np.concatenate([starts[:, None], rows.extents], 1)[:, None]
+
+    def stage_one(self, row: Rows) -> tuple[int, Array, np.ndarray]:
+        return self.ends[HEAD], row.values, row.extents[0]
+
+    def put(self, slot: int, row: tuple[int, Array, np.ndarray]) -> None:
+        address, values, extents = row
+        self._append(address, values)
+        span = self.spans[slot, 0]
+        span[0], span[1:] = address, extents
+
+    def write(self, start: int, rows: Staged) -> None:
+        self._append(*rows[:2])
+        write_around(self.memory, self.spans, start, rows[2])
+
+    def scatter(self, slots: np.ndarray, rows: Staged) -> None:
+        self._append(*rows[:2])
+        self.spans[slots] = rows[2]
+
+    def _append(self, address: int, values: Array) -> None:
+        write_around(self.memory, self.values, address % len(self.values), values)
+        self.ends[HEAD] = address + len(values)
 
     def take(self, slots: np.ndarray) -> Any:
         return self.read(self.spans.take(slots, 0)[:, 0])
@@ -95,18 +103,18 @@ class Pool(Column):
         packing = _Packing(self.spans, kept, leaving)
         needed = max(packing.total, packing.kept + incoming)
         self.memory.claim((packing.total + incoming) * self.values[:1].nbytes + self.spans.nbytes)
-        try:
-            with self.memory.change():
-                values = self._renew(self._size_for(needed, len(kept) + self._items_in(rows)))
-                position = 0
-                for chunk in packing.chunks(self.values):
-                    self.memory.write(values, position, chunk)
-                    position += len(chunk)
-                spans = self.memory.create(f"{self.name}.spans", self._shape, torch.int64)
-                spans[packing.slots] = packing.spans
-                self.memory.create(f"{self.name}.ends", (2,), torch.int64)[HEAD] = packing.total
-        finally:
-            self.rebind()
+
+        def repack() -> None:
+            values = self._renew(self._size_for(needed, len(kept) + self._items_in(rows)))
+            position = 0
+            for chunk in packing.chunks(self.values):
+                self.memory.write(values, position, chunk)
+                position += len(chunk)
+            spans = self.memory.create(f"{self.name}.spans", self._shape, torch.int64)
+            spans[packing.slots] = packing.spans
+            self.memory.create(f"{self.name}.ends", (2,), torch.int64)[HEAD] = packing.total
+
+        always(lambda: self.memory.change(repack), self.rebind)
 
     def _items_in(self, rows: Any) -> int:
         return len(rows.extents)

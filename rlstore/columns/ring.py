@@ -57,10 +57,8 @@ class Ring:
 
     def skip_to(self, number: int) -> None:
         """Drop every item, and give the next one this number."""
-        try:
-            self.state[FIRST] = number
-        finally:
-            self.repair()
+        self.state[FIRST] = number
+        self.repair()
 
     def repair(self) -> None:
         """Finish a `skip_to` that was cut short."""

@@ -21,8 +21,7 @@ def whole_episodes(contents: Contents) -> list[np.ndarray]:
     """The slots of each episode that is stored from its first step to its last, oldest first."""
     ring, memory = contents.ring, Memory()
     links = contents.linker.table() if contents.linker else _links(contents)
-    with memory.change():
-        chains = Chains(ring, memory, lambda: links)
+    chains = memory.change(lambda: Chains(ring, memory, lambda: links))
     chains.catch_up()
     starts = chains.episodes(range(ring.first, ring.next))
     slots, lengths = chains.unroll(starts[np.argsort((starts - ring.first) % ring.capacity)])

@@ -1,19 +1,22 @@
 """Writes a checkpoint atomically, and reads one back with every byte checked."""
 
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
+from rlstore.atomic import always
 from rlstore.disk.checksums import Checksums
 from rlstore.disk.folder import Folder, as_path, disk_errors, write_all
 from rlstore.disk.manifest import LIVE, NAME, UNFINISHED, Manifest, Record, damaged, malformed
 from rlstore.disk.streams import CHUNK_BYTES, Source, Stream, raw
 from rlstore.errors import DiskError
 from rlstore.system.files import flush, preallocate
+
+T = TypeVar("T")
 
 
 def write(path: object, kind: str, content: dict[str, Any], arrays: Mapping[str, Stream]) -> None:
@@ -40,22 +43,6 @@ class _Overtaken(Exception):
     """Another first save to the same path has finished meanwhile."""
 
 
-@contextmanager
-def _writable(path: Path, rename: Path | None) -> Iterator[Folder]:
-    """The folder, locked."""
-    with ExitStack() as stack:
-        try:
-            folder = stack.enter_context(closing(Folder(path)))
-            _previous(folder)  # a live folder's lock would never be released
-            stack.enter_context(folder.locked(exclusive=True))
-        except DiskError:
-            if not (rename and rename.exists()):
-                raise
-        if rename and rename.exists():
-            raise _Overtaken
-        yield folder
-
-
 def _write_into(
     path: Path,
     kind: str,
@@ -63,19 +50,33 @@ def _write_into(
     arrays: Mapping[str, Stream],
     rename: Path | None = None,
 ) -> None:
-    with _writable(path, rename) as folder:
-        previous = _previous(folder)
+    begun = False
+
+    def replace(folder: Folder) -> None:
+        folder.check_free(sum(array.nbytes for array in arrays.values()))
+        folder.write_manifest(Manifest(kind, content, _files(folder, arrays)), sync=True)
+
+    def save(folder: Folder) -> None:
+        nonlocal begun
+        if rename and rename.exists():
+            raise _Overtaken
+        begun, previous = True, _previous(folder)
         if previous is None:  # marks the folder as ours, should this save be cut short
             folder.write_manifest(Manifest(UNFINISHED, {}, {}), sync=True)
         folder.sweep(previous.arrays if previous else {})
-        try:
-            folder.check_free(sum(array.nbytes for array in arrays.values()))
-            folder.write_manifest(Manifest(kind, content, _files(folder, arrays)), sync=True)
-        finally:
-            _tidy(folder)
+        always(lambda: replace(folder), lambda: _tidy(folder))
         if rename:
             os.rename(path, rename)
             _sync(rename.parent)
+
+    try:
+        with closing(Folder(path)) as folder:
+            _previous(folder)  # a live folder's lock would never be released
+            folder.holding(lambda: save(folder), exclusive=True)
+    except DiskError:
+        if begun or not (rename and rename.exists()):
+            raise
+        raise _Overtaken from None
 
 
 def _previous(folder: Folder) -> Manifest | None:
@@ -95,6 +96,8 @@ def _previous(folder: Folder) -> Manifest | None:
 
 def _tidy(folder: Folder) -> None:
     """Leave only what the manifest on disk names, whether or not it was replaced."""
+    if not folder.has_manifest():  # this has been done already
+        return
     manifest = folder.read_manifest()
     folder.sweep(manifest.arrays)
     if manifest.kind == UNFINISHED:
@@ -119,25 +122,26 @@ def _files(folder: Folder, arrays: Mapping[str, Stream]) -> dict[str, Record]:
     return records
 
 
-@contextmanager
-def opened(path: object) -> Iterator["Checkpoint"]:
-    """Open a checkpoint, or a live folder that no storage is using.
+def read(path: object, function: Callable[["Checkpoint"], T]) -> T:
+    """Call `function` on a checkpoint, or on a live folder that no storage is using.
 
-    Every file's size is checked first. If the body trips over content that makes no sense, that
+    Every file's size is checked first. If `function` trips over content that makes no sense, that
     too is reported as a damaged manifest.
     """
     target = as_path("path", path)
+
+    def checked() -> T:
+        manifest = folder.read_manifest()
+        if manifest.kind == UNFINISHED:
+            raise DiskError(f"{target} holds nothing: the first save to it never finished.")
+        for record in manifest.arrays.values():
+            folder.open_array(record).close()
+        total = sum(record.nbytes for record in manifest.arrays.values())
+        with Checksums("Loading", total) as checksums, malformed(str(target / NAME)):
+            return function(Checkpoint(folder, manifest, checksums))
+
     with closing(Folder(target)) as folder, disk_errors("read", target):
-        wait = folder.read_manifest().kind != LIVE
-        with folder.locked(exclusive=False, wait=wait):
-            manifest = folder.read_manifest()
-            if manifest.kind == UNFINISHED:
-                raise DiskError(f"{target} holds nothing: the first save to it never finished.")
-            for record in manifest.arrays.values():
-                folder.open_array(record).close()
-            total = sum(record.nbytes for record in manifest.arrays.values())
-            with Checksums("Loading", total) as checksums, malformed(str(target / NAME)):
-                yield Checkpoint(folder, manifest, checksums)
+        return folder.holding(checked, exclusive=False, wait=folder.read_manifest().kind != LIVE)
 
 
 class Checkpoint(Source):

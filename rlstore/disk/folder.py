@@ -13,16 +13,19 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 import numpy as np
 from numpy.lib import format as npy
 
+from rlstore.atomic import always
 from rlstore.disk import manifest as manifests
 from rlstore.disk.manifest import FILE_NAME, NAME, Manifest, Record, damaged
 from rlstore.errors import ArgumentError, DiskError, Error
 from rlstore.system.files import Directory, Handle, flush, send
 from rlstore.system.locks import LOCK_FILE, NOW, FolderLock
+
+T = TypeVar("T")
 
 SHARDS = "shards.json"  # see `distributed.saving`
 _NEXT_MANIFEST = NAME + ".next"
@@ -94,17 +97,20 @@ class Folder:
     def unlock(self) -> None:
         self._lock.release()
 
-    @contextmanager
-    def locked(self, exclusive: bool, wait: bool = True) -> Iterator[None]:
-        """Hold the lock for one save or load, and leave no lock file behind."""
-        try:
+    def holding(self, function: Callable[[], T], exclusive: bool, wait: bool = True) -> T:
+        """Call `function` with the lock, for one save or load, and leave no lock file behind."""
+
+        def locked() -> T:
             self.lock(exclusive, wait)
-            yield
-        finally:  # a process forked meanwhile would keep the lock if it were only closed
+            return function()
+
+        def unlock() -> None:  # a process forked meanwhile would keep a lock that is only closed
             if exclusive and self._lock.has_file():
                 with suppress(OSError):
                     self.remove(LOCK_FILE)
             self.unlock()
+
+        return always(locked, unlock)
 
     def names(self) -> list[str]:
         return [name for name in self._directory.names() if not name.startswith(_LITTER)]

@@ -43,8 +43,7 @@ class Front(Core):
         storage = ListStorage(1)
         storage.adopt(described["storage"])
         super().__init__(storage, saving._sampler(described), options, seed, Memory())
-        with self.memory.change():
-            self.bind()
+        self.memory.change(self.bind)
         self.fleet, self.described, self.sizes = fleet, described, np.array(sizes)
         self.offsets = np.concatenate([[0], self.sizes.cumsum()])
         self.turn = 0  # the shard that gets the next item without a stream

@@ -3,7 +3,6 @@
 import secrets
 
 import numpy as np
-import torch
 
 from rlstore.columns.memory import Memory
 from rlstore.columns.ring import Ring
@@ -46,10 +45,7 @@ class Ledger:
 
     def _place(self) -> None:
         if self._memory.durable:
-            with self._memory.change():
-                table = self._memory.create(NAME, self._table.shape, torch.int64)
-                table[:] = self._table
-            self._table = table
+            self._table = self._memory.create_copy(NAME, self._table)
 
     def end_of(self, writer: int, serial: int) -> int | None:
         """`ring.next` after this write, if it has been applied."""

@@ -9,10 +9,11 @@ import os
 import re
 import secrets
 import shutil
-from contextlib import ExitStack, closing, suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
+from rlstore.atomic import always
 from rlstore.disk.checkpoint import _make_parents, _sync
 from rlstore.disk.folder import SHARDS, Folder, as_path, disk_errors
 from rlstore.disk.manifest import checksum, damaged, malformed
@@ -28,21 +29,21 @@ LOCAL = ("type", "device", "max_size", "entries")  # what shards and checkpoints
 
 def save(front: Front, path: object) -> None:
     target, fleet = as_path("path", path), front.fleet
+
+    def write() -> None:
+        parts = target / f"shards-{secrets.token_hex(8)}"
+        parts.mkdir()
+        beta = front.prioritized and front.prioritized.beta
+        calls = {i: (str(parts / str(i)), beta) for i in range(len(fleet))}
+        fleet.receive(fleet.send("save", calls), patient=True)
+        _publish(front, parts)
+
     with disk_errors("save to", target):
         _make_parents(target)
-        with closing(Folder(target)) as folder, ExitStack() as stack:
+        with closing(Folder(target)) as folder:
             if any(not _OURS.fullmatch(name) for name in folder.names()):
                 _read(target, " Nothing was replaced: save to a new or empty folder.")
-            stack.enter_context(folder.locked(exclusive=True))
-            parts = target / f"shards-{secrets.token_hex(8)}"
-            parts.mkdir()
-            try:
-                beta = front.prioritized and front.prioritized.beta
-                calls = {i: (str(parts / str(i)), beta) for i in range(len(fleet))}
-                fleet.receive(fleet.send("save", calls), patient=True)
-                _publish(front, parts)
-            finally:
-                _tidy(target)
+            folder.holding(lambda: always(write, lambda: _tidy(target)), exclusive=True)
 
 
 def _publish(front: Front, parts: Path) -> None:
@@ -90,23 +91,27 @@ def _read(target: Path, advice: str = "") -> dict[str, Any]:
 
 def load(front: Front, path: object) -> None:
     """Every shard checks its part, to the last byte, before any of them replaces its items."""
-    target, fleet = as_path("path", path), front.fleet
-    with closing(Folder(target)) as folder, folder.locked(exclusive=False):
-        content, random = _read(target), Random(front.random.seed, None)
-        if content["shards"] != len(fleet):
-            raise ArgumentError(
-                f"The saved buffer has {content['shards']} shards, but this one has {len(fleet)}. "
-                "Nothing was changed.\nGive it the same num_shards."
-            )
-        with malformed(str(target / NAME)):
-            random.restore(content["random"])
-            turn = int(content["turn"]) % len(fleet)
-        calls = {i: (str(target / content["folder"] / str(i)),) for i in range(len(fleet))}
-        saved = [each for _, each in fleet.receive(fleet.send("verify", calls), True).values()]
-        front.schema()
-        for each in saved:
-            _check_fits(front, each["storage"])
-        fleet.receive(fleet.send("load", calls), patient=True)
+    target = as_path("path", path)
+    with closing(Folder(target)) as folder:
+        folder.holding(lambda: _load(front, target), exclusive=False)
+
+
+def _load(front: Front, target: Path) -> None:
+    content, random, fleet = _read(target), Random(front.random.seed, None), front.fleet
+    if content["shards"] != len(fleet):
+        raise ArgumentError(
+            f"The saved buffer has {content['shards']} shards, but this one has {len(fleet)}. "
+            "Nothing was changed.\nGive it the same num_shards."
+        )
+    with malformed(str(target / NAME)):
+        random.restore(content["random"])
+        turn = int(content["turn"]) % len(fleet)
+    calls = {i: (str(target / content["folder"] / str(i)),) for i in range(len(fleet))}
+    saved = [each for _, each in fleet.receive(fleet.send("verify", calls), True).values()]
+    front.schema()
+    for each in saved:
+        _check_fits(front, each["storage"])
+    fleet.receive(fleet.send("load", calls), patient=True)
     front.random, front.turn = random, turn
     if front.prioritized:
         front.prioritized.beta = saved[0]["sampler"]["arguments"]["beta"]

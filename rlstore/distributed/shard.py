@@ -207,13 +207,16 @@ class Shard:
         """Refuse a checkpoint that is damaged or doesn't fit. Otherwise return its content."""
         if not os.path.isdir(path):
             raise _unseen(path)
-        with checkpoint.opened(path) as source:
+
+        def check(source: checkpoint.Checkpoint) -> dict[str, Any]:
             content = saving._content(source)
             core.storage.check_saved(content["storage"])
             saving._check_sampler(saving._sampler(content), core.sampler)
             for name in source.names():
                 source.verify(name)
             return content
+
+        return checkpoint.read(path, check)
 
     def load(self, core: Core, path: str) -> None:
         ReplayBuffer.loads(self._buffer, path)  # type: ignore[arg-type]

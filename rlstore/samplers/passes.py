@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from rlstore.arguments import flag
+from rlstore.atomic import publish
 from rlstore.columns.ring import Ring
 from rlstore.disk.streams import Source, Stream
 from rlstore.errors import ArgumentError
@@ -46,19 +47,22 @@ class SamplerWithoutReplacement(Sampler):
         )
 
     def begin_pass(self, random: Random) -> None:
-        order = np.arange(self.ring.first, self.ring.next)
+        publish(self._begin, random.host, random.host.bit_generator.state, self.passes + 1)
+
+    def _begin(self, generator: np.random.Generator, state: Any, number: int) -> None:
+        order, generator.bit_generator.state = np.arange(self.ring.first, self.ring.next), state
         if self._shuffle:
-            random.host.shuffle(order)
+            generator.shuffle(order)
         self._follow(order)
-        self.passes += 1
+        self.passes = number
 
     def end_pass(self) -> None:
         self._follow(np.zeros(0, np.int64))
 
     def _follow(self, order: np.ndarray) -> None:
         # The order has the numbers of items, not slots, so an overwritten one is seen to be gone.
-        self._order, self.position = order, 0
-        self._span = (int(order.min()), int(order.max())) if len(order) else (0, 0)
+        span = (int(order.min()), int(order.max())) if len(order) else (0, 0)
+        self._order, self.position, self._span = order, 0, span
 
     def draw(self, count: int, random: Random) -> Draw | None:
         first, stop = self.ring.first, self.ring.next

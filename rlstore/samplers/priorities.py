@@ -9,6 +9,7 @@ import torch
 
 from rlstore import kernels
 from rlstore.arguments import real
+from rlstore.atomic import publish
 from rlstore.columns.memory import Memory
 from rlstore.columns.ring import Ring
 from rlstore.disk.streams import Source, Stream
@@ -113,8 +114,11 @@ class Prioritized(Sampler):
         if len(slots):
             masses = (priorities + self._eps) ** self._alpha
             drawer.catch_up()
-            drawer.set_masses(slots, masses)
-            kernels.sumtree.raise_peak(self._peak, slots, masses)
+            publish(self._store, drawer, slots, masses)
+
+    def _store(self, drawer: Drawer, slots: np.ndarray, masses: np.ndarray) -> None:
+        drawer.set_masses(slots, masses)
+        kernels.sumtree.raise_peak(self._peak, slots, masses)
 
     def _weights(self, slots: np.ndarray) -> np.ndarray:
         # As a power of a ratio that is at most 1, this can't overflow.

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from rlstore.arguments import flag, whole
+from rlstore.atomic import publish
 from rlstore.columns.memory import Memory
 from rlstore.columns.ring import Ring
 from rlstore.disk.streams import Source
@@ -66,9 +67,11 @@ class PrioritizedSampler(Prioritized):
     def catch_up(self) -> None:
         ring, seen = self.ring, self._seen
         first, stop = ring.first, ring.next
-        if seen[1] == stop and seen[0] == first:
-            return
-        mass = self._new_mass()
+        if seen[1] != stop or seen[0] != first:
+            publish(self._admit, first, stop, self._new_mass())
+
+    def _admit(self, first: int, stop: int, mass: float) -> None:
+        ring, seen = self.ring, self._seen
         if len(ring) < ring.capacity and seen[0] < first:  # items left that none replaced
             gone = np.arange(seen[0], min(first, seen[1])) % ring.capacity
             self.tree.assign(gone, np.zeros(len(gone)))

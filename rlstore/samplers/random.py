@@ -35,6 +35,15 @@ class Random:
         """Whether both draw from one stream of numbers, wherever they stand in it."""
         return bool(self.state()["inc"] == other.state()["inc"])
 
+    def position(self) -> Any:
+        """Where the streams stand, for `rewind`. It costs less than `state`."""
+        return self.host.bit_generator.state, self.device and self._generator.get_state()
+
+    def rewind(self, position: Any) -> None:
+        self.host.bit_generator.state = position[0]
+        if self.device is not None:
+            self._generator.set_state(position[1])
+
     def state(self) -> dict[str, Any]:
         """Where the streams stand, as JSON values."""
         host = self.host.bit_generator.state

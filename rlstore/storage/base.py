@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from rlstore.arguments import whole
+from rlstore.atomic import publish
 from rlstore.columns.column import Column
 from rlstore.columns.memory import Memory
 from rlstore.columns.pool import Pool
@@ -21,7 +22,7 @@ from rlstore.kernels import fused
 from rlstore.schema.gate import Leaves, Rules, Schema, restore_specs
 from rlstore.schema.parts import Part, Payload, Rows, all_on_host
 from rlstore.storage import journal
-from rlstore.storage.contents import Contents, bytes_needed, check_sizes
+from rlstore.storage.contents import Contents, Write, bytes_needed, check_sizes
 from rlstore.storage.repeats import Repeats, matched
 
 MAX_SIZE = 2**40
@@ -103,18 +104,19 @@ class Storage:
     ) -> int:
         """Write an item for each of `streams`, and return the slot of the first one kept."""
         if self.contents is not None:
-            return self.contents.write(self.contents.prepare(payload, streams, order))
+            return publish(self.contents.write, self.contents.prepare(payload, streams, order))
         self._before_change()
-        try:
-            with self.memory.change():
-                contents = self._contents(schema, self.ring, self._repeats, self.linked, new=True)
-                prepared = contents.prepare(payload, streams, order)
-                self.memory.document = {"storage": self._describe(schema)}
-        except BaseException:
-            self.refresh()
-            raise
-        self.contents = contents
-        return contents.write(prepared)
+
+        def prepare() -> tuple[Contents, Write]:
+            contents = self._contents(schema, self.ring, self._repeats, self.linked, new=True)
+            self.memory.document = {"storage": self._describe(schema)}
+            return contents, contents.prepare(payload, streams, order)
+
+        def adopt(prepared: tuple[Contents, Write]) -> None:
+            self.contents = prepared[0]
+            self.contents.write(prepared[1])
+
+        return self.memory.change(prepare, adopt)[1].number % self.max_size
 
     def _before_change(self) -> None:
         """Call this before the first write, or a load."""
@@ -139,7 +141,7 @@ class Storage:
     def _keep_ring(self) -> None:
         """Move the ring's counters into memory that others can see."""
         if "ring" not in self.memory.blocks and (self.contents or self.memory.document is None):
-            self.memory.create("ring", (STATE_SIZE,), torch.int64)[:] = self.ring.state
+            self.memory.create_copy("ring", np.array(self.ring.state))
         self.ring.bind(self.memory.block("ring", (STATE_SIZE,), torch.int64))
 
     def refresh(self) -> None:
@@ -152,11 +154,13 @@ class Storage:
             for column in self.contents.columns:
                 column.rebind()
             return
+        self._loads = -1  # if what follows is cut short, the next call starts it again
         self._keep_ring()
-        self.contents, self._loads = None, self.ring.state[LOADS]
+        self.contents = None
         if self.memory.document is not None:
             self.contents = self._opened(self.memory.document["storage"], self.ring, None)
             self.adopt(self.memory.document["storage"])
+        self._loads = self.ring.state[LOADS]
 
     def recover(self) -> None:
         """`refresh`, after a writer may have died at any point."""
@@ -232,28 +236,28 @@ class Storage:
         described, memory = source.content["storage"], self.memory
         self._before_change()
         memory.claim(source.nbytes)
-        try:
-            with memory.change():
-                memory.blocks = {}
-                state = memory.create("ring", (STATE_SIZE,), torch.int64)
-                state[:] = ring.state
-                state[LOADS] = self.ring.state[LOADS] + 1
-                ring.bind(state)
-                contents = self._opened(described, ring, source)
-                _check_ring(ring, contents)
-                if contents is not None:
-                    check(contents)
-                    _fill(contents, source)
-                    Rules.restore(described)
-                here = {"type": self.name, "device": str(self.device)}
-                memory.document = {"storage": {**described, **here}} if contents else None
-        except BaseException:
-            self.refresh()
-            raise
-        self.contents, self._loads = contents, int(state[LOADS])
-        self.ring.bind(state)
-        if contents is not None:
-            self.adopt(described)
+        loads = self.ring.state[LOADS] + 1
+
+        def prepare() -> Contents | None:
+            memory.blocks, ring.state[LOADS] = {}, loads
+            ring.bind(memory.create_copy("ring", np.array(ring.state)))
+            contents = self._opened(described, ring, source)
+            _check_ring(ring, contents)
+            if contents is not None:
+                check(contents)
+                _fill(contents, source)
+                Rules.restore(described)
+            here = {"type": self.name, "device": str(self.device)}
+            memory.document = {"storage": {**described, **here}} if contents else None
+            return contents
+
+        def adopt(contents: Contents | None) -> None:
+            self.contents, self._loads = contents, loads
+            self.ring.bind(memory.blocks["ring"])
+            if contents is not None:
+                self.adopt(described)
+
+        memory.change(prepare, adopt)
 
     def streams(self, slots: np.ndarray) -> np.ndarray:
         """The stream that each of these stored items was written to, as far as that is kept."""

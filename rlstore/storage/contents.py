@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 import torch
 
+from rlstore.atomic import publish
 from rlstore.columns.board import Board
 from rlstore.columns.column import Column, Readable
 from rlstore.columns.filling import Filling
@@ -33,7 +34,7 @@ _ONE_STREAM = np.zeros(1, np.int64)
 class Write(NamedTuple):
     """A write that can no longer be refused."""
 
-    rows: list[Any]  # for each column
+    rows: list[Any]  # for each column, staged
     count: int  # type: ignore[assignment]
     number: int  # of the first item
     linked: links.Linked | None
@@ -76,6 +77,7 @@ class Contents:
         self.board = Board(memory, ring) if self._fits_a_board(basis) else None
         self.linker = self._linker(basis) if basis else None
         self._pools = [(i, column) for i, column in enumerate(self.columns) if column.grows]
+        self._staging = [(i, column) for i, column in enumerate(self.columns) if column.stages]
         self._filling = Filling(memory, ring, bytes_needed(schema, groups, 1))
         # What links were made from, or what other steps share, can't be assigned.
         self._assignable = [p for p in self._plain if not (basis and p in basis.frozen)]
@@ -133,13 +135,24 @@ class Contents:
         ring = self.ring
         if self.linker or self.memory.device is not None:
             batch = list(map(as_batch, payload, self.schema.parts))
-            return self.write(self.prepare(batch, _ONE_STREAM))
-        if self._pools or ring.state[NEXT] >= self._filling.due:
+            return publish(self.write, self.prepare(batch, _ONE_STREAM))
+        number = ring.state[NEXT]
+        if self._pools or number >= self._filling.due:
             self._make_room(payload, 1)
-        slot = ring.evict(1)
-        self._writer.put(slot, payload)
-        ring.commit(1)
-        return slot
+        for position, column in self._staging:
+            payload[position] = column.stage_one(payload[position])
+        try:  # `publish`, without the cost of its call
+            return self._put(number, payload)
+        except BaseException:
+            publish(self._put, number, payload)
+            raise
+
+    def _put(self, number: int, item: Payload) -> int:
+        ring = self.ring
+        if ring.state[NEXT] == number:
+            self._writer.put(ring.evict(1), item)
+            ring.state[NEXT] = number + 1
+        return number % ring.capacity
 
     def prepare(
         self, payload: Payload, streams: np.ndarray, order: np.ndarray | None = None
@@ -166,6 +179,8 @@ class Contents:
                     rows.append(pool.plan([payload[side] for side in sides], earlier, stored))
             rows.append(linked.rows[dropped:] if dropped else linked.rows)
         self._make_room(rows, count)
+        if self._staging:
+            rows = [column.stage(part) for column, part in zip(self.columns, rows, strict=True)]
         return Write(rows, count, number + dropped, linked)
 
     def _placed(self, payload: Payload) -> Payload:
@@ -173,18 +188,18 @@ class Contents:
         return payload if device is None else uploaded(payload, self.schema.parts, device)
 
     def write(self, write: Write) -> int:
-        """Carry out a prepared write, and return its first slot."""
-        ring = self.ring
-        if write.number != ring.next:
-            ring.skip_to(write.number)
-        start = ring.evict(write.count)
-        stop = write.number + write.count
-        note = (self.board.address, ring.first, stop) if self.board else NO_NOTE
-        self._writer.write(start, write.rows, write.count, note)
-        ring.commit(write.count)
+        """Carry out a prepared write, and return its first slot. This is a step for `publish`."""
+        ring, stop = self.ring, write.number + write.count
+        if ring.next != stop:
+            if write.number != ring.next:
+                ring.skip_to(write.number)
+            start = ring.evict(write.count)
+            note = (self.board.address, ring.first, stop) if self.board else NO_NOTE
+            self._writer.write(start, write.rows, write.count, note)
+            ring.commit(write.count)
         if self.linker and write.linked:
             self.linker.commit(write.linked)
-        return start
+        return write.number % ring.capacity
 
     def _make_room(self, rows: list[Any], count: int) -> None:
         if self.ring.state[NEXT] + count > self._filling.due:
@@ -212,44 +227,43 @@ class Contents:
                         "Keep its stored value, or write the changed episode anew."
                     )
         payload = [payload[position] for position in self._assignable]
-        self._make_room_at(slots, payload)
+        if self.memory.durable:
+            journal.reserve(self.memory, slots, payload)
+        publish(self._replace, slots, payload, self._staged_at(slots, payload))
+
+    def _replace(self, slots: np.ndarray, payload: Payload, staged: Payload) -> None:
         if self.memory.durable:
             journal.record(self.memory, slots, payload)
-        try:
-            self._assigner.scatter(slots, payload)
-        except BaseException:  # such as Ctrl-C, which must not leave half an item
-            self._redo(slots, payload)
-            raise
-        finally:
-            journal.clear(self.memory)
+        self._assigner.scatter(slots, staged)
+        journal.clear(self.memory)
 
     def recover(self, record: np.ndarray | None) -> None:
         """Check arrays that another process left, and finish the assignment in its journal."""
         pending = journal.pending(record, [self.schema.parts[p] for p in self._assignable])
         if pending is None:
-            self._check()
-        else:
-            self._redo(*pending)
-            journal.clear(self.memory)
-
-    def _redo(self, slots: np.ndarray, payload: Payload) -> None:
+            return self._check()
+        slots, payload = pending
         for position, rows in zip(self._assignable, payload, strict=True):
-            if self.owners[position].grows:  # their spans may be half written
-                self.owners[position].scatter(slots, blank(rows, np.ones(len(slots), bool)))
+            if (column := self.owners[position]).grows:  # its spans may be half written
+                column.scatter(slots, column.stage(blank(rows, np.ones(len(slots), bool))))
         self._check()
-        self._make_room_at(slots, payload)
-        self._assigner.scatter(slots, payload)
+        self._assigner.scatter(slots, self._staged_at(slots, payload))
+        journal.clear(self.memory)
 
     def _check(self) -> None:
         for column in self.columns:
             column.check(self.ring)
 
-    def _make_room_at(self, slots: np.ndarray, payload: Payload) -> None:
+    def _staged_at(self, slots: np.ndarray, payload: Payload) -> Payload:
+        """Make room for new rows in the assignable columns at `slots`, and stage them."""
+        staged = []
         for position, rows in zip(self._assignable, payload, strict=True):
             column = self.owners[position]
             if not column.fits(rows):
                 stored = self.ring.slots()
                 column.make_room(rows, stored[~np.isin(stored, slots)], slots)
+            staged.append(column.stage(rows))
+        return staged
 
 
 def bytes_needed(schema: Schema, groups: Sequence[Group], capacity: int) -> int:

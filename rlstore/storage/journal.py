@@ -18,18 +18,26 @@ NAME = "journal"
 _ALIGN = 16
 
 
-def record(memory: Memory, slots: np.ndarray, payload: Payload) -> None:
-    arrays = [slots]
-    for part in payload:
-        arrays += [part.extents, part.values] if isinstance(part, Rows) else [part]
-    needed = _ALIGN + sum(_padded(array.nbytes) for array in arrays)
+def reserve(memory: Memory, slots: np.ndarray, payload: Payload) -> None:
+    """Make the journal large enough for `record`."""
+    needed = _ALIGN + sum(_padded(array.nbytes) for array in _arrays(slots, payload))
     if NAME not in memory.blocks or len(memory.blocks[NAME]) < needed:
         memory.create(NAME, (2 * needed,), torch.uint8)
+
+
+def record(memory: Memory, slots: np.ndarray, payload: Payload) -> None:
     journal, offset = memory.blocks[NAME], _ALIGN
-    for array in arrays:
+    for array in _arrays(slots, payload):
         np.ndarray(array.shape, array.dtype, journal, offset)[...] = array
         offset += _padded(array.nbytes)
     _count(journal)[0] = len(slots)
+
+
+def _arrays(slots: np.ndarray, payload: Payload) -> list[np.ndarray]:
+    arrays = [slots]
+    for part in payload:
+        arrays += [part.extents, part.values] if isinstance(part, Rows) else [part]
+    return arrays
 
 
 def clear(memory: Memory) -> None:

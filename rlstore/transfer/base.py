@@ -31,8 +31,8 @@ NO_NOTE = (0, 0, 0)
 class Transfer(Generic[C]):
     """Gathers and scatters `columns`. A payload has one part for each of them, in their order.
 
-    To write, they must be `Column`s, the parts must be where the columns are, and each pool must
-    have made room.
+    To write, they must be `Column`s, the parts must be where the columns are, and each must have
+    been through its column's `stage`.
     """
 
     def __init__(self, memory: Memory, columns: Sequence[C]) -> None:

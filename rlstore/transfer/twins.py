@@ -3,7 +3,6 @@
 import numpy as np
 import torch
 
-from rlstore.columns.column import Column
 from rlstore.columns.memory import DeviceMemory
 from rlstore.columns.pool import Pool
 from rlstore.columns.table import Table
@@ -27,17 +26,17 @@ def agree(device: torch.device) -> bool:
 
 def _script(kind: type, device: torch.device) -> Payload:
     memory, rng = DeviceMemory(device), np.random.default_rng(0)
-    with memory.change():
-        columns: list[Column] = [Table(memory, f"{p.shape}", _CAPACITY, p) for p in _PARTS]
-        memory.create("pool.values", (3 * _COUNT, 3), torch.uint8, on_host=False)
-        columns.append(Pool(memory, "pool", _CAPACITY, _POOLED))
-    transfer = kind(memory, columns)
+    memory.create("pool.values", (3 * _COUNT, 3), torch.uint8, on_host=False)
+    pool = memory.change(lambda: Pool(memory, "pool", _CAPACITY, _POOLED))
+    tables = memory.change(lambda: [Table(memory, f"{p.shape}", _CAPACITY, p) for p in _PARTS])
+    transfer = kind(memory, [*tables, pool])
 
     def rows() -> Payload:
         extents = rng.integers(0, 5, (_COUNT, 1))
         payload: Payload = [rng.integers(256, size=(_COUNT, *p.shape), dtype="u1") for p in _PARTS]
         payload.append(Rows(rng.integers(256, size=(extents.sum(), 3), dtype="u1"), extents))
-        return uploaded(payload, [*_PARTS, _POOLED], device)
+        *fixed, pooled = uploaded(payload, [*_PARTS, _POOLED], device)
+        return [*fixed, pool.stage(pooled)]
 
     transfer.write(_COUNT, rows(), _COUNT)
     transfer.scatter(slots := rng.permutation(_CAPACITY)[:_COUNT], rows())
@@ -47,8 +46,7 @@ def _script(kind: type, device: torch.device) -> Payload:
 
 def _draws(device: torch.device) -> bool:
     memory, bounds = DeviceMemory(device), torch.zeros(3, dtype=torch.int64, device=device)
-    with memory.change():
-        table = Table(memory, "numbers", _CAPACITY, Part((), torch.int64))
+    table = memory.change(lambda: Table(memory, "numbers", _CAPACITY, Part((), torch.int64)))
     transfer, numbers = CardTransfer(memory, [table]), torch.arange(_CAPACITY, device=device)
     transfer.write(0, [numbers], _CAPACITY, (bounds.data_ptr(), 2**40, 2**40 + _COUNT))
     bounds[2] = 5

@@ -45,8 +45,7 @@ def test_frequencies_and_weights_follow_the_formulas(kind):
 @pytest.mark.parametrize("capacity", [1, 15, 16, 128, 500, 4096, 20_000])
 def test_the_tree_against_a_cumulative_sum(capacity):
     memory, rng, expected = Memory(), np.random.default_rng(0), np.zeros(capacity)
-    with memory.change():
-        tree = MassTree(memory, capacity)
+    tree = memory.change(lambda: MassTree(memory, capacity))
     for count in (1, 7, 300, 5):
         slots = rng.integers(-1, -(-capacity // 5), count)
         new = rng.integers(0, 4, count).astype(float)
