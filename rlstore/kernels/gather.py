@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rlstore.kernels.intrinsics import copy_bytes, prefetch
+from rlstore.kernels.intrinsics import copy_bytes, fence, prefetch, stream_line
 from rlstore.kernels.jit import compiled
 
 _ROWS_AHEAD, _LINE = 2, 64
@@ -52,3 +52,25 @@ def copy_rows(table: np.ndarray, slots: np.ndarray, width: int, out: np.ndarray)
             fetched += 1
         copy_bytes(out, row * width, table, start * width, count * width)
         row += count
+
+
+@compiled
+def stream_rows(table: np.ndarray, slots: np.ndarray, width: int, out: np.ndarray) -> None:
+    """`copy_rows` for long rows and a batch that no cache would hold.
+
+    Stores that pass the cache needn't first read what they replace, and three parts of a row at a
+    time keep more loads in flight than memcpy does.
+    """
+    for row in range(len(slots)):
+        start, to = slots[row] * width, row * width
+        if start < 0 or start + width > len(table) or to + width > len(out):
+            raise IndexError("a slot lies outside its table")
+        head = min(-(np.int64(out.ctypes.data) + to) % _LINE, width)
+        part = (width - head) // (3 * _LINE) * _LINE
+        copy_bytes(out, to, table, start, head)
+        for at in range(head, head + part, _LINE):
+            for offset in (at, at + part, at + 2 * part):
+                stream_line(out, to + offset, table, start + offset)
+        done = head + 3 * part
+        copy_bytes(out, to + done, table, start + done, width - done)
+    fence()

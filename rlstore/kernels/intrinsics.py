@@ -8,7 +8,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 
-def _address(call: tuple[Any, ...], position: int) -> Any:
+def address(call: tuple[Any, ...], position: int) -> Any:
     """That of `array[index]`, where these are the arguments at `position` and the next."""
     context, builder, signature, arguments = call
     array = context.make_array(signature.args[position])(context, builder, arguments[position])
@@ -20,7 +20,7 @@ def copy_bytes(context: Any, target: Any, to: Any, source: Any, start: Any, coun
     """`target[to : to + count] = source[start : start + count]` for bytes, as one memcpy."""
 
     def generate(*call: Any) -> None:
-        cgutils.raw_memcpy(call[1], _address(call, 0), _address(call, 2), call[3][4], 1)
+        cgutils.raw_memcpy(call[1], address(call, 0), address(call, 2), call[3][4], 1)
 
     return types.void(target, types.int64, source, types.int64, types.int64), generate
 
@@ -33,7 +33,7 @@ def same_bytes(context: Any, one: Any, start: Any, other: Any, its_start: Any, c
         builder, word = call[1], ir.IntType(32)
         kind = ir.FunctionType(word, [cgutils.voidptr_t, cgutils.voidptr_t, cgutils.intp_t])
         function = cgutils.get_or_insert_function(builder.module, kind, "memcmp")
-        order = builder.call(function, [_address(call, 0), _address(call, 2), call[3][4]])
+        order = builder.call(function, [address(call, 0), address(call, 2), call[3][4]])
         return builder.icmp_signed("==", order, word(0))
 
     return types.boolean(one, types.int64, other, types.int64, types.int64), generate
@@ -47,7 +47,30 @@ def prefetch(context: Any, array: Any, index: Any) -> Any:
         builder, word = call[1], ir.IntType(32)
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        address = builder.bitcast(_address(call, 0), cgutils.voidptr_t)
-        builder.call(function, [address, word(0), word(3), word(1)])  # read, keep, data
+        place = builder.bitcast(address(call, 0), cgutils.voidptr_t)
+        builder.call(function, [place, word(0), word(3), word(1)])  # read, keep, data
 
     return types.void(array, types.int64), generate
+
+
+@intrinsic
+def stream_line(context: Any, target: Any, to: Any, source: Any, start: Any) -> Any:
+    """Copy 64 bytes to a whole cache line, past the cache. Call `fence` after the last."""
+
+    def generate(*call: Any) -> None:
+        builder, line = call[1], ir.VectorType(ir.IntType(64), 8).as_pointer()
+        values = builder.load(builder.bitcast(address(call, 2), line), align=1)
+        store = builder.store(values, builder.bitcast(address(call, 0), line), align=64)
+        store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
+
+    return types.void(target, types.int64, source, types.int64), generate
+
+
+@intrinsic
+def fence(context: Any) -> Any:
+    """Finish the stores so far, so that other threads see them."""
+
+    def generate(*call: Any) -> None:
+        call[1].fence("seq_cst")
+
+    return types.void(), generate

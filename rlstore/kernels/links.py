@@ -20,7 +20,8 @@ _START, _BROKEN = 0, -1
 def _cell(cells: np.ndarray, stream: int) -> int:
     """The row of `stream`, which gets one if it has none. It is -1 if the table is too full."""
     size = len(cells) - 1  # a power of two
-    cell = np.int64(np.uint64(stream) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(24)) & (size - 1)
+    mixed = np.uint64(stream) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(24)
+    cell = int(np.int64(mixed)) & (size - 1)
     while cells[cell, TAIL] != UNUSED:
         if cells[cell, NAME] == stream:
             return cell

@@ -8,10 +8,11 @@ A node is always recomputed from its children, so rounding errors never build up
 
 import numpy as np
 
+from rlstore.kernels import lanes
 from rlstore.kernels.intrinsics import prefetch
 from rlstore.kernels.jit import compiled
 
-FANOUT = 16
+FANOUT = lanes.LANES
 
 
 @compiled
@@ -27,32 +28,19 @@ def assign(
         width = (len(leaves) if level == 0 else first - levels[level - 1]) // FANOUT
         # A narrow level is cheaper to redo whole than once for each slot.
         whole = width <= len(slots)
+        sums, least, most = leaves, leaves, leaves
+        if level:
+            below = levels[level - 1]
+            sums, least, most = nodes[0, below:], nodes[1, below:], nodes[2, below:]
         previous = -1
         for i in range(width if whole else len(slots)):
             node = i if whole else slots[i] >> (4 * level + 4)
             if node < 0 or node == previous:
                 continue
             previous = node
-            total, least, most = 0.0, np.inf, 0.0
-            if level == 0:
-                for child in range(FANOUT):
-                    mass = leaves[np.uint64(node * FANOUT + child)]
-                    positive = mass if mass > 0.0 else np.inf
-                    total += mass
-                    least = positive if positive < least else least
-                    most = mass if mass > most else most
-            else:
-                start = levels[level - 1] + node * FANOUT
-                for child in range(FANOUT):
-                    row = np.uint64(start + child)
-                    # A node that was never set is all zeros.
-                    positive = nodes[1, row] if nodes[1, row] > 0.0 else np.inf
-                    total += nodes[0, row]
-                    least = positive if positive < least else least
-                    most = nodes[2, row] if nodes[2, row] > most else most
-            nodes[0, first + node] = total
-            nodes[1, first + node] = least
-            nodes[2, first + node] = most
+            nodes[0, first + node] = lanes.total(sums, node * FANOUT)
+            nodes[1, first + node] = lanes.least_positive(least, node * FANOUT)
+            nodes[2, first + node] = lanes.largest(most, node * FANOUT)
 
 
 @compiled
@@ -71,12 +59,7 @@ def descend(
                 for offset in (0, FANOUT // 2, FANOUT - 1):
                     prefetch(children, out[i + 8] * FANOUT + offset)
             start, target = out[i] * FANOUT, targets[i]
-            chosen, total, skipped = 0, 0.0, 0.0
-            for child in range(FANOUT):
-                total += children[np.uint64(start + child)]
-                passed = total <= target
-                chosen += passed
-                skipped = max(skipped, total * passed)
+            chosen, skipped = lanes.covering(children, start, target)
             if chosen == FANOUT:  # rounding took the target past the last child with mass
                 chosen, skipped = FANOUT - 1, 0.0
                 while chosen and not children[start + chosen] > 0.0:

@@ -91,6 +91,8 @@ class DenseField(Field):
         values = next(parts)
         if len(batch) != 1:
             values = values.reshape((*batch, *self.shape))
+        if self._viewed and type(output) is Output:  # two calls fewer
+            return torch.from_numpy(values)
         return output.tensor(values, self.dtype)
 
 

@@ -72,7 +72,7 @@ def on_host(array: Array) -> np.ndarray:
 def all_on_host(*arrays: Array | None) -> list[Any]:
     """Each tensor in NumPy. Those on one device come in one copy, so with one wait."""
     found: list[Any] = list(arrays)
-    away = [i for i, array in enumerate(found) if _is_away(array)]
+    away = [i for i, array in enumerate(found) if isinstance(array, Tensor) and _is_away(array)]
     if len(away) > 1 and len({found[i].device for i in away}) == 1:
         away.sort(key=lambda i: -found[i].itemsize)  # so that each is aligned
         data = on_host(torch.cat([_flat_bytes(found[i].detach()) for i in away]))
@@ -82,8 +82,8 @@ def all_on_host(*arrays: Array | None) -> list[Any]:
     return [to_numpy(array) if isinstance(array, Tensor) else array for array in found]
 
 
-def _is_away(array: Array) -> bool:
-    return isinstance(array, Tensor) and (not array.is_cpu or fused.interpreted())
+def _is_away(tensor: Tensor) -> bool:
+    return not tensor.is_cpu or fused.interpreted()
 
 
 def uploaded(payload: Payload, parts: Sequence[Part], device: torch.device) -> Payload:

@@ -1,6 +1,7 @@
 """The transfer for NumPy arrays: on the caller's thread, or on several if it is large."""
 
 import math
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -18,10 +19,13 @@ from rlstore.transfer.base import NO_NOTE, C, Note, Transfer
 from rlstore.transfer.threads import Job, spread
 
 LARGE = 2 << 20  # bytes from which waking a thread pays
+HUGE = 8 << 20  # bytes from which a batch is written past the cache
+_LONG_ROW = 2048  # bytes from which that pays
 JOB = 1 << 20  # bytes that a thread copies at a time
 _LEAST_WIDTH = 64  # a narrower row still costs a cache line to find
 # The compiled gather fetches rows ahead, which `take` doesn't. It is used once a transfer has
 # gathered so many rows: a few if Numba is loaded, and else enough to pay for loading it.
+# A few huge batches count as that many.
 _SOON, _LATER = 1 << 12, 1 << 24
 
 
@@ -32,29 +36,34 @@ class HostTransfer(Transfer[C]):
         super().__init__(memory, columns)
         self._tables = [_Rows(c.array) if type(c) is Table else None for c in columns]
         self._width = sum(table.width for table in self._tables if table)
-        self._takes: list[Callable[[np.ndarray], Any]] = [column.take for column in columns]
+        self._takes: list[Callable[[np.ndarray], Any]] = [
+            partial(table.array.take, axis=0) if table else column.take
+            for column, table in zip(columns, self._tables, strict=True)
+        ]
         self._puts = [column.put for column in columns if isinstance(column, Column)]
-        self._gathered, self._compiled = 0, False
+        self._gathered, self._due, self._compiled = 0, _SOON, False
 
     def _gather(self, slots: Any) -> Payload:
         shared = type(slots) is not list
         count = len(slots if shared else slots[0])
-        if not self._compiled:
-            self._note(count)
-        if count * self._width >= LARGE and torch.get_num_threads() > 1:
-            return self._gather_on_threads(self._each(slots))
+        self._gathered += _LATER // 3 if count * self._width >= HUGE else count
+        if self._gathered > self._due:
+            self._consider_compiling()
+        if count * self._width >= LARGE:
+            return self._gather_in_jobs(self._each(slots), count * self._width >= HUGE)
         if shared:
             return [take(slots) for take in self._takes]
         return [take(some) for take, some in zip(self._takes, slots, strict=True)]
 
-    def _note(self, count: int) -> None:
-        self._gathered += count
-        if self._gathered > _SOON and (self._gathered > _LATER or kernels.started()):
+    def _consider_compiling(self) -> None:
+        if self._gathered > _LATER or kernels.started():
             pairs = zip(self._tables, self._takes, strict=True)
             self._takes = [table.taker() if table else take for table, take in pairs]
-            self._compiled = True
+            self._compiled, self._due = True, sys.maxsize
+        else:
+            self._due = self._gathered + _SOON
 
-    def _gather_on_threads(self, slots: list[np.ndarray]) -> Payload:
+    def _gather_in_jobs(self, slots: list[np.ndarray], huge: bool) -> Payload:
         payload: Payload = [None] * len(slots)
 
         def take(position: int) -> None:
@@ -65,7 +74,7 @@ class HostTransfer(Transfer[C]):
             if table:
                 some = slots[position]
                 payload[position] = out = np.empty((len(some), *table.shape), table.array.dtype)
-                copy = table.copy if self._compiled else table.copy_in_numpy
+                copy = table.copier(huge) if self._compiled else table.copy_in_numpy
                 jobs += [partial(copy, some[run], out[run]) for run in table.runs(len(some))]
         spread(jobs)
         return payload
@@ -105,8 +114,11 @@ class _Rows:
     def copy_in_numpy(self, slots: np.ndarray, out: np.ndarray) -> None:
         self.array.take(slots, 0, out, "clip")  # any other mode goes through a second buffer
 
-    def copy(self, slots: np.ndarray, out: np.ndarray) -> None:
-        kernels.gather.copy_rows(self._bytes, slots, self.width, as_bytes(out))
+    def copier(self, huge: bool) -> Callable[[np.ndarray, np.ndarray], None]:
+        """A compiled `copy_in_numpy`."""
+        loops = kernels.gather
+        loop = loops.stream_rows if huge and self.width >= _LONG_ROW else loops.copy_rows
+        return lambda slots, out: loop(self._bytes, slots, self.width, as_bytes(out))
 
     def taker(self) -> Callable[[np.ndarray], np.ndarray]:
         """A compiled `take`."""
