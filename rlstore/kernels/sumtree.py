@@ -35,6 +35,14 @@ def assign(
         previous = -1
         for i in range(width if whole else len(slots)):
             node = i if whole else slots[i] >> (4 * level + 4)
+            if not whole and i + 6 < len(slots):
+                ahead = (slots[i + 6] >> (4 * level + 4)) * FANOUT
+                for offset in (0, FANOUT // 2, FANOUT - 1):
+                    prefetch(sums, ahead + offset)
+                    prefetch(least, ahead + offset)
+                    prefetch(most, ahead + offset)
+                for row in range(3):
+                    prefetch(nodes[row], first + ahead // FANOUT)
             if node < 0 or node == previous:
                 continue
             previous = node

@@ -23,7 +23,7 @@ class Random:
             # A third of the time of `integers`. The product never rounds up to `high`, and no
             # value's chance is off by more than 2**-53.
             numbers = self.host.random(count)
-            numbers *= high
+            numbers *= float(high)
             return numbers.astype(np.int64)
         return torch.randint(high, (count,), device=self.device, generator=self._generator)
 

@@ -72,7 +72,15 @@ def on_host(array: Array) -> np.ndarray:
 def all_on_host(*arrays: Array | None) -> list[Any]:
     """Each tensor in NumPy. Those on one device come in one copy, so with one wait."""
     found: list[Any] = list(arrays)
-    away = [i for i, array in enumerate(found) if isinstance(array, Tensor) and _is_away(array)]
+    away = []
+    for i, array in enumerate(arrays):
+        if array is not None and type(array) is not np.ndarray:
+            if _is_away(array):
+                away.append(i)
+            else:
+                found[i] = to_numpy(array)
+    if not away:
+        return found
     if len(away) > 1 and len({found[i].device for i in away}) == 1:
         away.sort(key=lambda i: -found[i].itemsize)  # so that each is aligned
         data = on_host(torch.cat([_flat_bytes(found[i].detach()) for i in away]))

@@ -280,3 +280,27 @@ def test_one_strided_element_is_compared_on_the_device():
     rb.extend({"observation": observations[:-1], "action": torch.zeros(12), "next": following})
     rb[[1]] = rb[:].set("action", torch.ones(12)).reshape(3, 4)[:1, 1]
     assert rb[:]["action"].nonzero().tolist() == [[1]]
+
+
+@pytest.mark.parametrize("name", ["obs", "state", "pixels", ("agents", "observation")])
+def test_unlabelled_environments_are_never_linked_whatever_the_observation_is_called(kind, name):
+    key = name if isinstance(name, tuple) else (name,)
+    now = torch.arange(150.0)[:, None] + torch.tensor([0, 1000])  # [time, environment]
+    data = TensorDict({key: now, ("next", *key): now + 1}, [150, 2])
+    data["next", "reward"], data["next", "done"] = now, now < 0
+    data["reward"], data["state_value"], data["next", "state_value"] = now, now, -now
+    mixed, labelled = (buffer(kind, size=300, n_step=3, gamma=1) for _ in range(2))
+    mixed.extend(data.reshape(-1))
+    with pytest.raises(rlstore.errors.StateError, match=f'their "{key[0]}"'):
+        mixed.sample(4)
+    labelled.extend(data.set("stream", (now >= 1000).long()).reshape(-1))
+    batch = labelled.sample(200).cpu()
+    assert torch.equal(batch["next", *key] - batch[key], batch["steps_to_next_obs"].float())
+    assert batch["steps_to_next_obs"].max() == 3
+
+
+def test_a_sum_of_float16_rewards_does_not_overflow(kind):
+    rb = buffer(kind, rlstore.SamplerWithoutReplacement(shuffle=False), n_step=3, gamma=1)
+    reward = torch.full((3,), 60_000, dtype=torch.float16)
+    rb.extend({"next": {"reward": reward, "done": torch.zeros(3, dtype=torch.bool)}})
+    assert rb.sample(3)["next", "reward"].tolist() == [180_000, 120_000, 60_000]
