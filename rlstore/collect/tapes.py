@@ -99,7 +99,7 @@ def assemble(
     """A workspace over the first `steps` of the tapes and the policy's other `outputs`."""
     variables: dict[Key, Variable] = {}
     for key, (entry, tape) in tapes.items():
-        leaf = _leaf(key, entry, tape if len(tape) == steps else tape[:steps], dtypes, cast)
+        leaf = _leaf(key, entry, tape, steps, dtypes, cast)
         variables[key] = variable_of(Snapshot.of(leaf))
     written = outputs._variables.by_key
     try:
@@ -126,12 +126,14 @@ def workspace_of(variables: dict[Key, Variable]) -> Workspace:
     return workspace
 
 
-def _leaf(key: Key, entry: Entry, tape: Tape, dtypes: Dtypes, cast: Cast) -> Leaf:
+def _leaf(key: Key, entry: Entry, tape: Tape, steps: int, dtypes: Dtypes, cast: Cast) -> Leaf:
     if entry.dense:
+        length, count = tape.shape[:2]
+        tape = tape if length == steps else tape[:steps]
         values = tape if isinstance(tape, Tensor) else torch.from_numpy(tape)
-        return Leaf(cast(key, values, dtype_of(key, entry, dtypes)), tuple(tape.shape[:2]))
-    batch = (len(tape), len(tape[0]))
-    rows = [row for column in tape for row in column]
+        return Leaf(cast(key, values, dtype_of(key, entry, dtypes)), (steps, count))
+    batch = (steps, len(tape[0]))
+    rows = [row for column in tape[:steps] for row in column]
     data: Packed | list[str] = rows if entry.dtype is None else entry.packed(rows)
     if isinstance(data, Packed):
         data = replace(data, values=cast(key, data.values, dtype_of(key, entry, dtypes)))

@@ -58,7 +58,7 @@ def _cast_complex(values: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | 
 def _overflowed(source: Tensor, cast: Tensor) -> Tensor:
     if cast.itemsize == 1:  # some 8-bit floats saturate instead of becoming infinite
         return source.abs() > torch.finfo(cast.dtype).max
-    return cast.isinf() & source.isfinite()
+    return cast.isinf() > source.isinf()
 
 
 def _outside(floats: Tensor, dtype: torch.dtype) -> Tensor:

@@ -55,7 +55,7 @@ class Declared(Generic[T]):
         return max(self._covers(leaf), default=(0, None))[1]
 
     def get(self, leaf: Key) -> T | None:
-        key = self.cover(leaf)
+        key = self.cover(leaf) if self.values else None
         return None if key is None else self.values[key]
 
     def check_used(self, leaves: Iterable[Key]) -> None:

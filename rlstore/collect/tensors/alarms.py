@@ -23,7 +23,7 @@ class _Alarm:
     def __init__(self, device: torch.device) -> None:
         self.flag = torch.zeros((), dtype=torch.bool, device=device)
         self.copy = torch.zeros((), dtype=torch.bool, device="cpu", pin_memory=self.flag.is_cuda)
-        self.raised = memoryview(self.copy.numpy())
+        self.raised = self.copy.numpy().data
 
 
 class Alarms:

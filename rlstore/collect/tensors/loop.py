@@ -10,7 +10,7 @@ from gymnasium.vector import AutoresetMode
 from torch import Tensor
 
 from rlstore.collect.actor import Actor
-from rlstore.collect.dtypes import dtype_of
+from rlstore.collect.dtypes import Dtypes, dtype_of
 from rlstore.collect.entries import Entry
 from rlstore.collect.interfaces import attribute, autoreset_of, is_native
 from rlstore.collect.recycling import Recycler
@@ -35,6 +35,17 @@ def is_simulator(env: Any, first: Any) -> bool:
     if (mode := autoreset_of(env)) is None:  # Gymnasium's default is next-step, and ManiSkill's not
         return device != CPU or attribute(env, "device") is not None
     return mode is AutoresetMode.SAME_STEP
+
+
+def _signals_on(device: torch.device, dtypes: Dtypes) -> list[Entry]:
+    """`SIGNALS` with float32 wherever that will do: some devices have no float64."""
+    is_init, reward, *flags, total, length = SIGNALS
+    single = np.dtype(np.float32)
+    if dtype_of(reward.key, reward, dtypes) is not torch.float64:
+        reward = replace(reward, dtype=single)
+        if device != CPU and dtype_of(total.key, total, dtypes) is not torch.float64:
+            total = replace(total, dtype=single)
+    return [is_init, reward, *flags, total, length]
 
 
 class TensorLoop:
@@ -76,12 +87,8 @@ class TensorLoop:
             x.detach().clone() for x in self._observations.read(leaves_of(first[0]))
         ]
         self._starts = torch.ones(count, dtype=torch.bool, device=device)
-        # Some devices have no float64, so there rewards are summed in it only on request.
-        floats = [entry for entry in SIGNALS if entry.dtype.kind == "f"]
-        asked = any(dtype_of(e.key, e, settings.dtypes) is torch.float64 for e in floats)
-        dtype = np.dtype(np.float64 if asked or device == CPU else np.float32)
-        self._signals = [replace(e, dtype=dtype) if e in floats else e for e in SIGNALS]
-        self._returns = torch.zeros(count, dtype=torch_dtype(dtype), device=device)
+        self._signals = _signals_on(device, settings.dtypes)
+        self._returns = torch.zeros(count, dtype=torch_dtype(self._signals[5].dtype), device=device)
         self._lengths = torch.zeros(count, dtype=torch.int64, device=device)
 
     def run(self, steps: int, random_steps: int, acts: bool) -> Workspace:
@@ -98,13 +105,13 @@ class TensorLoop:
         before, actions = open_tapes(entries), open_tapes(self._actions.entries)
         open_tapes([STREAM])[0].copy_(self._streams)
         after = open_tapes(entries, ("next",))
-        is_init, *signals = (tape.squeeze(2) for tape in open_tapes(self._signals))
+        is_init, *signals = (tape.view(steps, count) for tape in open_tapes(self._signals))
         outputs = Outputs(steps, count)
 
         seen, starts = self._observation, self._starts
         returns, lengths = self._returns, self._lengths
-        for t, row in enumerate(zip(*(tape.unbind() for tape in signals), strict=True)):
-            reward, terminated, truncated, done, total, length = row
+        for t in range(steps):
+            reward, terminated, truncated, done, total, length = [tape[t] for tape in signals]
             # `seen` is the simulator's memory, which its next step may overwrite.
             observation = [tape[t].copy_(x) for tape, x in zip(before, seen, strict=True)]
             if acts:
@@ -124,7 +131,9 @@ class TensorLoop:
             lengths = torch.add(lengths, 1, out=length).masked_fill(done, 0)
             actor.restart(done)
 
-        is_init[0], is_init[1:] = self._starts, signals[3][:-1]
+        is_init[0] = self._starts
+        if steps > 1:
+            is_init[1:] = signals[3][:-1]
         self._observation, self._starts = [column.clone() for column in seen], starts.clone()
         self._returns, self._lengths = returns, lengths
         return assemble(tapes, outputs.workspace(), steps, self._dtypes, self._alarms.cast)
@@ -142,7 +151,7 @@ class TensorLoop:
         for name, signal, value in zip(names, signals, outcome[1:4], strict=True):
             if not (type(value) is Tensor and value.shape == signal.shape):
                 value = self._signal(name, value)
-            if name == "reward" and value.itemsize > signal.itemsize:
+            if name == "reward":
                 value = self._alarms.cast(("next", name), value, signal.dtype)
             signal.copy_(value)
         return self._observations.read(leaves_of(outcome[0])), outcome[4]

@@ -381,6 +381,8 @@ def test_signals_may_be_columns_numbers_or_arrays():
     [
         (lambda x, r, a, b, info: (x, r, a | b, info), "returned 4 values"),
         (lambda x, r, *rest: (x, r.sum(), *rest), r'"reward" with shape \(\)'),
+        (lambda x, r, *rest: (x, r.double() * 1e300, *rest), r'"reward"\) has the float64 value'),
+        (lambda x, r, *rest: (x, r * 0 + 3e38, *rest), r'"episode_reward"\) has the float64'),
         (lambda x, r, *rest: (x, None, *rest), '"reward" as None'),
         (lambda x, *rest: (x[:1], *rest), r'"observation" has shape \(1, 2\)'),
         (lambda x, *rest: ({"a": x}, *rest), 'its first observation had "observation"'),
