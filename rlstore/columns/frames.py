@@ -16,7 +16,8 @@ from rlstore.columns.column import Located, Readable
 from rlstore.columns.memory import Memory
 from rlstore.columns.pool import Pool, Staged
 from rlstore.kernels.rows import take_rows
-from rlstore.schema.parts import Part, Rows, beside, same_rows, select
+from rlstore.schema.judges import Judge
+from rlstore.schema.parts import Part, Rows, beside, select
 
 
 class Plan(NamedTuple):
@@ -51,8 +52,10 @@ class FramePool(Pool):
             return self.read(spans)
         return take_rows(self.values, beside(spans[:, 0] % len(self.values), self.values))
 
-    def plan(self, sides: list[Any], earlier: np.ndarray, stored: np.ndarray) -> Plan:
-        """Find the repeats among the parts of n steps.
+    def repeats(
+        self, sides: list[Any], earlier: np.ndarray, stored: np.ndarray, judge: Judge
+    ) -> tuple[list[Any], np.ndarray, np.ndarray]:
+        """Find the repeats among the parts of n steps, and return the arguments of `plan`.
 
         The step before step i is step `earlier[i]` of these, or in slot `stored[i]`, or neither
         (both -1).
@@ -66,30 +69,40 @@ class FramePool(Pool):
         def frames(rows: np.ndarray, ref: int) -> Any:
             return select(sides[ref // depth], rows * depth + ref % depth)
 
+        def same(rows: np.ndarray, ref: int, other: int, before: np.ndarray | None = None) -> Any:
+            """Those of `rows` whose frame `ref` is frame `other` of theirs, or of a step before."""
+
+            def pair() -> tuple[Any, Any]:
+                if before is stored:
+                    return frames(rows, ref), self.frames(self.spans[stored[rows], other])
+                return frames(rows, ref), frames(rows if before is None else before[rows], other)
+
+            name = self.name, ref, other, before is stored, before is None
+            return rows[judge.same(name, rows, pair, False)]
+
         # Where each frame of a step lay in the step before: in its twin, or one layer higher.
         shift = depth if self.sides == 2 else 1
         inside, outside = np.flatnonzero(earlier >= 0), np.flatnonzero(stored >= 0)
         borrowed = np.zeros(0, np.int64)
         for ref in range(min(depth, refs - shift)):
             if len(inside):
-                same = same_rows(frames(inside, ref), frames(earlier[inside], ref + shift))
-                source[inside[same], ref] = earlier[inside[same]] * refs + ref + shift
+                rows = same(inside, ref, ref + shift, earlier)
+                source[rows, ref] = earlier[rows] * refs + ref + shift
             if len(outside):
-                old = self.frames(self.spans[stored[outside], ref + shift])
-                rows = outside[same_rows(frames(outside, ref), old)]
+                rows = same(outside, ref, ref + shift, stored)
                 source[rows, ref] = source.size + len(borrowed) + np.arange(len(rows))
                 borrowed = np.append(borrowed, stored[rows] * refs + ref + shift)
         for ref in range(1, depth):
             # An episode's first stack is padded with copies of one frame.
             rows = np.flatnonzero(source[:, ref] == steps * refs + ref)
             if len(rows):
-                source[rows[same_rows(frames(rows, ref), frames(rows, ref - 1))], ref] -= 1
+                source[same(rows, ref, ref - 1), ref] -= 1
             if self.sides == 2:
-                rows = steps[same_rows(frames(steps, depth + ref - 1), frames(steps, ref))]
+                rows = same(steps, depth + ref - 1, ref)
                 source[rows, depth + ref - 1] = rows * refs + ref
-        return self._resolved(sides, source, borrowed)
+        return sides, source, borrowed
 
-    def _resolved(self, sides: list[Any], source: np.ndarray, borrowed: np.ndarray) -> Plan:
+    def plan(self, sides: list[Any], source: np.ndarray, borrowed: np.ndarray) -> Plan:
         """Follow each frame's chain of repeats to its end, and collect the frames that are new."""
         depth, refs = self.depth, source.shape[1]
         ends = np.append(source.ravel(), source.size + np.arange(len(borrowed)))

@@ -14,7 +14,7 @@ from rlstore.schema.arrays import Array, to_numpy, to_tensor
 from rlstore.schema.cast import exact_cast
 from rlstore.schema.keys import Key, declaration
 from rlstore.schema.leaves import Leaf, as_leaf
-from rlstore.schema.parts import Part, Payload
+from rlstore.schema.parts import Part, Payload, with_extents_on_host
 
 
 class Spec(NamedTuple):
@@ -86,7 +86,10 @@ class Field(ABC):
 
     @abstractmethod
     def encode(self, leaf: Leaf, payload: Payload) -> None:
-        """Check `leaf` against the spec, and append its parts, with one flat batch dimension."""
+        """Check `leaf` against the spec, and append its parts, with one flat batch dimension.
+
+        Extents may still be a tensor: those of all fields are fetched together.
+        """
 
     @abstractmethod
     def decode(self, parts: Iterator[Any], batch: torch.Size, output: Output) -> Any:
@@ -96,9 +99,8 @@ class Field(ABC):
         """`encode` for the raw value of one item. Fixed parts have no batch dimension."""
         parts: Payload = []
         self.encode(as_leaf(value, 0), parts)
-        payload.extend(
-            part if layout.rank else part[0] for part, layout in zip(parts, self.parts, strict=True)
-        )
+        pairs = zip(with_extents_on_host(parts), self.parts, strict=True)
+        payload.extend(part if layout.rank else part[0] for part, layout in pairs)
 
     def as_it_is(self, value: Any, batch: tuple[int, ...]) -> Array | None:
         """The field's one part, if the raw `value` plainly is that already. Otherwise None."""

@@ -24,7 +24,7 @@ from rlstore.schema.keys import (
     twin_of,
 )
 from rlstore.schema.leaves import Leaf, as_leaf
-from rlstore.schema.parts import Payload
+from rlstore.schema.parts import Payload, with_extents_on_host
 from rlstore.schema.ragged import RaggedField
 from rlstore.schema.sparse import SparseField
 from rlstore.schema.tensordicts import entries_of, new_tensordict
@@ -159,7 +159,7 @@ class Schema:
                 field.encode(leaves[key], payload)
             except Error as error:
                 raise about(key, error) from None
-        return payload
+        return with_extents_on_host(payload)
 
     def encode_plain(self, data: Any, batch: tuple[int, ...]) -> Payload | None:
         """`encode` for a dict or TensorDict whose entries need no conversion. Otherwise None."""

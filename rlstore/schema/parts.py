@@ -4,7 +4,7 @@ A fixed part is an array `[n, *shape]`. A pooled part is `Rows`. The parts of al
 n items, in order, are a payload. Everything here works on NumPy arrays and on device tensors.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -94,6 +94,16 @@ def _is_away(tensor: Tensor) -> bool:
     return not tensor.is_cpu or fused.interpreted()
 
 
+def with_extents_on_host(payload: Payload) -> Payload:
+    """`payload`, changed in place so that its extents are NumPy arrays, after one wait."""
+    if pooled := [i for i, part in enumerate(payload) if type(part) is Rows]:
+        for i, found in zip(
+            pooled, all_on_host(*[payload[i].extents for i in pooled]), strict=True
+        ):
+            payload[i] = Rows(payload[i].values, found)
+    return payload
+
+
 def uploaded(payload: Payload, parts: Sequence[Part], device: torch.device) -> Payload:
     """`payload` with its values on `device`. Those that are on the host go in one copy."""
     values = [part.values if type(part) is Rows else part for part in payload]
@@ -157,15 +167,26 @@ def same_rows(a: Any, b: Any) -> np.ndarray:
     """For each i, whether row i of `a` and row i of `b` have the same shape and bytes."""
     if type(a) is np.ndarray and a.nbytes <= _SMALL and a.tobytes() == b.tobytes():
         return np.ones(len(a), bool)
+    flags, answer = compared(a, b)
+    return answer(on_host(flags))
+
+
+def compared(a: Any, b: Any) -> tuple[Array, Callable[[np.ndarray], np.ndarray]]:
+    """`same_rows` with no wait: flags beside the values, and what makes the answer of them."""
     if not isinstance(a, Rows):
-        return on_host((_bytes(a) == _bytes(b)).all(1))
+        return (_bytes(a) == _bytes(b)).all(1), np.asarray
     same = (a.extents == b.extents).all(1)
     pairs = np.flatnonzero(same)
     if len(pairs) < len(same):
         a, b = select(a, pairs), select(b, pairs)
-    differing = np.flatnonzero(~same_rows(a.values, b.values))
-    same[pairs[sizes_of(a.extents).cumsum().searchsorted(differing, "right")]] = False
-    return same
+
+    def answer(units: np.ndarray) -> np.ndarray:
+        differing = np.flatnonzero(~units)
+        same[pairs[sizes_of(a.extents).cumsum().searchsorted(differing, "right")]] = False
+        return same
+
+    on_device = isinstance(a.values, Tensor)
+    return compared(a.values, b.values)[0] if on_device else same_rows(a.values, b.values), answer
 
 
 def _bytes(array: Array) -> Array:

@@ -12,7 +12,7 @@ from rlstore.errors import ShapeError
 from rlstore.ragged.jagged import make_jagged
 from rlstore.ragged.layout import Packed
 from rlstore.ragged.tensor import Ragged
-from rlstore.schema.arrays import NATIVE, to_numpy
+from rlstore.schema.arrays import NATIVE
 from rlstore.schema.field import Field, Output, Spec
 from rlstore.schema.keys import Key
 from rlstore.schema.leaves import Leaf, Varying
@@ -28,7 +28,7 @@ class RaggedField(Field):
         self.unit = tuple(size for size in spec.shape if size is not None)
         self.parts = (Part(self.unit, spec.dtype, len(self.dims)),)
         self._order = (*self.dims, *(d for d in range(len(spec.shape)) if d not in self.dims))
-        self._native = NATIVE.get(spec.dtype) if device is None else None
+        self._native = NATIVE.get(spec.dtype)
 
     @classmethod
     def infer(cls, key: Key, leaf: Leaf, dims: tuple[int, ...] | None) -> Spec:
@@ -58,15 +58,18 @@ class RaggedField(Field):
         ):
             self._check_shapes(leaf.shapes())
             rows = leaf.packed(self.dims)
-        payload.append(Rows(self._array(rows.values, self.dtype), to_numpy(rows.extents)))
+        payload.append(Rows(self._array(rows.values, self.dtype), rows.extents))
 
     def encode_one(self, value: Any, payload: Payload) -> None:
         row = value.value if type(value) is Varying else value
         plain = type(row) is Tensor and row.layout is torch.strided and not row.is_nested
-        if plain and row.is_cpu and row.dtype in NATIVE:
-            row = to_numpy(row)
-        if type(row) is np.ndarray and row.dtype is self._native and row.ndim == len(self._order):
-            row = row.transpose(self._order)
+        if fits := plain and row.dtype is self.dtype and not row.is_meta:
+            row = self._array(row, self.dtype)
+        fits = fits or (type(row) is np.ndarray and row.dtype is self._native)
+        if fits and row.ndim == len(self._order):
+            row = (
+                row.transpose(self._order) if type(row) is np.ndarray else row.permute(self._order)
+            )
             extents = row.shape[: len(self.dims)]
             if row.shape[len(self.dims) :] == self.unit:
                 values = row.reshape(math.prod(extents), *self.unit)

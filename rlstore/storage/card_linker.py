@@ -15,7 +15,7 @@ from rlstore.kernels.fused.launch import launch
 from rlstore.kernels.fused.moves import strided_rows
 from rlstore.kernels.rows import upload
 from rlstore.schema.parts import Payload, on_host
-from rlstore.storage.links import MIN_COUNTED, MIN_TRIED, Basis, Linked, Linker
+from rlstore.storage.links import MIN_COUNTED, MIN_TRIED, Ask, Basis, Linked, Linker
 
 _CELLS = linking.CELLS.value
 _NO_MARK, _NO_GUARD = (0, 1, 0, 0), (0,) * 6
@@ -42,7 +42,7 @@ class CardLinker(Linker):
         self._guards = [(a, b, tables[b].array) for a, b in basis.guards]
         self._mirror, self._mirrored = np.zeros((0, 3), np.int64), 0
 
-    def link(self, payload: Payload, number: int, columns: np.ndarray) -> Linked:
+    def link(self, payload: Payload, number: int, columns: np.ndarray, ask: Ask) -> Linked:
         basis, count, kept = self.basis, len(columns), []
         if basis.stream is not None:
             marks = _mark(payload[basis.stream])

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -168,20 +169,31 @@ class Contents:
         count = len(streams) - dropped
         # Dropped items get numbers too, on laps of their own, so that links to them are dead.
         number = ring.next + -dropped % ring.capacity
-        linked = self.linker.link(payload, number, streams) if self.linker else None
-        rows = payload = [last_rows(part, count) for part in payload] if dropped else payload
-        if linked:
-            rows = [payload[position] for position in self._plain]
-            if self._frames:
-                earlier, stored = links.predecessors(linked.rows, number, ring.capacity)
-                earlier, stored = earlier[dropped:] - dropped, stored[dropped:]
-                for sides, pool in self._frames:
-                    rows.append(pool.plan([payload[side] for side in sides], earlier, stored))
+        rows = kept = [last_rows(part, count) for part in payload] if dropped else payload
+        linked = None
+        if self.linker:
+            repeats = partial(self._repeats, kept, dropped)
+            linked = self.linker.link(payload, number, streams, repeats)
+            rows = [kept[position] for position in self._plain]
+            rows += [pool.plan(*found) for pool, found in repeats(linked)]
             rows.append(linked.rows[dropped:] if dropped else linked.rows)
         self._make_room(rows, count)
         if self._staging:
             rows = [column.stage(part) for column, part in zip(self.columns, rows, strict=True)]
         return Write(rows, count, number + dropped, linked)
+
+    def _repeats(
+        self, kept: Payload, dropped: int, linked: links.Linked
+    ) -> list[tuple[FramePool, Any]]:
+        """Each pool of frames, and what it finds among the steps that follow the `dropped`."""
+        if not self._frames:
+            return []
+        earlier, stored = links.predecessors(linked.rows, linked.number, self.ring.capacity)
+        before = earlier[dropped:] - dropped, stored[dropped:]
+        return [
+            (pool, pool.repeats([kept[side] for side in sides], *before, linked.judge))
+            for sides, pool in self._frames
+        ]
 
     def _placed(self, payload: Payload) -> Payload:
         device = self.memory.device

@@ -1,6 +1,7 @@
 """Links steps on the host, in compiled loops."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,9 @@ from rlstore.columns.memory import Memory
 from rlstore.columns.ring import BACK, DONE, FAILED, STREAM, TRIED, Ring
 from rlstore.columns.table import Table
 from rlstore.kernels.rows import as_bytes
-from rlstore.schema.parts import Payload, all_on_host, same_rows, select
-from rlstore.storage.links import BROKEN, MIN_COUNTED, Basis, Linked, Linker
+from rlstore.schema.judges import AT_ONCE, Judge, Rehearsal
+from rlstore.schema.parts import Payload, select
+from rlstore.storage.links import BROKEN, MIN_COUNTED, Ask, Basis, Linked, Linker
 from rlstore.transfer import transfer_for
 
 IDLE_STREAMS = 10_000  # so many unfinished streams are remembered after their steps have left
@@ -30,6 +32,7 @@ class HostLinker(Linker):
         self._cells: Any = None  # see `kernels.links`. Opening a buffer mustn't load Numba
         self._saved = np.zeros((0, 2), np.int64)  # the tails until there are cells
         self._seen = 0  # the steps before this one are in the tails
+        self._streams = np.zeros(0, np.int64)  # of the last write to a device
         self._tabled: list[tuple[int, int, np.ndarray]] = []
         self._others: list[tuple[int, int]] = []
         for ours, theirs in basis.guards:
@@ -38,14 +41,31 @@ class HostLinker(Linker):
                 self._tabled.append((ours, theirs, as_bytes(column.array)))
             else:
                 self._others.append((ours, theirs))
-        self._stored = transfer_for(memory, [parts[theirs] for _, theirs in self._others])
+        self._stored = {twin: transfer_for(memory, [parts[twin]]) for _, twin in self._others}
 
-    def link(self, payload: Payload, number: int, columns: np.ndarray) -> Linked:
+    def link(self, payload: Payload, number: int, columns: np.ndarray, ask: Ask) -> Linked:
+        if not self._away:
+            return self._link(payload, number, self._marked(payload, columns), AT_ONCE)
+        # The marks come in one copy with the comparisons, which are made in the hope that every
+        # link holds and that the streams are those of the last write.
+        marks, streams = self.basis.marks, columns
+        if self.basis.stream is not None and len(self._streams) == len(columns):
+            streams = self._streams
+        while True:
+            hoped, judge = np.zeros((len(columns), 3), np.int64), Rehearsal()
+            hoped[:, STREAM] = streams
+            ask(self._link(payload, number, hoped, judge))
+            found = judge.hear(*[payload[position] for position in marks])
+            rows = self._marked(dict(zip(marks, found, strict=True)), columns)
+            if np.array_equal(streams, rows[:, STREAM]):
+                return self._link(payload, number, rows, judge)
+            self._streams = streams = rows[:, STREAM].copy()
+
+    def _link(self, payload: Payload, number: int, rows: np.ndarray, judge: Judge) -> Linked:
         ring, loops = self.ring, kernels.links
         if self._seen != ring.next or self._cells is None:
             self._catch_up()
-        rows, found = self._marked(payload, columns), np.empty((5, len(columns)), np.int64)
-        size = 0
+        found, size = np.empty((5, len(rows)), np.int64), 0
         while True:
             inside, outside = loops.link(
                 self._cells, rows, number, ring.first, ring.capacity, found
@@ -59,22 +79,17 @@ class HostLinker(Linker):
                 sides = _flat(payload[ours]), _flat(payload[theirs]), stored
                 failed += loops.break_differing(rows, found, inside, outside, *sides)
             if self._others:
-                failed += self._break_others(
-                    payload, rows, found[1:3, :inside], found[3:, :outside]
-                )
+                pairs = found[1:3, :inside], found[3:, :outside]
+                failed += self._break_others(payload, rows, *pairs, judge)
         tried, failed = ring.state[TRIED] + inside + outside, ring.state[FAILED] + failed
         # Old counts fade, so that a long good run can't hide links that have started to fail.
         while tried > MIN_COUNTED and tried > ring.capacity:
             tried, failed = tried // 2, failed // 2
-        return Linked(rows, number, (found, tried, failed))
+        return Linked(rows, number, (found, tried, failed), judge)
 
-    def _marked(self, payload: Payload, columns: np.ndarray) -> np.ndarray:
+    def _marked(self, marks: Any, columns: np.ndarray) -> np.ndarray:
         """The rows of the column, with whether a step begins an episode in place of its link."""
         basis, rows = self.basis, np.empty((len(columns), 3), np.int64)
-        marks: Any = payload
-        if self._away:
-            found = all_on_host(*[payload[position] for position in basis.marks])
-            marks = dict(zip(basis.marks, found, strict=True))
         done = _truths(marks[basis.flags[0]])
         for position in basis.flags[1:]:
             done = done | _truths(marks[position])
@@ -84,21 +99,27 @@ class HostLinker(Linker):
         return rows
 
     def _break_others(
-        self, payload: Payload, rows: np.ndarray, inside: np.ndarray, outside: np.ndarray
+        self,
+        payload: Payload,
+        rows: np.ndarray,
+        inside: np.ndarray,
+        outside: np.ndarray,
+        judge: Judge,
     ) -> int:
         """`kernels.links.break_differing`, for the guards that aren't arrays on the host."""
-        checks: list[tuple[np.ndarray, int, Any]] = []
-        if inside.size:
-            checks += [(inside[0], a, _rows(payload[b], inside[1], True)) for a, b in self._others]
-        if outside.size:
-            pairs = zip(self._others, self._stored.gather(outside[1]), strict=True)
-            checks += [(outside[0], ours, stored) for (ours, _), stored in pairs]
+
+        def pair(ours: int, theirs: int, is_new: bool) -> tuple[Any, Any]:
+            if is_new:
+                return _rows(payload[ours], inside[0]), _rows(payload[theirs], inside[1], True)
+            return _rows(payload[ours], outside[0]), *self._stored[theirs].gather(outside[1])
+
         broken = 0
-        for steps, ours, expected in checks:
-            same = same_rows(_rows(payload[ours], steps), expected)
-            if not same.all():
-                broken += np.count_nonzero(rows[steps[~same], BACK] != BROKEN)
-                rows[steps[~same], BACK] = BROKEN
+        for is_new, steps in ((True, inside[0]), (False, outside[0])):
+            for guard in self._others if len(steps) else ():
+                same = judge.same((guard, is_new), steps, partial(pair, *guard, is_new), True)
+                if not same.all():
+                    broken += np.count_nonzero(rows[steps[~same], BACK] != BROKEN)
+                    rows[steps[~same], BACK] = BROKEN
         return int(broken)
 
     def commit(self, linked: Linked) -> None:

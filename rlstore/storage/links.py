@@ -7,7 +7,7 @@ made from. `host_linker` and `card_linker` make them.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ from rlstore.errors import DtypeError, EntryError, ShapeError
 from rlstore.schema.arrays import Array, dtype_name
 from rlstore.schema.field import Spec
 from rlstore.schema.gate import Schema
+from rlstore.schema.judges import AT_ONCE, Judge
 from rlstore.schema.keys import Key, show
 from rlstore.schema.parts import Payload
 
@@ -87,6 +88,11 @@ class Linked(NamedTuple):
     rows: Array  # [n, 3], for the column
     number: int  # of the first step
     outcome: Any  # what else the linker needs to commit them
+    judge: Judge = AT_ONCE  # for further comparisons of these steps
+
+
+Ask = Callable[[Linked], object]
+"""Asks the judge of some links all that its caller will ask of it."""
 
 
 class Linker(ABC):
@@ -98,8 +104,11 @@ class Linker(ABC):
         self.basis, self.ring = basis, ring
 
     @abstractmethod
-    def link(self, payload: Payload, number: int, columns: np.ndarray) -> Linked:
-        """Link steps numbered from `number`. `columns` are their streams if they name none."""
+    def link(self, payload: Payload, number: int, columns: np.ndarray, ask: Ask) -> Linked:
+        """Link steps numbered from `number`. `columns` are their streams if they name none.
+
+        Before it waits for a device, a linker calls `ask` with the links that it hopes for.
+        """
 
     @abstractmethod
     def commit(self, linked: Linked) -> None:

@@ -153,6 +153,38 @@ def test_a_write_with_priorities_waits_once(seen):
     assert cost(lambda: rb.extend(new)).waits == 1
 
 
+@pytest.mark.parametrize("labelled", [False, True])
+@pytest.mark.parametrize("length", [1, 3])
+@pytest.mark.parametrize(
+    "repeats", [{"dedupe": ["observation"]}, {"frame_stack": {"observation": 2}}]
+)
+def test_a_write_that_looks_for_repeats_waits_once(repeats, length, labelled):
+    writes = [steps(time, length) for time in range(0, 9, length)]
+    for data in writes if labelled else ():
+        data["stream"] = data["observation"][..., 1].long() * 7
+    host = on_host("random", 99, **repeats)
+    with card(watch=False):
+        rb = buffer("tensor", "random", 99, **repeats)
+        waits = [cost(lambda data=data: rb.extend(data)).waits for data in writes]
+        assert waits[0] == 1 + labelled and set(waits[1:]) == {1}
+        for data in writes:
+            host.extend(data)
+        torch.testing.assert_close(rb.state_dict()["arrays"], host.state_dict()["arrays"])
+
+
+def test_a_write_of_ragged_rows_waits_at_most_once(seen):
+    def graph(n):
+        return {name: item(n)[name] for name in RAGGED}
+
+    rb, graphs = buffer("tensor", "random", 99, ragged=RAGGED), [graph(n) for n in range(4)]
+    rb.extend([graph(n) for n in range(60)])
+    rb.empty()
+    rows = {name: [each[name] for each in graphs] for name in RAGGED}
+    batch = {name: rlstore.Ragged.from_list(rows[name]) for name in RAGGED}
+    calls = [lambda: rb.add(graphs[1]), lambda: rb.extend(graphs), lambda: rb.extend(batch)]
+    assert [cost(call).waits for call in calls] == [0, 1, 1]
+
+
 @pytest.mark.parametrize("copies", [1, 5])
 def test_a_ragged_sample_takes_four_launches(seen, draws_of_items, copies):
     def graph(n):

@@ -1,0 +1,50 @@
+"""Says which rows have the same bytes. On a device, a whole write's questions take one wait."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+
+from rlstore.schema.arrays import Array
+from rlstore.schema.parts import all_on_host, compared, same_rows
+
+Pair = Callable[[], tuple[Any, Any]]
+
+
+class Judge:
+    """Compares rows when it is asked."""
+
+    def same(self, name: Hashable, steps: np.ndarray, pair: Pair, hope: bool) -> np.ndarray:
+        """Whether the two parts that `pair` gives agree, for each of the rising `steps`.
+
+        `name` tells this question from the others of a write. `hope` is the answer after which the
+        caller would ask the most.
+        """
+        return same_rows(*pair())
+
+
+class Rehearsal(Judge):
+    """Queues each comparison on the device, and answers with the hope until `hear` is called.
+
+    After that it gives the true answers, for the same questions about the same steps or fewer.
+    """
+
+    def __init__(self) -> None:
+        self._asked: dict[Hashable, tuple[np.ndarray, Array, Callable[..., np.ndarray]]] = {}
+        self._answers: dict[Hashable, np.ndarray] | None = None
+
+    def same(self, name: Hashable, steps: np.ndarray, pair: Pair, hope: bool) -> np.ndarray:
+        if self._answers is not None:
+            return self._answers[name][self._asked[name][0].searchsorted(steps)]
+        self._asked[name] = (steps, *compared(*pair()))
+        return np.full(len(steps), hope)
+
+    def hear(self, *more: Array) -> list[np.ndarray]:
+        """Wait for the answers, and return `more` on the host, which come in the same copy."""
+        asked = self._asked
+        found = all_on_host(*[flags for _, flags, _ in asked.values()], *more)
+        self._answers = {name: asked[name][2](found[i]) for i, name in enumerate(asked)}
+        return found[len(asked) :]
+
+
+AT_ONCE = Judge()
