@@ -48,7 +48,7 @@ def _links(contents: Contents) -> np.ndarray:
         slots = stored.slots(ring.next, ring.next + CHUNK)
         read = dict(zip(needed, contents.read_parts(needed, slots), strict=True))
         payload = [read.get(position) for position in range(len(contents.parts))]
-        linked = linker.link(payload, ring.next, np.zeros(len(slots), np.int64))
+        linked = linker.link(payload, ring.next, np.zeros(len(slots), np.int64), lambda _: None)
         links[slots] = linked.rows
         ring.commit(len(slots))
         linker.commit(linked)

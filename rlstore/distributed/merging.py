@@ -3,10 +3,9 @@
 from typing import Any
 
 import numpy as np
-import torch
 
 from rlstore.buffer.core import Drawn
-from rlstore.buffer.nstep import REWARD, Sums
+from rlstore.buffer.nstep import REWARD, Sums, summed_dtype
 from rlstore.distributed.front import Front
 from rlstore.distributed.messages import Piece
 from rlstore.kernels.rows import take_spans
@@ -56,7 +55,7 @@ def merged(front: Front, owners: np.ndarray, pieces: dict[int, Piece], least: fl
     if used[0].steps is not None:
         reward, dtype = None, schema.fields[REWARD].dtype
         if used[0].reward is not None:
-            dtype = dtype if dtype.is_floating_point else torch.float32
+            dtype = summed_dtype(dtype)
             reward = to_tensor(join([piece.reward for piece in used]), dtype)
         sums = Sums(reward, join([piece.steps for piece in used]))
     return Drawn(schema, payload, Draw(slots, shape, info, None, names), sums)
