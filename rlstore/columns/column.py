@@ -11,6 +11,7 @@ from torch import Tensor
 from rlstore.columns.ring import Ring
 from rlstore.disk.streams import CHUNK_BYTES, Source, Stream
 from rlstore.schema.arrays import Array, to_numpy, to_tensor
+from rlstore.system.pages import Stretches
 
 
 class Located(NamedTuple):
@@ -33,6 +34,10 @@ class Readable(ABC):
     def locate(self, slots: np.ndarray) -> Located | None:
         """Where the rows at `slots` lie, if that is in a pool on a device."""
         return None
+
+    def footprint(self, slots: np.ndarray) -> Iterator[Stretches]:
+        """What `take` reads of arrays that may be mapped. Finding one may read those before it."""
+        return iter(())
 
 
 class Column(Readable):
@@ -72,6 +77,10 @@ class Column(Readable):
     def extents(self, slots: np.ndarray) -> np.ndarray:
         """The extents of the pooled rows at `slots`."""
         raise NotImplementedError
+
+    def upcoming(self, start: int, count: int) -> Iterator[Stretches]:
+        """About where `count` rows written from slot `start` on would go in mapped arrays."""
+        return iter(())
 
     def fits(self, rows: Any) -> bool:
         """Whether `rows` can be written without `make_room`."""

@@ -6,6 +6,7 @@ would be in an unbroken stream shares that one's span. Any other is stored, so n
 """
 
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from rlstore.columns.pool import Pool, Staged
 from rlstore.kernels.rows import take_rows
 from rlstore.schema.judges import Judge
 from rlstore.schema.parts import Part, Rows, beside, select
+from rlstore.system.pages import Stretches
 
 
 class Plan(NamedTuple):
@@ -154,6 +156,9 @@ class Side(Readable):
         pool = self._pool
         spans = pool.spans.take(slots, 0)[:, self._refs]
         return Located(pool.values, spans, None if pool.part.rank else pool.item_shape)
+
+    def footprint(self, slots: np.ndarray) -> Iterator[Stretches]:
+        return self._pool.footprint(slots, self._refs)
 
 
 def _joined(parts: list[Any]) -> Any:

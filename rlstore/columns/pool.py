@@ -21,6 +21,7 @@ from rlstore.disk.streams import Source, Stream
 from rlstore.kernels.rows import take_spans
 from rlstore.schema.arrays import Array, numpy_dtype, to_numpy
 from rlstore.schema.parts import Part, Rows, sizes_of, starts_of
+from rlstore.system.pages import Stretches
 
 HEAD, TAIL = 0, 1
 
@@ -81,6 +82,16 @@ class Pool(Column):
 
     def locate(self, slots: np.ndarray) -> Located | None:
         return None if self.part.on_host else Located(self.values, self.spans.take(slots, 0), None)
+
+    def footprint(self, slots: np.ndarray, refs: slice = slice(None)) -> Iterator[Stretches]:
+        yield Stretches(self.spans, slots, 1)
+        spans = self.spans.take(slots, 0)[:, refs].reshape(-1, self.spans.shape[-1])
+        yield Stretches(self.values, spans[:, 0], sizes_of(spans[:, 1:]))
+
+    def upcoming(self, start: int, count: int) -> Iterator[Stretches]:
+        yield Stretches(self.spans, np.array([start]), count)
+        units = count * len(self.values) // len(self.spans)
+        yield Stretches(self.values, np.array([self.ends[HEAD]]), units)
 
     def read(self, spans: np.ndarray) -> Rows:
         """A copy of the rows with these spans."""

@@ -1,5 +1,6 @@
 """Rows of one shape, in one array."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from rlstore.disk.streams import Source, Stream
 from rlstore.kernels.rows import put_rows, take_rows
 from rlstore.schema.arrays import Array
 from rlstore.schema.parts import Part, beside
+from rlstore.system.pages import Stretches
 
 
 class Table(Column):
@@ -37,6 +39,12 @@ class Table(Column):
         if isinstance(array, np.ndarray):
             return array.take(slots, 0)
         return take_rows(array, beside(slots, array))
+
+    def footprint(self, slots: np.ndarray) -> Iterator[Stretches]:
+        yield Stretches(self.array, slots, 1)
+
+    def upcoming(self, start: int, count: int) -> Iterator[Stretches]:
+        yield Stretches(self.array, np.array([start]), count)
 
     def export(self, ring: Ring) -> dict[str, Stream]:
         return {self.name: stream_of(self.array, ring.filled)}

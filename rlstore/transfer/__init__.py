@@ -11,6 +11,7 @@ from rlstore.kernels import fused
 from rlstore.transfer.base import Transfer
 from rlstore.transfer.host import HostTransfer
 from rlstore.transfer.operations import TorchTransfer
+from rlstore.transfer.paged import PagedTransfer
 
 C = TypeVar("C", bound=Readable)
 
@@ -18,7 +19,8 @@ C = TypeVar("C", bound=Readable)
 def transfer_for(memory: Memory, columns: Sequence[C]) -> Transfer[C]:
     """The fastest transfer for these columns of `memory`."""
     if memory.device is None:
-        return HostTransfer(memory, columns)
+        on_disk = memory.is_mapped and not memory.in_ram
+        return PagedTransfer(memory, columns) if on_disk else HostTransfer(memory, columns)
     if not has_kernels(memory.device):
         return TorchTransfer(memory, columns)
     from rlstore.transfer.card import CardTransfer
