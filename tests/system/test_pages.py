@@ -14,7 +14,7 @@ import torch
 import rlstore
 from rlstore.system import pages
 from rlstore.transfer import paged
-from tests.buffer.support import buffer, snapshot, step
+from tests.buffer.support import buffer, items_of, numbers, snapshot, step
 
 pytestmark = pytest.mark.linux
 SIZE, WIDTH = 256, 32_768
@@ -118,7 +118,7 @@ def test_a_sample_asks_for_its_rows_at_once_and_for_no_others(
     wanted = 32 * 2 * WIDTH / mmap.PAGESIZE
     assert requests and wanted / 2 < count.pages < 1.3 * wanted
     assert count.waits < count.pages / 4
-    assert (batch == warm.sample(32)).all()
+    assert items_of(batch) == items_of(warm.sample(32))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -151,7 +151,7 @@ def test_small_writes_ask_for_the_rows_that_come_next(cold, monkeypatch, layout,
         for first in range(0, len(items), together):
             write(items[first : first + together])
     assert count.pages > PAGES * 0.9 and count.waits < count.pages / 4
-    assert sorted(rb[:]["id"].tolist()) == [int(one["id"]) for one in items[-SIZE:]]
+    assert sorted(numbers(rb[:])) == list(range(3 * SIZE + 44, 4 * SIZE + 44))
 
 
 @pytest.mark.parametrize("width", [1, 100, 4096, 200_000])
