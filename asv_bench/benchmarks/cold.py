@@ -7,9 +7,10 @@ from asv_bench.workloads import Operation, cold, frames
 
 
 class Cold(Timed):
-    """`sample` of 32 steps, or `save` of all."""
+    """`sample` of 32 steps, `add` of 256 one by one, or `save` of all."""
 
-    params, param_names = (["sample", "save"], ["plain", "frame_stack"]), ("call", "layout")
+    params = (["sample", "add", "save"], ["plain", "frame_stack"])
+    param_names = ("call", "layout")
     calls = 1
 
     def operation(self, call: str, layout: str) -> Operation:

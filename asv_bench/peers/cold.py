@@ -22,6 +22,7 @@ def pread(cold: Cold) -> None:
     slots = np.random.default_rng().integers(cold.size, size=BATCH).tolist()
     for path in cold.files():
         with path.open("rb", buffering=0) as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
             np.lib.format.read_magic(file)
             shape, _, _ = np.lib.format.read_array_header_1_0(file)
             start = file.tell()
@@ -40,9 +41,9 @@ def copy(cold: Cold) -> None:
             os.fsync(file.fileno())
 
 
-def ratio(ours: Call, theirs: Call, size: int, turns: int) -> float:
+def ratio(ours: Call, theirs: Call, size: int, turns: int, layout: str = "plain") -> float:
     """The median time of `ours` over that of `theirs`. They take turns, each from a cold start."""
-    cold = Cold("plain", size)
+    cold = Cold(layout, size)
     seconds: dict[Call, list[float]] = {ours: [], theirs: []}
     for _ in range(turns):
         for call, times in seconds.items():
@@ -56,5 +57,7 @@ def ratio(ours: Call, theirs: Call, size: int, turns: int) -> float:
 def rows(device: str) -> Iterator[Row]:
     sample = partial(ratio, partial(Cold.sample, batch=BATCH), pread, 20_000, 11)
     yield Limit("sample 256 of 20,000 Atari steps", sample, 2, "times pread")
+    narrow = partial(ratio, partial(Cold.sample, batch=BATCH), pread, 1_000_000, 11, "control")
+    yield Limit("sample 256 of 1,000,000 control steps", narrow, 2, "times pread")
     save = partial(ratio, Cold.save, copy, 5_000, 5)
     yield Limit("save 5,000 Atari steps", save, 2, "times a copy")
