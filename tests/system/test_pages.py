@@ -107,11 +107,13 @@ def test_a_large_write_reads_ahead(cold, layout):
 @pytest.mark.parametrize("options", [{}, {"n_step": 3, "gamma": 0.5}], ids=["plain", "n_step"])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_sample_asks_for_its_rows_at_once_and_for_no_others(
-    cold, tmp_path, requests, monkeypatch, layout, options
+    cold, tmp_path, requests, layout, options
 ):
     rb = cold(layout, **options)
-    rb[:], rb[:]  # then it is known to be in memory
     warm = rlstore.load(tmp_path / "warm")
+    rb.sample(32), warm.sample(32)  # the code that this needs may be on disk too
+    rb[:], rb[:]  # then it is known to be in memory
+    requests.clear()
     evict(rb, tmp_path / "live")
     with counted() as count:
         batch = rb.sample(32)
