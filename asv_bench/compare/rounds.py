@@ -14,7 +14,7 @@ from typing import Any
 
 from asv_bench import catalog
 from asv_bench.catalog import Case, Entry
-from asv_bench.compare.verdict import Estimate, log_ratio
+from asv_bench.compare.verdict import Estimate, is_steady, log_ratio
 from asv_bench.compare.worker import Discovery, Fault, Worker
 from asv_bench.trees import SUITE, Tree, UsageError
 
@@ -23,6 +23,7 @@ SIDES = BASE, HEAD = ("base", "head")
 # the others, and has another round only while it looks changed, up to `SLOW_ROUNDS`.
 SLOW_SECONDS, SLOW_SET_UP_SECONDS = 1.0, 5.0
 SLOW_ROUNDS = 5
+UNSTEADY_SECONDS = 0.4  # a round goes on this long while its turns disagree, as on a busy machine
 
 
 @dataclass(frozen=True)
@@ -32,15 +33,17 @@ class Effort:
     seconds: float  # for the turns of one round
     least_turns: int = 4
 
-    def is_spent(self, turns: int, seconds: float) -> bool:
+    def is_spent(self, turns: int, seconds: float, steady: bool) -> bool:
         """Whether a round may end. Turns come in twos, so that each side goes first as often."""
         if turns == 0 or turns % 2:
             return turns > 0 and seconds >= 2 * SLOW_SECONDS
-        return seconds >= (self.seconds if turns >= self.least_turns else SLOW_SECONDS)
+        if turns < self.least_turns:
+            return seconds >= SLOW_SECONDS
+        return seconds >= (self.seconds if steady else UNSTEADY_SECONDS)
 
 
 FULL = Effort(least_rounds=2, most_rounds=16, seconds=0.06)
-QUICK = Effort(least_rounds=1, most_rounds=7, seconds=0.03)
+QUICK = Effort(least_rounds=1, most_rounds=12, seconds=0.03)
 
 
 @dataclass
@@ -209,7 +212,8 @@ class Comparison:
                 samples = {side: [] for side in SIDES}
                 start = time.monotonic()
             for turns in itertools.count(max(map(len, samples.values()))):
-                if not running or self.effort.is_spent(turns, time.monotonic() - start):
+                steady = bool(result.faults) or is_steady(samples[BASE], samples[HEAD])
+                if not running or self.effort.is_spent(turns, time.monotonic() - start, steady):
                     break
                 turn(-1 if turns % 2 else 1)
         else:

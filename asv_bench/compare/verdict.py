@@ -20,9 +20,18 @@ _LIMIT = math.log1p(THRESHOLD)
 
 def log_ratio(base: Sequence[float], head: Sequence[float]) -> float:
     """One round: the median over its turns of log(head / base)."""
+    return statistics.median(_turns(base, head))
+
+
+def is_steady(base: Sequence[float], head: Sequence[float]) -> bool:
+    """Whether a round's turns agree so well that their standard error is half the threshold."""
+    turns = _turns(base, head)
+    return len(turns) > 1 and statistics.stdev(turns) / math.sqrt(len(turns)) < _LIMIT / 2
+
+
+def _turns(base: Sequence[float], head: Sequence[float]) -> list[float]:
     floor = 1e-30  # a tracked figure may be zero
-    pairs = zip(base, head, strict=True)
-    return statistics.median(math.log(max(h, floor) / max(b, floor)) for b, h in pairs)
+    return [math.log(max(h, floor) / max(b, floor)) for b, h in zip(base, head, strict=True)]
 
 
 @dataclass(frozen=True)

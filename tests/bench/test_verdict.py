@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from asv_bench.compare.verdict import Estimate, log_ratio
+from asv_bench.compare.verdict import Estimate, is_steady, log_ratio
 
 pytest.importorskip("asv_runner")
 from asv_bench.compare.rounds import FULL
@@ -26,6 +26,14 @@ def test_pairing_cancels_a_machine_that_changes_speed():
     base = [1, 1, 2, 2, 4, 4, 1]
     head = [1.2, 1.2, 2.4, 50, 4.8, 4.8, 1.2]
     assert math.exp(log_ratio(base, head)) == pytest.approx(1.2)
+
+
+def test_a_round_goes_on_while_its_turns_disagree():
+    base = [1, 2, 1, 4]
+    assert FULL.is_spent(4, 0.1, is_steady(base, [1.2, 2.42, 1.19, 4.8]))
+    interrupted = is_steady(base, [1.2, 2.42, 4.19, 4.8])
+    assert not FULL.is_spent(4, 0.1, interrupted)
+    assert FULL.is_spent(20, 0.5, interrupted)
 
 
 def test_tracked_figures_may_be_zero():
