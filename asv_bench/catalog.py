@@ -77,11 +77,11 @@ def describe(function: Callable[..., object]) -> dict[str, str]:
     workload = next((sys.modules[name] for name in modules if name != family.__name__), family)
     own = [function, owner, vars(owner).get("operation"), family]
     operation = next(filter(None, (_summary(part) for part in own if part)), "")
-    data = dict.fromkeys([_summary(family), _summary(workload)])
+    data = _summary(workload)
     return {
         "version": versions.version(owner),
         "operation": operation,
-        "data": " ".join(text for text in data if text != operation),
+        "data": "" if data == operation else data,
     }
 
 

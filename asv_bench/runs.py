@@ -27,7 +27,7 @@ class Reading:
     status: Status
     value: float | None = None
     base: str | None = None
-    before: float | None = None  # the base's figure, from the same minutes
+    before: float | None = None  # the base's figure, at the speed that the machine had for `value`
     change: float | None = None  # 0.2 is 20% worse
     noise: float | None = None  # half the width of the interval of log(1 + change)
     detail: str = ""  # the traceback, or why there is no figure

@@ -7,7 +7,7 @@ from asv_bench.workloads import Operation, cold, frames
 
 
 class Cold(Timed):
-    """`sample` of 32 steps, `add` of 256 one by one, or `save` of all."""
+    """`sample` of 32 steps, `add` of 256 one by one, or `save` of all 1,000."""
 
     params = (["sample", "add", "save"], ["plain", "frame_stack"])
     param_names = ("call", "layout")

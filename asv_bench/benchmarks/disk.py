@@ -5,7 +5,7 @@ from asv_bench.workloads import disk
 
 
 class Save(Timed):
-    """`save` of a whole buffer."""
+    """`save` of a whole buffer of about 8 MB."""
 
     params, param_names = (["pixels", "graphs"],), ("data",)
     calls = 1
@@ -13,7 +13,7 @@ class Save(Timed):
 
 
 class Load(Timed):
-    """`load` of a whole buffer."""
+    """`load` of a whole buffer of about 8 MB."""
 
     params, param_names = (["pixels", "graphs"],), ("data",)
     calls = 1

@@ -16,5 +16,7 @@ class Graphs:
 
 
 class Workspace:
+    """The peak resident memory of a process that makes a rollout of 30,000 steps."""
+
     def peakmem_rollout(self) -> None:
         workspace.rollout(30_000)()

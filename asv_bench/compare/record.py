@@ -30,5 +30,7 @@ def as_reading(result: Result, base: str | None) -> Reading:
     if estimate := result.estimate:
         noise = estimate.noise if estimate.rounds > 1 else None
         change = math.expm1(estimate.shift)
-        return replace(reading, status=result.status, change=change, noise=noise)
+        if case.timed:  # on a busy machine the two medians can contradict the paired change
+            before = value / (1 + change)
+        return replace(reading, status=result.status, before=before, change=change, noise=noise)
     return reading

@@ -141,6 +141,9 @@ class Board:
                 return commit
         return None
 
+    def machines(self, device: str) -> set[str]:
+        return {machine for machine, case in self.tracks if case.device == device}
+
     def why_absent(self, case: Case) -> str:
         """Why no commit has a figure for `case`."""
         return self._reasons.get(case) or self.why_unused(case.device) or "no build has selected it"

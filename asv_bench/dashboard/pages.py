@@ -20,6 +20,7 @@ from asv_bench.dashboard.history import Commit
 
 HERE = Path(__file__).parent
 RECENT = 30  # commits in the front page's charts
+MOST_SUSPECTS = 8
 MOST_DIFF_LINES = 2_000
 
 Item = TypeVar("Item")
@@ -51,6 +52,7 @@ def _write(site: Path, board: Board) -> None:
         device: {
             "standing": _by_commit(board, device, mended=False),
             "mended": _by_commit(board, device, mended=True),
+            "suspects": _suspects(board, device),
             "changes": _chart_of_changes(board, device),
             "peers": board.peers(device),
         }
@@ -116,6 +118,12 @@ def _by_commit(board: Board, device: str, mended: bool) -> list[tuple[Commit, li
         if finding.first.case.device == device and bool(finding.mended) == mended:
             found[finding.first.commit].append(finding)
     return [(commit, found[commit]) for commit in reversed(board.line) if commit in found]
+
+
+def _suspects(board: Board, device: str) -> list[Point]:
+    """The largest slowdowns of the recent commits that noise kept from being confirmed."""
+    found = (p for commit in board.line[-RECENT:] for p in board.verdict(commit, device).suspects)
+    return _worst_first(found)[:MOST_SUSPECTS]
 
 
 def _chart_of_changes(board: Board, device: str) -> dict[str, list[object]]:

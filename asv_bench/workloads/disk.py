@@ -1,4 +1,4 @@
-"""Checkpoints of the pixels workload, in the temporary folder."""
+"""Checkpoints of small images or of graphs, in the temporary folder."""
 
 import tempfile
 import tracemalloc

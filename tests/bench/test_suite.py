@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from asv_bench import benchmarks, timed, trees
+from asv_bench import benchmarks, catalog, timed, trees
 from asv_bench.timed import Timed
 from asv_bench.workloads import device as on_device
 
@@ -44,6 +44,11 @@ def run_first_case(cls, device):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_the_suite_runs(cls, device):
     assert run_first_case(cls, device) > 0
+
+
+def test_each_timing_tells_the_dashboard_its_operation_and_its_data():
+    said = {cls: catalog.describe(cls().time_per_op) for cls in SUITE}
+    assert [cls for cls, its in said.items() if not (its["operation"] and its["data"])] == []
 
 
 @pytest.mark.slow

@@ -2,10 +2,12 @@
 
 import json
 import re
+from dataclasses import replace
 
 import pytest
 
 from asv_bench import dashboard, trees
+from asv_bench.compare import rounds
 from tests.bench.dashboard.project import FINE, UNPAIRED
 
 
@@ -108,6 +110,22 @@ def test_a_slowdown_among_commits_that_were_passed_over_is_found(project, reader
     assert row.endswith(f"against {project.first}, so any commit since may be the cause")
     assert project.build(f"--range={slow}", "--last=1") == [slow]
     assert list(reader.open().findings()) == [slow]
+
+
+def test_a_slowdown_that_stays_unconfirmed_is_named_until_it_is_settled(
+    project, reader, monkeypatch
+):
+    slow = project.commit("Check the batch", sample="return 240e-6")
+    project.commit("Tidy up")
+    with monkeypatch.context() as patch:
+        patch.setattr(rounds, "QUICK", replace(rounds.QUICK, most_rounds=1))
+        project.build("--last=2", "--filter=Sample")
+    assert reader.open().findings() == {}
+    row = f"control.Sample(cpu) +20%, too noisy to tell {slow} Check the batch"
+    assert reader.texts(".suspects tr") == [row]
+    project.build(f"--range={slow}", "--last=1", "--again", "--filter=Sample")
+    assert list(reader.open().findings()) == [slow]
+    assert reader.texts(".suspects tr") == []
 
 
 def test_a_commit_that_takes_too_long_is_published_and_finished_later(project, reader, capsys):
