@@ -21,7 +21,8 @@ _POOLED = Part((3,), torch.uint8, 1)
 def agree(device: torch.device) -> bool:
     """Whether the same writes, reads and draws give the same rows."""
     ours, theirs = (_script(kind, device) for kind in (CardTransfer, TorchTransfer))
-    return _equal(ours, theirs) and _draws(device) and _transposes(device)
+    full = (_fills_a_launch(size, device) for size in moves.SIZES)
+    return _equal(ours, theirs) and _draws(device) and _transposes(device) and all(full)
 
 
 def _script(kind: type, device: torch.device) -> Payload:
@@ -63,6 +64,16 @@ def _transposes(device: torch.device) -> bool:
     plan.add(moves.TRANSPOSE, source.data_ptr(), target.data_ptr(), 3000, 16, 3)
     plan.run(device)
     return torch.equal(target, source.transpose(0, 1))
+
+
+def _fills_a_launch(size: int, device: torch.device) -> bool:
+    """Each size of launch is a kernel of its own, which takes that many moves."""
+    source = torch.arange(1, size * size + 1, device=device).view(size, size)
+    target, plan = torch.zeros_like(source), moves.Moves()
+    for i in range(size):
+        plan.add(moves.COPY, source[i].data_ptr(), target[i].data_ptr(), i + 1, 8)
+    plan.run(device)
+    return torch.equal(target, source.tril())
 
 
 def _equal(ours: Payload, theirs: Payload) -> bool:

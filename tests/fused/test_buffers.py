@@ -69,7 +69,8 @@ def test_each_check_passes_and_every_kernel_compiles(seen):
         built = compile_all(seen, target)
         wanted = {"move", "link", "commit", "look_ahead", "renew", "assign", "find_windows", "draw"}
         assert {name for name, _ in built} == wanted
-        assert "ld.global.v2.b64" in dict(built)["move"]  # 16 bytes at a time
+        # 16 bytes at a time
+        assert all("ld.global.v2.b64" in ptx for name, ptx in built if name == "move")
 
 
 @pytest.mark.cuda
@@ -96,6 +97,25 @@ def test_a_check_notices_a_wrong_kernel(check, kernel):
 
         with mock.patch.object(interpreter, "run", wrong):
             assert not check(CPU)
+
+
+@pytest.mark.parametrize("keys", [8, 40])
+def test_the_check_notices_a_wrong_kernel_for_many_keys(keys):
+    from rlstore.kernels.fused import interpreter
+
+    with card(watch=False) as used:
+        rb = buffer("tensor", "random", 9)
+        rb.extend({f"key{i}": torch.arange(3) for i in range(keys)})
+        used.clear()
+        rb.sample(2)
+        ((_, (theirs, *_), _),), run = used.values(), interpreter.run
+
+        def wrong(launched, grid, arguments, warps):
+            if len(arguments[0]) != len(theirs):
+                run(launched, grid, arguments, warps)
+
+        with mock.patch.object(interpreter, "run", wrong):
+            assert not agree(CPU)
 
 
 # The cost of each call.
