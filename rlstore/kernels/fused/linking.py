@@ -48,9 +48,10 @@ def link(
     last = tl.where(inside & ~_done(marks, earlier, inside), number + earlier, last)
 
     tried = last >= first
-    failed = steps < 0
-    for guard in tl.static_range(len(guards) // 6):
+    failed, guard = steps < 0, 0 * count
+    while guard < len(guards) // 6:  # unrolled, each guard would take a second to compile
         failed |= _differ(guards, guard, steps, last - number, last % capacity, tried)
+        guard += 1
     said = marks[6] != 0  # whether there is an `is_init`
     back = tl.where(begins | (~said & (last == CLOSED)), START, BROKEN)
     row = rows + 4 * steps
@@ -137,7 +138,7 @@ def _tail(
 @triton.jit
 def _differ(
     guards: tl.tensor,
-    which: tl.constexpr,
+    which: tl.tensor,
     steps: tl.tensor,
     earlier: tl.tensor,
     slots: tl.tensor,
@@ -148,9 +149,12 @@ def _differ(
     A guard is given as the address and stride of its new rows, the same for its twin, the address
     of the twin's column, and the bytes in a row.
     """
-    ours, stride = guards[6 * which], guards[6 * which + 1]
-    theirs, their_stride = guards[6 * which + 2], guards[6 * which + 3]
-    column, width = guards[6 * which + 4], guards[6 * which + 5]
+    ours, stride, theirs = guards[0], guards[1], guards[2]
+    their_stride, column, width = guards[3], guards[4], guards[5]
+    for j in tl.static_range(1, len(guards) // 6):
+        if which == j:
+            ours, stride, theirs = guards[6 * j], guards[6 * j + 1], guards[6 * j + 2]
+            their_stride, column, width = guards[6 * j + 3], guards[6 * j + 4], guards[6 * j + 5]
     bits = ours | stride | theirs | their_stride | column | width
     one = ours + steps * stride
     other = tl.where(earlier >= 0, theirs + earlier * their_stride, column + slots * width)
