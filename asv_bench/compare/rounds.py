@@ -219,8 +219,10 @@ class Comparison:
         else:
             take(together(running, "sample"))
         result.rounds += 1
-        sampling, set_up = time.monotonic() - start, start - asked
-        result.slow = sampling >= SLOW_SECONDS or set_up >= SLOW_SET_UP_SECONDS
+        sampling = time.monotonic() - start
+        # The first set-up doesn't count, since it may compile the tree's loops.
+        long_set_up = result.rounds > 1 and start - asked >= SLOW_SET_UP_SECONDS
+        result.slow = sampling >= SLOW_SECONDS or long_set_up
         for side in running:
             result.samples[side] += samples[side]
         if not result.faults:

@@ -27,10 +27,12 @@ from asv_bench.dashboard.history import Commit
 
 MOST_LINES = 8  # in a graph, until the reader chooses
 REPLACED = ("index.html", "regressions.*", "summarylist.*")
-PATCHES = {  # of graphdisplay.js, where it has no hook
-    '" @ " + commit_hash': '" @ " + describeCommit(commit_hash)',
-    "if (previous_hash !== commit_hash)": "if (x_coordinate_axis == 0)",
-}
+PATCHES = [  # of asv's scripts, where they have no hook
+    ("graphdisplay.js", '" @ " + commit_hash', '" @ " + describeCommit(commit_hash)'),
+    # A point opens its commit at every click, and a bar, which has none, never.
+    ("graphdisplay.js", "if (previous_hash !== commit_hash)", "if (x_coordinate_axis == 0)"),
+    ("summarygrid.js", "if (visible)", "if (true)"),  # draw every tile, not only those in view
+]
 
 
 class Benchmark:
@@ -148,10 +150,8 @@ def _copy_pages(site: Path, navigation: str) -> None:
     source = Path(asv.__file__).with_name("www")
     ignore = shutil.ignore_patterns(*REPLACED)
     shutil.copytree(source, site, ignore=ignore, dirs_exist_ok=True, copy_function=shutil.copyfile)
-    script = (source / "graphdisplay.js").read_text("utf-8")
-    for old, new in PATCHES.items():
-        script = script.replace(old, new)
-    (site / "graphdisplay.js").write_text(script, "utf-8")
+    for name, old, new in PATCHES:
+        (site / name).write_text((site / name).read_text("utf-8").replace(old, new), "utf-8")
 
     page = offline.localise((source / "index.html").read_text("utf-8"))
     page = re.sub(r'<(script|link)[^>]*"(regressions|summarylist)\.[^>]*>(\s*</script>)?', "", page)

@@ -99,10 +99,12 @@ def test_slow_benchmarks_get_fewer_rounds(monkeypatch, tmp_path, ratios, expecte
     assert [result.rounds for result in comparison.results] == expected
 
 
-def test_a_long_set_up_makes_a_benchmark_slow(monkeypatch, make_tree, suite):
+def test_a_second_long_set_up_makes_a_benchmark_slow(monkeypatch, make_tree, suite):
     monkeypatch.setattr(rounds, "SLOW_SET_UP_SECONDS", 0)
     tree = Tree("tree", make_tree("tree"))
-    assert [r.rounds for r in Comparison(tree, tree, suite).run("first", ["cpu"]).results] == [1]
+    monkeypatch.setattr(rounds, "SLOW_SECONDS", 1000)
+    comparison = Comparison(tree, tree, suite, rounds.Effort(4, 4, 0)).run("first", ["cpu"])
+    assert [result.rounds for result in comparison.results] == [2]
 
 
 def test_a_benchmark_that_the_limit_leaves_unrun_fails(monkeypatch, tmp_path):
