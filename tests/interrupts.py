@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+import torch
 
 import rlstore
 
@@ -135,7 +136,8 @@ def _outcome(make, call, look, expected=()):
     """How a new object looks after `call`, and whether that raised."""
     subject, raised = make(), None
     try:
-        call(subject)
+        with torch.enable_grad():  # an interrupt can skip the end of a `no_grad` block
+            call(subject)
     except expected as error:
         # A notebook keeps the last traceback, so nothing may count on its frames being freed.
         raised = error

@@ -10,6 +10,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from rlstore.arguments import flag, whole
+from rlstore.atomic import publish
 from rlstore.devices import as_device
 from rlstore.errors import ArgumentError, EmptyError, EntryError, ShapeError, StateError
 from rlstore.schema.arrays import from_user_array, to_numpy, to_tensor
@@ -57,7 +58,11 @@ class Workspace:
             (var_name,) if type(var_name) is str else as_key(var_name)
         )
         if type(variable) is Dense and variable.ready(t, value):
-            variable.copy_in(t, value)
+            try:  # `publish`, without the cost of its call
+                variable.copy_in(t, value)
+            except BaseException:
+                publish(variable.copy_in, t, value)
+                raise
         else:
             self._variables.write_step(as_key(var_name), t, value)
 
@@ -257,8 +262,7 @@ class Workspace:
 
     def zero_grad(self) -> None:
         """Detach every variable from its graph."""
-        for variable in self._variables.by_key.values():
-            variable.drop_graphs()
+        self._variables.drop_graphs()
 
     def remove_variable(self, var_name: Name) -> None:
         """Remove a variable, or all those beneath a key."""

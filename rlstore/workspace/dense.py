@@ -63,11 +63,12 @@ class Dense(Numeric):
             memmove(tape.address + t * size, source, size)  # a third of the time of the next line
         else:
             tape.alias[t] = value
-        if t == tape.length:
+        marks = self.marks
+        if t == len(marks):
             tape.length = t + 1
-            self.marks.append(DENSE)
+            marks.append(DENSE)
         else:
-            self.marks[t] = DENSE
+            marks[t] = DENSE
 
     def get(self, t: int) -> Tensor:
         return self.live[t][0] if t in self.live else self.values.read_one(t)
@@ -83,7 +84,7 @@ class Dense(Numeric):
     def steps(self, start: int, stop: int) -> Leaf:
         return Leaf(self.read(start, stop), (stop - start, self.batch))
 
-    def reserve(self, t: int, leaf: Leaf) -> Tensor:
+    def reserve(self, t: int, leaf: Leaf, earlier: Any = None) -> Tensor:
         self._make_room(t)
         return own(leaf.dense().unsqueeze(0))
 

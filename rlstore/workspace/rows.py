@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlstore.atomic import publish
 from rlstore.ragged.jagged import jagged_of
 from rlstore.ragged.layout import Packed, offsets_of, row_order, units_of
 from rlstore.ragged.sparse import to_sparse
@@ -23,6 +24,10 @@ from rlstore.workspace.variable import Numeric, own
 
 # Jagged tensors add only if they share one offsets object, so reads of equal lengths are given one.
 _OFFSETS: WeakValueDictionary[tuple[Any, ...], Tensor] = WeakValueDictionary()
+
+_Reserved = tuple[
+    Packed, Tensor, int
+]  # rows, where each goes in the pool, and where the first does
 
 
 class Rows(Numeric):
@@ -105,12 +110,12 @@ class Rows(Numeric):
         )
         return Ragged._from_pool(pool, self.starts.read(*rows), (stop - start, self.batch))
 
-    def reserve(self, t: int, leaf: Leaf) -> tuple[Packed, Tensor]:
+    def reserve(self, t: int, leaf: Leaf, earlier: _Reserved | None = None) -> _Reserved:
         packed: Any = leaf.packed(self.dims)
         self.split_graph()
         if self.values.length - self.used > self.used + self.starts.length:
-            self._hold(self._in_pool(0, len(self.marks))._packed())
-        end = self.values.length
+            publish(self._hold, self._in_pool(0, len(self.marks))._packed())
+        end = self.values.length if earlier is None else earlier[2] + earlier[0].values.shape[0]
         for pool in filter(None, (self.values, self.indices)):
             pool.reserve(end, end + packed.values.shape[0])
         for table in filter(None, (self.starts, self.extents, self.shapes)):
@@ -118,11 +123,10 @@ class Rows(Numeric):
         units = units_of(packed.extents)
         if packed.values.requires_grad:
             packed = replace(packed, values=own(packed.values))
-        return packed, units.cumsum(0).sub_(units).add_(end)
+        return packed, units.cumsum(0).sub_(units).add_(end), end
 
-    def put(self, t: int, data: tuple[Packed, Tensor], mark: int) -> None:
-        packed, starts = data
-        end, row = self.values.length, t * self.batch
+    def put(self, t: int, data: _Reserved, mark: int) -> None:
+        (packed, starts, end), row = data, t * self.batch
         self._write(t, end, packed.values)
         self.starts.write(row, starts, filler=end)
         self.extents.write(row, packed.extents)
@@ -131,9 +135,8 @@ class Rows(Numeric):
             self.indices.write(end, packed.indices)
             self.shapes.write(row, packed.shapes, filler=packed.shapes[0])
         self.spans.extend([(end, end)] * (t + 1 - len(self.spans)))
-        start, stop = self.spans[t]
-        self.spans[t] = end, self.values.length
-        self.used += self.values.length - end - (stop - start)
+        (start, stop), units = self.spans[t], packed.values.shape[0]
+        self.spans[t], self.used = (end, end + units), self.used + units - (stop - start)
         self._mark(t, mark if self.batch else mark & ~DENSE)
 
     def describe(self) -> tuple[str, str, int]:

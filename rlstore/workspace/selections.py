@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rlstore.arguments import whole
+from rlstore.atomic import publish
 from rlstore.errors import DtypeError, EntryError, Error, RangeError, ShapeError
 from rlstore.schema.keys import Key, about, as_key, show
 from rlstore.schema.leaves import as_leaf
@@ -186,7 +187,10 @@ def copy_steps(source: Variables, keys: Sequence[Key], start: int, to: int, coun
                 )
         except Error as error:
             raise about(key, error) from None
+    puts = []
     for variable in variables.values():
         steps = [(variable.step(t), variable.marks[t]) for t in range(start, start + count)]
+        data = None
         for t, (leaf, mark) in enumerate(steps, to):
-            variable.put(t, variable.reserve(t, leaf), mark)
+            puts.append((variable, t, data := variable.reserve(t, leaf, data), mark))
+    publish(source.store, None, puts)

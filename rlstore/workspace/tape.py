@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlstore.atomic import publish
 from rlstore.errors import CapacityError
 from rlstore.schema.arrays import to_numpy, to_tensor
 
@@ -111,7 +112,9 @@ class Tape:
                 ) from error
             if self.length:
                 data[: self.length] = old[: self.length]
-            self.data, self.alias, self.last = data, data.data, None
-            if data.is_cpu:
-                self.array, self.address = to_numpy(data), data.data_ptr()
-        self.capacity, self.low, self.high = capacity, sys.maxsize, 0
+            publish(self._hold, data, data.data, to_numpy(data) if data.is_cpu else None)
+
+    def _hold(self, data: Tensor, alias: Tensor, array: np.ndarray | None) -> None:
+        self.data, self.alias, self.array, self.last = data, alias, array, None
+        self.address = 0 if array is None else data.data_ptr()
+        self.capacity, self.low, self.high = data.shape[0], sys.maxsize, 0

@@ -34,7 +34,7 @@ class Text(Variable):
         strings = self.strings[start * self.batch : stop * self.batch]
         return Leaf(strings, (stop - start, self.batch))
 
-    def reserve(self, t: int, leaf: Leaf) -> Any:
+    def reserve(self, t: int, leaf: Leaf, earlier: Any = None) -> Any:
         return leaf.data
 
     def put(self, t: int, data: list[str], mark: int) -> None:
@@ -44,9 +44,6 @@ class Text(Variable):
 
     def describe(self) -> tuple[str, str, int]:
         return "str", "()", len(encode("".join(self.strings)))
-
-    def drop_graphs(self) -> None:
-        """Strings have none."""
 
 
 def encode(string: str) -> bytes:

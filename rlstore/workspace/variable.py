@@ -17,7 +17,7 @@ class Variable(ABC):
     """One leaf of a workspace, built from a Snapshot without copying it.
 
     A write has two phases, so that a write to several variables is all or nothing: `reserve`
-    may raise but changes nothing that can be seen, and `put` can't fail.
+    may raise but changes nothing that can be seen, and `put` is a step for `atomic.publish`.
     """
 
     def __init__(self, snapshot: Snapshot) -> None:
@@ -42,8 +42,11 @@ class Variable(ABC):
         """These steps, with batch `(stop - start, B)`."""
 
     @abstractmethod
-    def reserve(self, t: int, leaf: Leaf) -> Any:
-        """Make room at t for a leaf of this form, and return what `put` takes."""
+    def reserve(self, t: int, leaf: Leaf, earlier: Any = None) -> Any:
+        """Make room at t for a leaf of this form, and return what `put` takes.
+
+        `earlier` is what the last call returned, if that is yet to be put.
+        """
 
     @abstractmethod
     def put(self, t: int, data: Any, mark: int) -> None:
@@ -52,10 +55,6 @@ class Variable(ABC):
     @abstractmethod
     def describe(self) -> tuple[str, str, int]:
         """The dtype, the shape of an element and the bytes of payload, for the table."""
-
-    @abstractmethod
-    def drop_graphs(self) -> None:
-        """Detach every step from autograd."""
 
     def step_entry(self, t: int) -> Any:
         """Step t, as an entry of a TensorDict."""
@@ -90,12 +89,16 @@ class Numeric(Variable):
     def _span(self, t: int) -> tuple[int, int]:
         """Where step t lies on the tape."""
 
+    def reserve_live(self) -> None:
+        """Make room for `drop_graphs`."""
+        for t in self.live:
+            self.values.reserve(*self._span(t))
+
     def drop_graphs(self) -> None:
+        """Detach every step from autograd."""
         self.values.data = self.values.data.detach()
         for t, values in self.live.items():  # they may have been edited in place
-            start, stop = self._span(t)
-            self.values.reserve(start, stop)
-            self.values.write(start, values.detach())
+            self.values.write(self._span(t)[0], values.detach())
         self.live.clear()
 
     def split_graph(self) -> None:
@@ -108,8 +111,7 @@ class Numeric(Variable):
         with torch.inference_mode(False), torch.enable_grad():
             pieces = dict(zip(cuts, tape.data.split(np.diff(cuts).tolist()), strict=False))
         shares = {t: pieces[start] for t, (start, stop) in spans.items() if stop > start}
-        self.live = shares | self.live
-        tape.data = tape.data.detach()
+        self.live, tape.data = shares | self.live, tape.data.detach()
 
     def _tracked(self, start: int, stop: int) -> Tensor | None:
         """The values of these steps end to end, if any of them has a graph."""

@@ -1,6 +1,6 @@
 """The variables of one workspace by key, and the writes to them, which are all or nothing."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
+from rlstore.atomic import publish
 from rlstore.errors import EntryError, Error, RangeError, ShapeError
 from rlstore.schema.keys import MAX_KEYS, Key, about, as_key, listed, show
 from rlstore.schema.leaves import Leaf, as_leaf
@@ -27,13 +28,16 @@ from rlstore.workspace.snapshot import (
     same_elements,
     same_memory,
 )
-from rlstore.workspace.variable import Variable
+from rlstore.workspace.variable import Numeric, Variable
 
 MAX_JUMP = 100_000
 """How many steps a write may skip, counted from the end of the longest variable."""
 
 Tree = dict[str, Any]
 """Nested dicts with a Variable at each leaf."""
+
+Put = tuple[Variable, int, Any, int]
+"""A variable, and the arguments of its `put`."""
 
 
 class Variables:
@@ -75,14 +79,34 @@ class Variables:
         """Write the leaves of `value` to step t."""
         copies: list[tuple[Dense, Any]] = []
         if prefix or not _all_ready(self.tree, t, value, copies):
-            copies = self._write_through_gate(prefix, t, value)
-        for variable, tensor in copies:
-            variable.copy_in(t, tensor)
+            return self._write_through_gate(prefix, t, value)
+        try:  # `publish`, without the cost of its call
+            for variable, tensor in copies:
+                variable.copy_in(t, tensor)
+        except BaseException:
+            publish(self.store, None, (), t, copies)
+            raise
 
-    def _write_through_gate(self, prefix: Key, t: int, value: Any) -> list[tuple[Dense, Any]]:
-        """Check every leaf and write those that need the gate. The rest are returned."""
+    def store(
+        self,
+        variables: dict[Key, Variable] | None,
+        puts: Sequence[Put],
+        t: int = 0,
+        copies: Sequence[tuple[Dense, Any]] = (),
+    ) -> None:
+        """The step that ends a write: hold `variables` if given, put, and copy in at step t."""
+        if variables is not None:
+            self.hold(variables)
+        for variable, step, data, mark in puts:
+            variable.put(step, data, mark)
+        for dense, tensor in copies:
+            dense.copy_in(t, tensor)
+
+    def _write_through_gate(self, prefix: Key, t: int, value: Any) -> None:
+        """Check every leaf and make room for it, then write them all."""
         copies: list[tuple[Dense, Any]] = []
-        puts, changed = [], {}
+        puts: list[Put] = []
+        changed = {}
         batch = self.batch()
         for key, raw in _leaves(value, 1, prefix).items():
             variable = held = self.by_key.get(key)
@@ -100,15 +124,19 @@ class Variables:
                     variable = self._begin(key, leaf)
                 leaf = conform(leaf, variable.form)
                 variable = fit(key, variable, leaf, self.pins)
-                puts.append((variable, variable.reserve(t, leaf), mark_of(leaf)))
+                puts.append((variable, t, variable.reserve(t, leaf), mark_of(leaf)))
             except Error as error:
                 raise about(key, error) from None
             if variable is not held:
                 changed[key] = variable
-        self.update(changed)
-        for variable, data, mark in puts:
-            variable.put(t, data, mark)
-        return copies
+        publish(self.store, self._with(changed) if changed else None, puts, t, copies)
+
+    def drop_graphs(self) -> None:
+        """Detach every variable from autograd."""
+        numeric = [each for each in self.by_key.values() if isinstance(each, Numeric)]
+        for variable in numeric:
+            variable.reserve_live()
+        publish(lambda: [variable.drop_graphs() for variable in numeric])
 
     def write_whole(self, prefix: Key, value: Any, copy: bool) -> None:
         """Replace variables with the leaves of `value`, whose batch is `[T, B]`."""
@@ -160,8 +188,10 @@ class Variables:
 
     def update(self, changed: Mapping[Key, Variable]) -> None:
         """Add or replace variables, if their keys fit in."""
-        if not changed:
-            return
+        if changed:
+            self.hold(self._with(changed))
+
+    def _with(self, changed: Mapping[Key, Variable]) -> dict[Key, Variable]:
         variables = {**self.by_key, **changed}
         if len(variables) > MAX_KEYS:
             raise EntryError(
@@ -175,7 +205,7 @@ class Variables:
                         f"{show(key[:depth])} can't be a variable and also hold {show(key)}. "
                         "Nothing was written.\nUse another key, or call remove_variable first."
                     )
-        self.hold(variables)
+        return variables
 
     def check_jump(self, variable: Variable | None, t: int) -> None:
         if t - MAX_JUMP > (len(variable.marks) if variable else 0) and t - MAX_JUMP > self.length():

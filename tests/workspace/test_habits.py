@@ -11,7 +11,6 @@ from tensordict.nn import TensorDictModule
 from rlstore import Ragged, Workspace
 from rlstore.errors import ArgumentError, DtypeError, EntryError, RangeError, ShapeError, StateError
 from rlstore.ragged import segment_sum
-from tests.interrupts import POINTS, sweep
 from tests.workspace.helpers import contents, elements, mixed, mixed_step
 
 NUMBERS = torch.arange(12).view(4, 3)
@@ -176,21 +175,6 @@ def test_a_refused_update_changes_nothing(bad, error):
     with pytest.raises(ShapeError, match=r"\[T, B\]"):
         ws.update(ws[0])
     assert contents(ws) == before
-
-
-@pytest.mark.parametrize("points", POINTS)
-def test_an_interrupted_update(points):
-    def make():
-        return mixed(2).exclude("map")
-
-    def call(ws):
-        ws.update({"dense": torch.ones(2, 3, 2), "rows": ws["rows"].flip(0), "new": ws["dense"]})
-
-    def look(ws):
-        ws[2] = {"rows": mixed_step(2)["rows"], "dense": torch.ones(3, 2)}
-        return contents(ws), ws[0].sorted_keys
-
-    sweep(make, call, look, points)
 
 
 @pytest.mark.parametrize("key", ["dense", "rows", "sparse", "text", "tracked"])
