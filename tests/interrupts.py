@@ -58,7 +58,7 @@ def sweep(make, call, look, points=None, *, error=Interrupt, within=PACKAGE):
         points: how many moments to try, which are the same ones in each run. None tries each line
             at its first, second and last visit.
         error: the class of the exception to raise.
-        within: the path that the files to interrupt begin with.
+        within: the path that the files to interrupt begin with, or a tuple of them.
     """
     new, _ = _outcome(make, call, look)  # also imports and compiles what the call needs
     old, _ = _outcome(make, lambda subject: None, look)

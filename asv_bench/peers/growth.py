@@ -8,7 +8,7 @@ from asv_bench.rows import Limit, Race, Row, Within
 from asv_bench.workloads import growth
 
 LINEAR = 2  # the time for an item may double as the data outgrows the caches
-GROWING = 2.5  # a pool that grows is there twice for a moment: as it was, and 1.4 times as large
+GROWING = 1.6  # a pool may be 1.4 times as large as its rows
 
 
 def rows(device: str) -> Iterator[Row]:
@@ -18,6 +18,6 @@ def rows(device: str) -> Iterator[Row]:
         yield Race(f"{name}, ten times", contenders, [Within(LINEAR, "usual size")], per)
     for data, times in product(growth.DATA, (1, 10)):
         if times > 1 or data != growth.SKEWED:
-            name = f"peak heap to fill and sample {data}" + ", ten times" * (times > 1)
+            name = f"peak memory to fill with {data}" + ", ten times" * (times > 1)
             limit = GROWING if "graphs" in data else 1.05
             yield Limit(name, partial(growth.bytes_per_byte, data, times), limit, "× the payload")

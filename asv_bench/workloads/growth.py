@@ -1,6 +1,5 @@
 """The workloads at a multiple of their size: that of the buffer, and that of the batch."""
 
-import tracemalloc
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,7 +9,7 @@ import torch
 from tensordict import TensorDict
 
 import rlstore
-from asv_bench.workloads import Operation, buffers, control, graphs, pixels
+from asv_bench.workloads import Operation, buffers, control, graphs, peaks, pixels
 
 SKEWED = "graphs with one 10,000 times the others"
 DATA = {"pixels": 10_000, "control": control.SIZE, "graphs": graphs.SIZE, SKEWED: graphs.SIZE}
@@ -98,11 +97,6 @@ def work(job: str, times: int) -> int:
 
 
 def bytes_per_byte(data: str, times: int) -> float:
-    """The peak of the heap while a buffer is filled and sampled, over its payload."""
-    fill = filler(data, times)
-    tracemalloc.start()
-    try:
-        fill().sample()
-        return tracemalloc.get_traced_memory()[1] / payload(data, times)
-    finally:
-        tracemalloc.stop()
+    """The peak of resident memory while a buffer is filled, over its payload."""
+    filler(data, 1)()  # loads the compiled loops
+    return peaks.resident(filler(data, times))[1] / payload(data, times)

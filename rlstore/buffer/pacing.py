@@ -14,8 +14,8 @@ from rlstore.atomic import always
 from rlstore.buffer.core import NoBatch
 from rlstore.buffer.guard import Guard, Held
 from rlstore.buffer.prefetch import Batch, Prefetcher
-from rlstore.buffer.worker import THREAD_NAME
 from rlstore.errors import EmptyError, StateError, WaitError
+from rlstore.threads import PREFIX
 
 T = TypeVar("T")
 
@@ -100,7 +100,7 @@ class Pacer:
         return f"samples_per_insert={self._ratio:g} allows no more until more is written."
 
     def _refuse_if_alone(self, action: str, needed: str) -> None:
-        threads = [t for t in threading.enumerate() if not t.name.startswith(THREAD_NAME)]
+        threads = [t for t in threading.enumerate() if not t.name.startswith(PREFIX)]
         if len(threads) == 1 and not self._guard.handed:
             raise StateError(
                 f"{action} must wait until more is {needed}, to keep samples_per_insert="

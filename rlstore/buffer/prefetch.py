@@ -8,8 +8,8 @@ from rlstore.atomic import publish
 from rlstore.buffer.core import Core, Drawn, NoBatch
 from rlstore.buffer.guard import BUSY, Guard, Held, Lock, patience
 from rlstore.buffer.output import Finisher, Info
-from rlstore.buffer.worker import Task, Worker
 from rlstore.errors import StateError
+from rlstore.threads import Task, Worker
 
 T = TypeVar("T")
 
@@ -110,7 +110,7 @@ class Prefetcher:
 
     def _fill(self, count: int) -> None:
         try:
-            worker = self._worker = self._worker or Worker()
+            worker = self._worker = self._worker or Worker("prefetch")
         except RuntimeError:  # an exiting interpreter starts no thread
             return
         while len(self._jobs) < self._depth and not worker.closed:

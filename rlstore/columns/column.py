@@ -1,14 +1,14 @@
 """What a storage asks of the rows of one part."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rlstore.columns.ring import Ring
+from rlstore.columns.ring import Ring, Stored
 from rlstore.disk.streams import CHUNK_BYTES, Source, Stream
 from rlstore.schema.arrays import Array, to_numpy, to_tensor
 from rlstore.system.pages import Stretches
@@ -86,7 +86,7 @@ class Column(Readable):
         """Whether `rows` can be written without `make_room`."""
         return True
 
-    def make_room(self, rows: Any, kept: np.ndarray, leaving: np.ndarray) -> None:
+    def make_room(self, rows: Any, kept: Stored, leaving: Iterable[np.ndarray]) -> None:
         """Prepare to write `rows` once the slots `leaving` are given up. No row is changed."""
 
     def stage(self, rows: Any) -> Any:

@@ -7,6 +7,7 @@ would be in an unbroken stream shares that one's span. Any other is stored, so n
 
 import math
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,20 +16,39 @@ from torch import Tensor
 
 from rlstore.columns.column import Located, Readable
 from rlstore.columns.memory import Memory
-from rlstore.columns.pool import Pool, Staged
+from rlstore.columns.packing import Packing, Runs, SharedRows
+from rlstore.columns.pool import HEAD, Pool, Staged
 from rlstore.kernels.rows import take_rows
 from rlstore.schema.judges import Judge
-from rlstore.schema.parts import Part, Rows, beside, select
+from rlstore.schema.parts import Part, Rows, beside, runs_of, select, sizes_of
 from rlstore.system.pages import Stretches
+
+_MOST_MOVED = 0.15
 
 
 class Plan(NamedTuple):
     """How to write n steps. Frames are numbered as they lie in `[n, refs]`."""
 
-    values: Any  # the frames that are new, end to end
+    values: Any  # the frames that are new: end to end, or `_Unpicked`
     extents: np.ndarray  # [new, rank]
     source: np.ndarray  # [n, refs]: a position among the new frames, then among the borrowed
     borrowed: np.ndarray  # the stored spans that are shared, as positions in [capacity * refs]
+
+
+class _Unpicked:
+    """Frames of a large write, which are picked a run at a time as they are stored."""
+
+    def __init__(
+        self, sides: list[Any], side: np.ndarray, position: np.ndarray, runs: list[slice]
+    ) -> None:
+        self._sides, self._side, self._position, self._runs = sides, side, position, runs
+
+    def __len__(self) -> int:
+        return len(self._side)
+
+    def __iter__(self) -> Iterator[tuple[int, np.ndarray]]:
+        for run in self._runs:
+            yield run.start, _picked(self._sides, self._side[run], self._position[run])
 
 
 class FramePool(Pool):
@@ -74,13 +94,14 @@ class FramePool(Pool):
         def same(rows: np.ndarray, ref: int, other: int, before: np.ndarray | None = None) -> Any:
             """Those of `rows` whose frame `ref` is frame `other` of theirs, or of a step before."""
 
-            def pair() -> tuple[Any, Any]:
+            def pair(run: slice) -> tuple[Any, Any]:
+                some = rows[run]
                 if before is stored:
-                    return frames(rows, ref), self.frames(self.spans[stored[rows], other])
-                return frames(rows, ref), frames(rows if before is None else before[rows], other)
+                    return frames(some, ref), self.frames(self.spans[stored[some], other])
+                return frames(some, ref), frames(some if before is None else before[some], other)
 
             name = self.name, ref, other, before is stored, before is None
-            return rows[judge.same(name, rows, pair, False)]
+            return rows[judge.same(name, rows, pair, False, sides[0])]
 
         # Where each frame of a step lay in the step before: in its twin, or one layer higher.
         shift = depth if self.sides == 2 else 1
@@ -113,16 +134,32 @@ class FramePool(Pool):
         is_end = ends == np.arange(len(ends))
         new = np.flatnonzero(is_end[: source.size])
         side, position = new % refs // depth, new // refs * depth + new % depth
-        parts = [select(part, position[side == number]) for number, part in enumerate(sides)]
-        # Back into the order of the steps, which is the order in which frames will be freed.
-        joined = select(_joined(parts), np.argsort(np.argsort(side, kind="stable")))
+        # In the order of the steps, which is the order in which frames will be freed.
+        if type(sides[0]) is np.ndarray and len(runs := runs_of(len(new), sides[0])) > 1:
+            joined: Any = _Unpicked(sides, side, position, runs)
+        else:
+            joined = _picked(sides, side, position)
         rows = joined if self.part.rank else Rows(joined, np.zeros((len(new), 0), np.int64))
         numbers = is_end.cumsum() - 1
         return Plan(rows[0], rows[1], numbers[ends[: source.size]].reshape(source.shape), borrowed)
 
-    def make_room(self, rows: Any, kept: np.ndarray, leaving: np.ndarray) -> None:
-        lending = np.isin(leaving, rows.borrowed // self.spans.shape[1])
-        super().make_room(rows, np.append(leaving[lending], kept), leaving[~lending])
+    def _needing(self, rows: Plan, kept: Runs) -> Runs:
+        return _Both(kept, [np.unique(rows.borrowed // self.spans.shape[1])])
+
+    def _packing(self, leaving: Runs, kept: Runs, needing: Runs) -> Packing:
+        # Frames come in the order of their steps. So all are in use from the newest frame of the
+        # oldest step on, and below it only those that were borrowed from steps that have left.
+        base = self.ends[HEAD]
+        if (slots := next(iter(kept), None)) is not None:
+            spans = self.spans[slots[0]]
+            used = spans[sizes_of(spans[:, 1:]) > 0, 0]
+            base = int(used.max()) if len(used) else self._tail(kept)
+        return SharedRows(self.spans, base, leaving, needing)
+
+    def _pays(self, packing: Packing, tail: int) -> bool:
+        # The frames that move are held twice meanwhile, and may be a good part of the pool.
+        few = packing.base - packing.start <= _MOST_MOVED * len(self.values)
+        return few and super()._pays(packing, tail)
 
     def _items_in(self, rows: Any) -> int:
         return len(rows.source)
@@ -130,10 +167,15 @@ class FramePool(Pool):
     def _size_for(self, units: int, items: int) -> int:
         if self.part.rank:
             return super()._size_for(units, items)
-        # Growing copies everything, so go straight to what a full ring is likely to need.
-        each = units / items if units >= self.capacity / 4 and items else 1
-        likely = self.capacity * min(each, self.spans.shape[1])
-        return math.ceil(max(likely * self.growth, units * self.growth)) + self.spans.shape[1]
+        # Growing copies everything, so go straight to what a full ring is likely to need. Each
+        # stream's first step has several frames, so fewer steps than that would mislead.
+        refs, each = self.spans.shape[1], units / items if units >= self.capacity and items else 1
+        size = math.ceil(max(self.capacity * min(each, refs), units) * self.growth) + refs
+        return max(size, len(self.values))
+
+    def _append(self, address: int, values: Any) -> None:
+        for start, frames in values if type(values) is _Unpicked else [(0, values)]:
+            super()._append(address + start, frames)
 
     def stage(self, rows: Plan) -> Staged:
         address, values, new = super().stage(rows)
@@ -159,6 +201,22 @@ class Side(Readable):
 
     def footprint(self, slots: np.ndarray) -> Iterator[Stretches]:
         return self._pool.footprint(slots, self._refs)
+
+
+class _Both:
+    def __init__(self, first: Runs, second: Runs) -> None:
+        self._runs = first, second
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return chain(*self._runs)
+
+
+def _picked(sides: list[Any], side: np.ndarray, position: np.ndarray) -> Any:
+    """A copy of the frame at each `position` of its `side`."""
+    if len(side) == 1 or (len(side) and (side == side[0]).all()):
+        return select(sides[side[0]], position)
+    parts = [select(part, position[side == number]) for number, part in enumerate(sides)]
+    return select(_joined(parts), np.argsort(np.argsort(side, kind="stable")))
 
 
 def _joined(parts: list[Any]) -> Any:

@@ -2,6 +2,8 @@
 
 import math
 import sys
+from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,7 @@ from rlstore.columns.column import Column
 from rlstore.columns.memory import Memory
 from rlstore.columns.pool import Pool, pool_streams
 from rlstore.columns.ring import Ring
-from rlstore.disk.streams import Source, Stream
+from rlstore.disk.streams import CHUNK_BYTES, Source, Stream
 from rlstore.schema.arrays import numpy_dtype
 from rlstore.schema.parts import Part, Rows, sizes_of, starts_of
 
@@ -66,7 +68,19 @@ class ListTable(Column):
         return np.ndarray((units, *self.part.shape), self.dtype, data)
 
     def export(self, ring: Ring) -> dict[str, Stream]:
-        return {self.name: Stream.of(self.take(np.arange(ring.filled)))}
+        return {self.name: self._stream(self.rows[: ring.filled], ring.filled)}
+
+    def _stream(self, rows: list[bytes], units: int) -> Stream:
+        """These rows end to end, without a copy of them all."""
+
+        def chunks() -> Iterator[np.ndarray]:
+            ends = np.fromiter(map(len, rows), np.int64, len(rows)).cumsum()
+            cuts = np.flatnonzero(np.diff(ends // CHUNK_BYTES)) + 1
+            for start, stop in pairwise([0, *cuts.tolist(), len(rows)]):
+                if data := b"".join(rows[start:stop]):
+                    yield np.frombuffer(data, self.dtype).reshape(-1, *self.part.shape)
+
+        return Stream((units, *self.part.shape), self.dtype, chunks())
 
     def restore(self, source: Source, ring: Ring) -> None:
         rows = source.read(self.name, (None, *self.part.shape), self.dtype)
@@ -121,10 +135,11 @@ class ListPool(ListTable):
 
     def export(self, ring: Ring) -> dict[str, Stream]:
         slots = ring.slots()
-        values, extents = self.take(slots)
+        extents, rows = self.extents(slots), [self.rows[slot] for slot in slots.tolist()]
+        values = self._stream(rows, int(sizes_of(extents).sum()))
         spans = np.zeros((ring.filled, 1, 1 + self.part.rank), np.int64)
         spans[slots, 0, 0], spans[slots, 0, 1:] = starts_of(sizes_of(extents)), extents
-        return pool_streams(self.name, Stream.of(values), spans)
+        return pool_streams(self.name, values, Stream.of(spans))
 
     def restore(self, source: Source, ring: Ring) -> None:
         memory = Memory()

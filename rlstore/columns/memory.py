@@ -13,6 +13,7 @@ from rlstore.errors import CapacityError
 from rlstore.schema.arrays import Array, numpy_dtype
 from rlstore.system import require_posix
 from rlstore.system.limits import machine_bytes, memory_left, memory_limit
+from rlstore.system.pages import private_zeros
 
 T = TypeVar("T")
 Shape = tuple[int, ...]
@@ -153,8 +154,8 @@ class Memory:
         nbytes = math.prod(shape) * dtype.itemsize
         Memory.check_room(self, nbytes)
         try:
-            return (np.zeros if zeros else np.empty)(shape, numpy_dtype(dtype))
-        except (MemoryError, ValueError):
+            return (private_zeros if zeros else np.empty)(shape, numpy_dtype(dtype))
+        except (MemoryError, OSError, ValueError):
             raise CapacityError(
                 f"{nbytes:,} bytes can't be allocated. Nothing was written.\n"
                 "Lower max_size, or use a LazyMemmapStorage."

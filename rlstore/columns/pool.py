@@ -3,10 +3,12 @@
 Rows are appended at `head`, an address that only rises; unit a lies at `values[a % size]`.
 Each slot has a span: the address of its row, then the row's extents. Space is free once no
 stored span reaches back to it, so nothing is moved while items leave in the order they came.
+A pool that grows keeps its addresses. Only one with many gaps, as assignment leaves, is packed.
 """
 
 import math
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -15,15 +17,17 @@ import torch
 from rlstore.atomic import always
 from rlstore.columns.column import Column, Located, fill_from, rows_per_chunk
 from rlstore.columns.memory import Memory
-from rlstore.columns.ring import Ring
+from rlstore.columns.packing import OwnRows, Packing, Runs
+from rlstore.columns.ring import RUN, Ring, Stored
 from rlstore.columns.table import write_around
 from rlstore.disk.streams import Source, Stream
 from rlstore.kernels.rows import take_spans
 from rlstore.schema.arrays import Array, numpy_dtype, to_numpy
 from rlstore.schema.parts import Part, Rows, sizes_of, starts_of
-from rlstore.system.pages import Stretches
+from rlstore.system.pages import Stretches, release
 
 HEAD, TAIL = 0, 1
+_GAPS = 0.1  # the share of unused units between rows above which the rows are packed
 
 Staged = tuple[int, Array, np.ndarray]
 """The address at which new units go, those units, and the spans of the slots that get them."""
@@ -104,28 +108,77 @@ class Pool(Column):
     def fits(self, rows: Any) -> bool:
         return self.ends[HEAD] - self.ends[TAIL] + len(rows.values) <= len(self.values)
 
-    def make_room(self, rows: Any, kept: np.ndarray, leaving: np.ndarray) -> None:
-        head, size, incoming = self.ends[HEAD], len(self.values), len(rows.values)
-        tail = self._tail(kept)
-        if head - tail + incoming <= size * (1 - self.slack):
-            # The write may yet be refused, so the rows that are leaving still count.
-            self.ends[TAIL] = min(tail, self._tail(leaving))
+    def make_room(self, rows: Any, kept: Stored, leaving: Runs) -> None:
+        head, incoming = self.ends[HEAD], len(rows.values)
+        needing = self._needing(rows, kept)
+        tail = self._tail(needing)
+        # The write may yet be refused, so the rows that are leaving still count.
+        start = self.ends[TAIL] = min(tail, self._tail(leaving))
+        if head - tail + incoming <= len(self.values) * (1 - self.slack):
             return
-        packing = _Packing(self.spans, kept, leaving)
-        needed = max(packing.total, packing.kept + incoming)
-        self.memory.claim((packing.total + incoming) * self.values[:1].nbytes + self.spans.nbytes)
+        packing = self._packing(leaving, kept, needing)
+        base, memory = start, self.memory
+        if packs := self._pays(packing, tail):
+            start, tail, base = packing.start, packing.tail, packing.base
+        needed = max(head - start, head - tail + incoming)
+        size = self._size_for(needed, kept.count + self._items_in(rows))
+        fresh = head - start + incoming  # the units that are written, less those that are freed
+        if memory.in_ram:
+            fresh = min(fresh, max(size - len(self.values), incoming) + base - start)
+        memory.claim(fresh * self.values[:1].nbytes + self.spans.nbytes * packs)
 
-        def repack() -> None:
-            values = self._renew(self._size_for(needed, len(kept) + self._items_in(rows)))
-            position = 0
-            for chunk in packing.chunks(self.values):
-                self.memory.write(values, position, chunk)
-                position += len(chunk)
-            spans = self.memory.create(f"{self.name}.spans", self._shape, torch.int64)
-            spans[packing.slots] = packing.spans
-            self.memory.create(f"{self.name}.ends", (2,), torch.int64)[HEAD] = packing.total
+        def prepare() -> None:
+            values = self._renew(size)
+            if packs:
+                self._pack(packing, values, leaving, needing)
+            if memory.in_ram:
+                memory.blocks[f"{self.name}.old"] = self.values
+                memory.create_copy(f"{self.name}.unmoved", np.array([base, head]))
+            else:
+                for address, units in pieces(self.values, base, head):
+                    write_around(memory, values, address % size, units)
 
-        always(lambda: self.memory.change(repack), self.rebind)
+        always(lambda: memory.change(prepare), self._move_in)
+        self.ends[TAIL] = start
+
+    def _pack(self, packing: Packing, values: Array, leaving: Runs, kept: Runs) -> None:
+        """Copy the rows that `packing` moves to `values`, and make the spans anew."""
+        address = packing.start
+        for units in packing.units(self.values):
+            write_around(self.memory, values, address % len(values), units)
+            address += len(units)
+        spans = self.memory.create(f"{self.name}.spans", self._shape, torch.int64)
+        for runs, earlier in ((leaving, ()), (kept, leaving)):
+            for slots, moved in zip(runs, packing.spans(runs, earlier), strict=True):
+                spans[slots] = moved
+
+    def _move_in(self) -> None:
+        """Take up the pool's newest arrays, and finish moving units into them.
+
+        In RAM, the old array is given back as it is copied, so that no unit is held twice. That
+        can't be undone. But `name.unmoved` has the addresses left, so any process can go on.
+        """
+        self.rebind()
+        memory, names = self.memory, (f"{self.name}.old", f"{self.name}.unmoved")
+        if names[0] not in memory.blocks:
+            return
+        old, unmoved = (memory.blocks[name] for name in names)
+        for address, units in pieces(old, *unmoved.tolist()):
+            write_around(memory, self.values, address % len(self.values), units)
+            unmoved[0] = address + len(units)
+            release(old, address % len(old), len(units), memory.is_shared)
+        memory.change(lambda: [memory.blocks.pop(name) for name in names])
+
+    def _needing(self, rows: Any, kept: Runs) -> Runs:
+        """The slots whose rows must outlast the write of `rows`."""
+        return kept
+
+    def _packing(self, leaving: Runs, kept: Runs, needing: Runs) -> Packing:
+        return OwnRows(self.spans, self.ends[HEAD], leaving, kept)
+
+    def _pays(self, packing: Packing, tail: int) -> bool:
+        """Whether to pack, when the rows that are needed now begin at `tail`."""
+        return packing.tail - tail > _GAPS * (self.ends[HEAD] - tail)
 
     def _items_in(self, rows: Any) -> int:
         return len(rows.extents)
@@ -140,22 +193,36 @@ class Pool(Column):
         shape = (size, *self.part.shape)
         return self.memory.create(f"{self.name}.values", shape, self.part.dtype, self.part.on_host)
 
-    def _tail(self, slots: np.ndarray) -> int:
+    def _tail(self, runs: Runs) -> int:
         """The lowest address that these slots use."""
-        spans = self.spans.take(slots, 0)
-        used = sizes_of(spans[..., 1:]) > 0
-        return int(spans[..., 0].min(where=used, initial=self.ends[HEAD]))
+        tail = self.ends[HEAD]
+        for slots in runs:
+            spans = self.spans.take(slots, 0)
+            tail = int(spans[..., 0].min(where=sizes_of(spans[..., 1:]) > 0, initial=tail))
+        return tail
 
     def export(self, ring: Ring) -> dict[str, Stream]:
-        packing = _Packing(self.spans, ring.slots(), ring.slots(stop=0))
-        spans = np.zeros((ring.filled, *self._shape[1:]), np.int64)
-        spans[packing.slots] = packing.spans
-        chunks = (
-            chunk if isinstance(chunk, np.ndarray) else to_numpy(chunk)
-            for chunk in packing.chunks(self.values)
-        )
-        values = Stream((packing.total, *self.part.shape), numpy_dtype(self.part.dtype), chunks)
-        return pool_streams(self.name, values, spans)
+        head, stored = self.ends[HEAD], Stored(ring)
+        packing = self._packing((), stored, stored)
+        seam = -(-ring.first // ring.capacity) * ring.capacity  # the item in slot 0, if any
+        older, newer = Stored(ring, stop=seam), Stored(ring, seam)
+
+        def values() -> Iterator[np.ndarray]:
+            rest = (units for _, units in pieces(self.values, packing.base, head))
+            for units in chain(packing.units(self.values), rest):
+                yield units if isinstance(units, np.ndarray) else to_numpy(units)
+
+        def spans(runs: Runs, earlier: Runs) -> Iterator[np.ndarray]:
+            for moved in packing.spans(runs, earlier):
+                moved[..., 0] -= packing.start
+                yield moved
+
+        unused, row = ring.filled - len(ring), self._shape[1:]
+        zeros = (np.zeros((min(RUN, unused - n), *row), np.int64) for n in range(0, unused, RUN))
+        by_slot = chain(spans(newer, older), zeros, spans(older, ()))
+        shape, dtype = (head - packing.start, *self.part.shape), numpy_dtype(self.part.dtype)
+        spans_stream = Stream((ring.filled, *row), self.spans.dtype, by_slot)
+        return pool_streams(self.name, Stream(shape, dtype, values()), spans_stream)
 
     def restore(self, source: Source, ring: Ring) -> None:
         fill_from(source, f"{self.name}.spans", self.spans, ring.filled)
@@ -168,58 +235,37 @@ class Pool(Column):
         self.rebind()
 
     def check(self, ring: Ring) -> None:
-        spans, head = self.spans.take(ring.slots(), 0), self.ends[HEAD]
-        sizes = spans[..., 1:].prod(-1, np.float64)
-        starts = spans[..., 0]
-        inside = (starts >= head - len(self.values)) & (starts + sizes <= head)
-        if not (0 <= head < 2**62 and (spans >= 0).all() and (inside | (sizes == 0)).all()):
+        self._move_in()
+        head = self.ends[HEAD]
+        if not (0 <= head < 2**62 and all(map(self._inside, Stored(ring)))):
             raise ValueError(f"the array '{self.name}.spans' points outside its values")
-        self.ends[TAIL] = self._tail(ring.slots())
+        self.ends[TAIL] = self._tail(Stored(ring))
+
+    def _inside(self, slots: np.ndarray) -> bool:
+        spans, head = self.spans.take(slots, 0), self.ends[HEAD]
+        starts, sizes = spans[..., 0], spans[..., 1:].prod(-1, np.float64)
+        inside = (starts >= head - len(self.values)) & (starts + sizes <= head)
+        return bool((spans >= 0).all() and (inside | (sizes == 0)).all())
 
     @property
     def nbytes(self) -> int:
         return self.values.nbytes + self.spans.nbytes
 
 
-def pool_streams(name: str, values: Stream, spans: np.ndarray) -> dict[str, Stream]:
+def pool_streams(name: str, values: Stream, spans: Stream) -> dict[str, Stream]:
     """The arrays of a pool whose rows lie end to end from address 0."""
     ends = np.array([values.shape[0], 0], np.int64)
     return {
         f"{name}.values": values,
-        f"{name}.spans": Stream.of(spans),
+        f"{name}.spans": spans,
         f"{name}.ends": Stream.of(ends),
     }
 
 
-class _Packing:
-    """A plan to lay rows end to end: first those that only `leaving` uses, then the others."""
-
-    def __init__(self, spans: np.ndarray, kept: np.ndarray, leaving: np.ndarray) -> None:
-        self.slots = np.concatenate([leaving, kept])
-        self.spans = spans.take(self.slots, 0)
-        flat = self.spans.reshape(-1, spans.shape[-1])
-        sizes = sizes_of(flat[:, 1:])
-        used = np.flatnonzero(sizes)
-        # Rows in use don't overlap, so an address names one. Find the last span of each.
-        used = used[::-1]
-        starts, last, row = np.unique(flat[used, 0], return_index=True, return_inverse=True)
-        order = np.argsort(-last)
-        self._starts, self._sizes = starts[order], sizes[used[last[order]]]
-        addresses = np.empty_like(starts)
-        addresses[order] = starts_of(self._sizes)
-        flat[:, 0] = 0
-        flat[used, 0] = addresses[row]
-        self.total = int(self._sizes.sum())
-        self.kept = int(self._sizes[used[last[order]] >= len(leaving) * spans.shape[1]].sum())
-
-    def chunks(self, values: Any) -> Iterator[Any]:
-        """The units in their new order, a few megabytes at a time."""
-        step = rows_per_chunk(values)
-        stops = self._sizes.cumsum()
-        for start in range(0, self.total, step):
-            stop = min(start + step, self.total)
-            rows = slice(stops.searchsorted(start, "right"), stops.searchsorted(stop) + 1)
-            begins = stops[rows] - self._sizes[rows]
-            skipped = np.maximum(start - begins, 0)
-            sizes = np.minimum(stops[rows], stop) - begins - skipped
-            yield take_spans(values, self._starts[rows] + skipped, sizes)
+def pieces(values: Array, start: int, stop: int) -> Iterator[tuple[int, Array]]:
+    """Views of the units with these addresses, a few megabytes each, and the address of each."""
+    step = rows_per_chunk(values)
+    while start < stop:
+        units = values[start % len(values) :][: min(step, stop - start)]
+        yield start, units
+        start += len(units)

@@ -5,12 +5,15 @@ Items are numbered as they arrive. Those from `first` up to `next` are stored, i
 with one 8-byte store. So whenever a writer stops, the range holds only whole items.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from rlstore.schema.arrays import Array
 
 FIRST, NEXT, BASE, TRIED, FAILED, LOADS = range(6)
 STATE_SIZE = 8
+RUN = 1 << 14  # slots that are looked at together, where all of them would take too much memory
 BACK, STREAM, DONE = range(3)  # the integers that link a step: see `storage.links`
 
 
@@ -79,3 +82,23 @@ class Ring:
     def holds(self, slots: Array) -> Array:
         """Whether each of `slots`, all below the capacity, holds an item."""
         return (slots - self.state[FIRST]) % self.capacity < len(self)
+
+
+class Stored:
+    """What `ring.slots(first, stop)` gives, a run at a time, and less the stored slots `but`."""
+
+    def __init__(
+        self, ring: Ring, first: int = 0, stop: int | None = None, but: np.ndarray | None = None
+    ) -> None:
+        self._ring, self._first = ring, max(first, ring.first)
+        self._stop = ring.next if stop is None else min(stop, ring.next)
+        self._but = np.zeros(0, np.int64)  # as the numbers of their items
+        if but is not None:
+            self._but = np.sort((but - ring.first) % ring.capacity + ring.first)
+        self.count = max(self._stop - self._first, 0) - len(self._but)
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        for first in range(self._first, self._stop, RUN):
+            slots = self._ring.slots(first, stop := min(first + RUN, self._stop))
+            left_out = self._but[slice(*self._but.searchsorted([first, stop]))]
+            yield np.delete(slots, left_out - first) if len(left_out) else slots

@@ -2,12 +2,12 @@
 
 import zlib
 from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from rlstore.disk.progress import Progress
 from rlstore.disk.streams import CHUNK_BYTES
+from rlstore.threads import Task, Worker
 
 THREADS = 3  # one sums at a third of the speed at which the page cache is read
 _POLYNOMIAL = 0xEDB88320  # as in a CRC, the highest bit is the coefficient of x⁰
@@ -19,9 +19,9 @@ class Checksums(ExitStack):
     def __init__(self, action: str, total: int) -> None:
         super().__init__()
         self._progress = self.enter_context(closing(Progress(action, total)))
-        self._threads = self.enter_context(ThreadPoolExecutor(THREADS, "rlstore-checksum"))
+        self._workers: deque[Worker] = deque()
         self._value = 0
-        self._pending: deque[tuple[Future[int], int]] = deque()
+        self._pending: deque[tuple[Task[int], int]] = deque()
 
     def start(self, header: bytes) -> None:
         self.result()
@@ -32,7 +32,11 @@ class Checksums(ExitStack):
         if len(piece) >= CHUNK_BYTES // 4:
             self._collect(THREADS - 1)
             with suppress(RuntimeError):  # an exiting interpreter starts no threads
-                self._pending.append((self._threads.submit(zlib.crc32, piece), len(piece)))
+                if len(self._workers) < THREADS:
+                    self._workers.appendleft(self.enter_context(closing(Worker("checksum"))))
+                self._workers[0].submit(task := Task(partial(zlib.crc32, piece)))
+                self._workers.rotate(-1)
+                self._pending.append((task, len(piece)))
                 return
         self._value = zlib.crc32(piece, self.result())
 
@@ -43,8 +47,9 @@ class Checksums(ExitStack):
     def _collect(self, left: int) -> None:
         """crc(a + b) = crc(a) · x^(bits of b) + crc(b)."""
         while len(self._pending) > left:
-            future, size = self._pending.popleft()
-            self._value = _product(self._value, _power_of_x(8 * size)) ^ future.result()
+            task, size = self._pending.popleft()
+            task.wait()
+            self._value = _product(self._value, _power_of_x(8 * size)) ^ task.result()
 
 
 def _product(a: int, b: int) -> int:

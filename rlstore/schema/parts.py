@@ -16,6 +16,7 @@ from rlstore.kernels import fused
 from rlstore.kernels.rows import put_rows, take_rows, upload, uploads
 from rlstore.schema.arrays import Array, numpy_dtype, to_numpy, to_tensor
 
+_RUN_BYTES = 1 << 19  # so that a copy stays in the processor's cache
 _SMALL = 1 << 16  # bytes up to which a copy and a memcmp cost less than a comparison in NumPy
 
 
@@ -131,6 +132,15 @@ def select(part: Any, index: np.ndarray) -> Any:
     sizes = sizes_of(part.extents)
     units = unit_index(starts_of(sizes)[index], sizes[index])
     return Rows(select(part.values, units), part.extents[index])
+
+
+def runs_of(count: int, like: Any) -> list[slice]:
+    """`count` rows like those of the part `like`, cut up so that a copy of each run is small."""
+    if count < 2:
+        return [slice(None)]
+    values, rows = like if type(like) is Rows else (like, like)
+    step = max(_RUN_BYTES * len(rows) // max(values.nbytes, 1), 1)
+    return [slice(start, start + step) for start in range(0, count, step)]
 
 
 def last_rows(part: Any, count: int) -> Any:

@@ -14,7 +14,7 @@ from rlstore.columns.column import Column, Readable
 from rlstore.columns.filling import Filling
 from rlstore.columns.frames import FramePool, Side
 from rlstore.columns.memory import Memory
-from rlstore.columns.ring import NEXT, Ring
+from rlstore.columns.ring import NEXT, Ring, Stored
 from rlstore.columns.table import Table
 from rlstore.disk.streams import Source
 from rlstore.errors import UnsupportedError
@@ -219,9 +219,8 @@ class Contents:
         for position, pool in self._pools:
             if not pool.fits(rows[position]):
                 oldest = self.ring.next + count - self.ring.capacity
-                pool.make_room(
-                    rows[position], self.ring.slots(oldest), self.ring.slots(stop=oldest)
-                )
+                kept, leaving = Stored(self.ring, oldest), Stored(self.ring, stop=oldest)
+                pool.make_room(rows[position], kept, leaving)
 
     def assign(self, slots: np.ndarray, payload: Payload) -> None:
         """Replace the stored items at `slots`. Among duplicates the last wins."""
@@ -272,8 +271,7 @@ class Contents:
         for position, rows in zip(self._assignable, payload, strict=True):
             column = self.owners[position]
             if not column.fits(rows):
-                stored = self.ring.slots()
-                column.make_room(rows, stored[~np.isin(stored, slots)], slots)
+                column.make_room(rows, Stored(self.ring, but=slots), [slots])
             staged.append(column.stage(rows))
         return staged
 

@@ -108,15 +108,17 @@ class HostLinker(Linker):
     ) -> int:
         """`kernels.links.break_differing`, for the guards that aren't arrays on the host."""
 
-        def pair(ours: int, theirs: int, is_new: bool) -> tuple[Any, Any]:
+        def pair(ours: int, theirs: int, is_new: bool, run: slice) -> tuple[Any, Any]:
+            steps, before = (inside if is_new else outside)[:, run]
             if is_new:
-                return _rows(payload[ours], inside[0]), _rows(payload[theirs], inside[1], True)
-            return _rows(payload[ours], outside[0]), *self._stored[theirs].gather(outside[1])
+                return _rows(payload[ours], steps), _rows(payload[theirs], before, True)
+            return _rows(payload[ours], steps), *self._stored[theirs].gather(before)
 
         broken = 0
         for is_new, steps in ((True, inside[0]), (False, outside[0])):
             for guard in self._others if len(steps) else ():
-                same = judge.same((guard, is_new), steps, partial(pair, *guard, is_new), True)
+                pairs = partial(pair, *guard, is_new)
+                same = judge.same((guard, is_new), steps, pairs, True, payload[guard[0]])
                 if not same.all():
                     broken += np.count_nonzero(rows[steps[~same], BACK] != BROKEN)
                     rows[steps[~same], BACK] = BROKEN

@@ -12,6 +12,7 @@ from rlstore.system import POSIX
 if POSIX:
     import resource
 
+OWN_PAGES = 1 << 22  # bytes from which an array gets a mapping to itself
 _BLOCK = 512  # bytes, in which Linux counts what it reads
 _LARGEST_REQUEST = 128 << 10  # Linux drops what is beyond the disk's read-ahead, by default this
 
@@ -90,6 +91,32 @@ def _page_runs(starts: np.ndarray, stops: np.ndarray) -> list[list[int]]:
     starts, stops = np.sort(starts) & -mmap.PAGESIZE, -(-np.sort(stops) & -mmap.PAGESIZE)
     gaps = starts[1:] > stops[:-1]
     return np.stack([starts[np.append(True, gaps)], stops[np.append(gaps, True)]], 1).tolist()
+
+
+def private_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """`np.zeros`, but a large array has pages of its own, which `release` can give back."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    if nbytes < OWN_PAGES or not hasattr(mmap, "MADV_DONTNEED"):
+        return np.zeros(shape, dtype)
+    mapping = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # NumPy asks for these too, as they speed up gathers
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return np.ndarray(shape, dtype, mapping)
+
+
+def release(array: np.ndarray, start: int, count: int, shared: bool) -> None:
+    """Give back the whole pages of `count` rows, which then hold anything.
+
+    `array` comes from `private_zeros`, or if `shared` is mapped from a file in RAM.
+    """
+    if isinstance(mapping := array.base, mmap.mmap):
+        first = len(mapping) - array[start:].nbytes
+        stop = (first + count * array[:1].nbytes) & -mmap.PAGESIZE
+        first = -(-first & -mmap.PAGESIZE)
+        if first < stop:
+            with suppress(AttributeError, OSError):
+                advice = mmap.MADV_REMOVE if shared else mmap.MADV_DONTNEED
+                mapping.madvise(advice, first, stop - first)
 
 
 def discard(array: np.ndarray) -> bool:

@@ -6,14 +6,15 @@ Torch's own threads can't serve: in a forked child, their OpenMP runtime waits f
 import os
 from collections import deque
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import torch
 
+from rlstore.atomic import always
+from rlstore.threads import Task, Worker
+
 Job = Callable[[], object]
-THREAD_NAME = "rlstore-copy"
 
 
 def spread(jobs: Iterable[Job]) -> None:
@@ -22,18 +23,24 @@ def spread(jobs: Iterable[Job]) -> None:
     The caller's thread takes jobs too, so a helper that starts late, or never, costs nothing.
     """
     waiting, helpers = deque(jobs), torch.get_num_threads() - 1
-    futures: list[Future[None]] = []
-    try:
-        with suppress(RuntimeError):  # an exiting interpreter starts no work
-            for _ in range(min(helpers, len(waiting) - 1)):
-                futures.append(_pool(helpers).submit(_drain, waiting))
+    tasks = [Task(partial(_drain, waiting)) for _ in range(min(helpers, len(waiting) - 1))]
+
+    def run() -> None:
+        with suppress(RuntimeError):  # an exiting interpreter starts no thread
+            for worker, task in zip(_workers(helpers), tasks, strict=False):
+                worker.submit(task)
         _drain(waiting)
-    finally:
+
+    def stop() -> None:
         waiting.clear()
-        started = [future for future in futures if not future.cancel()]
-        wait(started)
-    for future in started:
-        future.result()
+        for task in tasks:
+            if task.begun:
+                task.wait()
+
+    always(run, stop)
+    for task in tasks:
+        if task.error:
+            raise task.error
 
 
 def _drain(waiting: deque[Job]) -> None:
@@ -45,10 +52,10 @@ def _drain(waiting: deque[Job]) -> None:
         job()
 
 
-@lru_cache(maxsize=1)  # the threads of a pool end when it is dropped
-def _pool(size: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(size, THREAD_NAME)
+@lru_cache(maxsize=1)  # their threads end when they are dropped
+def _workers(count: int) -> list[Worker]:
+    return [Worker("copy") for _ in range(count)]
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pool.cache_clear)
+    os.register_at_fork(after_in_child=_workers.cache_clear)

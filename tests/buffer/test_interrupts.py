@@ -1,6 +1,7 @@
 """Wherever a call to a buffer is interrupted, it leaves the old state or the new one."""
 
 import itertools
+import threading
 from contextlib import suppress
 from functools import cache
 
@@ -10,7 +11,9 @@ from tensordict import TensorDict
 from tensordict.utils import is_non_tensor
 
 import rlstore
-from rlstore import errors
+from rlstore import errors, threads
+from rlstore.disk import checksums
+from rlstore.transfer import threads as copies
 from tests.buffer.support import buffer, item
 from tests.interrupts import POINTS, sweep
 from tests.support import in_fork
@@ -274,3 +277,46 @@ def test_the_first_call_after_another_process_has_changed_the_buffer(change, poi
 def test_other_exceptions(error, points, folders):
     make = lambda: Subject("tensor-linked", next(folders))  # noqa: E731
     sweep(make, CALLS["extend"], look, points, error=error)
+
+
+@pytest.fixture
+def two_threads(monkeypatch):
+    """Have even small copies and checksums use other threads."""
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    monkeypatch.setattr("rlstore.transfer.host.LARGE", 1)
+    monkeypatch.setattr("rlstore.disk.checksums.CHUNK_BYTES", 1)
+
+
+@pytest.mark.parametrize("points", POINTS)
+@pytest.mark.parametrize("call", ["extend", "sample", "save"])
+def test_a_call_that_uses_other_threads(two_threads, call, points, folders):
+    make = lambda: Subject("tensor", next(folders))  # noqa: E731
+    files = threads.__file__, copies.__file__, checksums.__file__
+    sweep(make, CALLS.get(call, lambda s: s.rb.save(s.saved)), look, points, within=files)
+
+
+def test_the_threads_that_copy_arent_taken_for_a_writer(two_threads):
+    def alone():
+        rb = buffer(batch_size=2, samples_per_insert=1)
+        rb.extend({"x": torch.ones(2), "y": torch.ones(2)})
+        rb.sample()
+        assert threading.active_count() == 2
+        with pytest.raises(errors.StateError, match="no other thread"):
+            rb.sample()
+
+    in_fork(alone)
+
+
+@pytest.mark.parametrize("kind", ["list", "tensor", "memmap"])
+def test_a_write_that_runs_out_of_memory_evicts_nothing(kind, monkeypatch):
+    def no_memory(*arguments):
+        raise MemoryError
+
+    rb = buffer(kind, size=SIZE, ragged=RAGGED)
+    rb.extend(steps(0, SIZE, False))
+    before, more = held(rb), steps(SIZE, SIZE + 5, False, 90)
+    monkeypatch.setattr(type(rb.storage.memory), "_allocate", no_memory)
+    monkeypatch.setattr("rlstore.columns.lists.starts_of", no_memory)
+    with pytest.raises(MemoryError):
+        rb.extend(more)
+    assert held(rb) == before

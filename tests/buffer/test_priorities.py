@@ -217,3 +217,20 @@ def test_the_presets():
     rb.add({"x": 1})
     assert (rb.sampler.alpha, rb.sampler.beta) == (0.5, 0.3)
     assert rb.sample()["priority_weight"].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("way", ["written", "updated", "ragged"])
+def test_errors_in_half_precision_neither_overflow_nor_vanish(kind, dtype, way):
+    # The sum of the first row is beyond float16, and so are the squares of both.
+    errors = torch.tensor([[60_000.0], [1e-6]], dtype=dtype).repeat(1, 300)
+    rb = buffer(kind, rlstore.PrioritizedSampler(alpha=2, beta=1, reduction="mean"), 2)
+    rb.extend({"td_error" if way == "written" else "x": errors})
+    if way != "written":
+        given = rlstore.Ragged.from_list(list(errors)) if way == "ragged" else errors
+        rb.update_priority([0, 1], given)
+    large, small = (errors[:, 0].double() + 1e-8).tolist()
+    weights = rb.sample(4)["priority_weight"].double().cpu()
+    assert weights.tolist() == pytest.approx([(small / large) ** 2] * 4, rel=1e-5, abs=0)
+    with pytest.raises(ValueError, match="infinite"):
+        rb.update_priority([0], torch.tensor([torch.finfo(dtype).max], dtype=dtype) * 2)

@@ -17,8 +17,7 @@ from tests.buffer.support import RAGGED, assert_whole, buffer, item
 @pytest.mark.parametrize("capacity", [1, 15, 16, 255, 256, 5000])
 def test_the_tree_draws_what_a_running_sum_does(capacity):
     memory, rng = Memory(), np.random.default_rng(capacity)
-    with memory.change():
-        tree = MassTree(memory, capacity)
+    tree = memory.change(lambda: MassTree(memory, capacity))
     masses = np.zeros(capacity)
     for count in (capacity, 3, 40):
         slots = rng.permutation(capacity)[:count]

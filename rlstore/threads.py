@@ -13,7 +13,7 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
-THREAD_NAME = "rlstore-prefetch"
+PREFIX = "rlstore-"  # of the name of each of these threads
 
 _WORKERS: "weakref.WeakSet[Worker]" = weakref.WeakSet()
 
@@ -23,7 +23,7 @@ class Task(Generic[T]):
 
     def __init__(self, function: Callable[[], T]) -> None:
         self._function: Callable[[], T] | None = function
-        self.done = False
+        self.begun = self.done = False
         self.error: BaseException | None = None
         self._running = threading.Lock()
         self._running.acquire()
@@ -31,7 +31,7 @@ class Task(Generic[T]):
     def run(self) -> None:
         if self.done:
             return
-        function, self._function = self._function, None
+        self.begun, function, self._function = True, self._function, None
         try:
             if function is not None:
                 self.value = function()
@@ -58,13 +58,13 @@ class Task(Generic[T]):
 
 
 class Worker:
-    """The thread ends when this object is closed or dropped."""
+    """A thread, which ends when this object is closed or dropped. `job` is for its name."""
 
-    def __init__(self) -> None:
+    def __init__(self, job: str) -> None:
         self._tasks: SimpleQueue[Task[object] | None] = SimpleQueue()
         self.closed = False
         weakref.finalize(self, self._tasks.put, None).atexit = False
-        self._thread = threading.Thread(None, _serve, THREAD_NAME, [self._tasks], daemon=True)
+        self._thread = threading.Thread(None, _serve, PREFIX + job, [self._tasks], daemon=True)
         self._thread.start()
         _WORKERS.add(self)
 
