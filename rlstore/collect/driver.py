@@ -6,15 +6,22 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import batch_space
 from torch import Tensor
 
 from rlstore.collect.agents import Team
 from rlstore.collect.entries import Column, rows_of
-from rlstore.collect.finals import CopyFinal, Witness, final_columns, same
-from rlstore.collect.interfaces import attribute, autoreset_of, is_envpool, obstacle_of
+from rlstore.collect.finals import CopyFinal, Witness, final_columns, finals_in, same
+from rlstore.collect.interfaces import (
+    attribute,
+    autoreset_of,
+    is_envpool,
+    obstacle_of,
+    single_action_space,
+)
 from rlstore.collect.spaces import layout_of
+from rlstore.collect.tensors.leftovers import Leftovers
 from rlstore.errors import ShapeError, UnsupportedError
 from rlstore.schema.arrays import to_numpy
 
@@ -37,7 +44,7 @@ class Driver:
         singles = [single.unwrapped for single in base.envs] if serial else []
         self._teams = [single for single in singles if isinstance(single, Team)]
         root = () if self._teams else ("observation",)
-        action_space = attribute(env, "single_action_space")
+        action_space = single_action_space(env)
         self.observations = layout_of(attribute(env, "single_observation_space"), root)
         self.actions = layout_of(action_space, ("action",))
         if self._teams:  # they hold each agent to its own limits
@@ -62,6 +69,8 @@ class Driver:
             base.envs = [CopyFinal(single) for single in base.envs]
         watched = (self._same_step or self._undeclared) and env is not base
         self._witness = Witness(env, cleanup) if watched else None
+        # Unlike a VectorEnv, a batched Env may keep one info from step to step.
+        self._leftovers = None if isinstance(base, VectorEnv) else Leftovers()
 
     def random_action(self) -> list[Column]:
         if self._teams:
@@ -85,6 +94,8 @@ class Driver:
         if self._same_step:
             done = terminated | truncated
             self._restarted = done, arrived
+            if self._leftovers and not self._leftovers.renewed(finals_in(info)[0]):
+                info = {}
             if np.count_nonzero(done):
                 rows = np.flatnonzero(done)
                 arrived = _patched(own(arrived), rows, self._finals(info, rows, arrived))
@@ -133,8 +144,9 @@ class Driver:
         finals = final_columns(info, rows, self.observations, self.count)
         if finals is None:
             raise UnsupportedError(
-                'The vector environment has same-step autoreset, but gave no info["final_obs"], '
-                "so the last observation of an episode is lost.\nUse another autoreset mode."
+                'The vector environment has same-step autoreset, but gave no info["final_obs"] '
+                "in a step, so the last observation of an episode is lost.\nGive it in each step "
+                "that ends an episode, or use another autoreset mode."
             )
         if self._witness:
             self._witness.check(arrived, rows, info)

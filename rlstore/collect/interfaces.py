@@ -5,6 +5,7 @@ from numbers import Integral
 from typing import Any
 
 import gymnasium
+from gymnasium.spaces import Box, MultiDiscrete
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 from gymnasium.wrappers import vector as wrappers
 
@@ -36,11 +37,25 @@ def attribute(env: Any, name: str, default: Any = None) -> Any:
     return next((getattr(layer, name) for layer in layers(env) if hasattr(layer, name)), default)
 
 
+def single_action_space(env: Any) -> Any:
+    """The action space of one environment of a batch, or None if `env` doesn't show it."""
+    if (single := attribute(env, "single_action_space")) is not None:
+        return single
+    # A simulator may have only the space of its whole batch.
+    space, count = attribute(env, "action_space"), attribute(env, "num_envs", 1)
+    simulates = count != 1 and attribute(env, "device") is not None
+    if not (simulates and isinstance(space, (Box, MultiDiscrete)) and space.shape[:1] == (count,)):
+        return None
+    if isinstance(space, MultiDiscrete):
+        return space[0]
+    return Box(space.low[0], space.high[0], space.shape[1:], space.dtype)
+
+
 def is_batched(env: Any) -> bool:
     """Whether `env` steps a batch: a VectorEnv, or an Env that has a VectorEnv's attributes."""
     if isinstance(env, VectorEnv):
         return True
-    count, single = attribute(env, "num_envs"), attribute(env, "single_action_space")
+    count, single = attribute(env, "num_envs"), single_action_space(env)
     if not (isinstance(env, gymnasium.Env) and isinstance(count, Integral)) or single is None:
         return False
     # A wrapper may present a batch of one as a single environment.

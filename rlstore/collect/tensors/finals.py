@@ -10,11 +10,9 @@ from torch import Tensor
 from rlstore.collect.finals import are_singles, finals_in, overlooked, watch_steps
 from rlstore.collect.interfaces import autoreset_of, layers
 from rlstore.collect.tensors.alarms import Alarms
-from rlstore.collect.tensors.observations import Observations, is_numeric, leaves_of
+from rlstore.collect.tensors.leftovers import Leftovers, Stamp, differences
+from rlstore.collect.tensors.observations import Observations, leaves_of
 from rlstore.errors import UnsupportedError
-from rlstore.schema.arrays import from_user_array
-
-_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def by_row(mask: Tensor, column: Tensor) -> Tensor:
@@ -35,9 +33,9 @@ class Finals:
     ) -> None:
         self._name, self._observations, self._alarms = str(env), observations, alarms
         self._undeclared = autoreset_of(env) is None
-        self._leftovers = _Leftovers()
+        self._leftovers = Leftovers()
         self._leftovers.renewed(finals_in(info)[0])
-        self._beneath: tuple[_Stamp, _Stamp] | None = None
+        self._beneath: tuple[Stamp, Stamp] | None = None
         if len(list(layers(env))) > 1:
             watch_steps(env, self._note, cleanup)
 
@@ -54,10 +52,13 @@ class Finals:
         if are_singles(finals):
             columns, mask = self._batched(finals, before), [x is not None for x in finals]
         else:
-            columns = self._observations.read(leaves_of(finals), "final observation")
+            # A key that the final observation lacks counts as overwritten, below.
+            following = {e.key: x for e, x in zip(self._observations.entries, seen, strict=True)}
+            columns = self._observations.read(following | leaves_of(finals), "final observation")
             self._check_wrappers(finals, seen)
+        # What shares its memory with the returned observation was overwritten by the reset.
         for i, (final, fresh) in enumerate(zip(columns, seen, strict=True)):
-            if final.data_ptr() == fresh.data_ptr() != 0:  # the reset has overwritten it
+            if final is fresh or final.data_ptr() == fresh.data_ptr() != 0:
                 self._expect_none(done, terminated)
                 columns[i] = before[i]
 
@@ -105,71 +106,19 @@ class Finals:
 
     def _note(self, seen: Any, info: Any) -> None:
         finals = finals_in(info)[0]
-        self._beneath = None if finals is None else (_Stamp(seen), _Stamp(finals))
+        self._beneath = None if finals is None else (Stamp(seen), Stamp(finals))
 
     def _check_wrappers(self, finals: Any, seen: list[Tensor]) -> None:
         """Refuse final observations that the wrappers left alone, if they changed the others."""
-        if self._beneath is None or self._beneath[1] != _Stamp(finals):
+        if self._beneath is None or self._beneath[1] != Stamp(finals):
             return
         stamp = self._beneath[0]
-        if stamp != _Stamp(stamp.leaves):  # they were edited in place
+        if stamp != Stamp(stamp.leaves):  # they were edited in place
             self._refuse_wrappers()
         originals = self._observations.read(stamp.by_key, "observation beneath its wrappers")
         for ours, theirs in zip(seen, originals, strict=True):
             if ours is not theirs:
-                self._alarms.watch("wrappers", _differences(ours, theirs), self._refuse_wrappers)
+                self._alarms.watch("wrappers", differences(ours, theirs), self._refuse_wrappers)
 
     def _refuse_wrappers(self) -> None:
         raise overlooked(self._name)
-
-
-class _Stamp:
-    """Equal to another if both are of the same objects, and torch wrote to none in between."""
-
-    def __init__(self, value: Any) -> None:
-        self.by_key = leaves_of(value)
-        self.leaves = tuple(self.by_key.values())  # alive, so that their ids aren't reused
-        self._marks = [
-            (id(x), x._version if isinstance(x, Tensor) and not x.is_inference() else None)
-            for x in self.leaves
-        ]
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Stamp) and self._marks == other._marks
-
-
-class _Leftovers:
-    """Tells new final observations from those that an earlier step left in the info.
-
-    New ones are other tensors, or ones that torch has written to since. A simulator that has shown
-    neither sign may be writing with kernels of its own, so its values are compared.
-    """
-
-    def __init__(self) -> None:
-        self._stamp: _Stamp | None = None
-        self._copies: list[Tensor] = []
-        self._shows_signs = False
-
-    def renewed(self, finals: Any) -> bool | Tensor:
-        """Whether this step gave `finals`. If only the device knows, the answer is a tensor."""
-        finals = tuple(finals) if are_singles(finals) else finals
-        earlier, self._stamp = self._stamp, None if finals is None else _Stamp(finals)
-        if self._stamp is None:
-            return False
-        renewed = self._stamp != earlier
-        self._shows_signs |= renewed and earlier is not None
-        leaves = [from_user_array(x) if is_numeric(x) else x for x in self._stamp.leaves]
-        if not (tensors := [leaf for leaf in leaves if isinstance(leaf, Tensor)]):
-            return True  # each environment has None, or the reader refuses them
-        copies = self._copies
-        self._copies = [] if self._shows_signs else [tensor.clone() for tensor in tensors]
-        if renewed or self._shows_signs:
-            return renewed
-        changes = [_differences(*pair).any() for pair in zip(tensors, copies, strict=True)]
-        return torch.stack([change.to(changes[0].device) for change in changes]).any()
-
-
-def _differences(ours: Tensor, theirs: Tensor) -> Tensor:
-    """Where the bits differ, so that NaN equals NaN."""
-    bits = _BITS.get(ours.itemsize, ours.dtype)
-    return ours.view(bits) != theirs.view(bits)

@@ -12,7 +12,7 @@ from torch import Tensor
 from rlstore.collect.actor import Actor
 from rlstore.collect.dtypes import Dtypes, dtype_of
 from rlstore.collect.entries import Entry
-from rlstore.collect.interfaces import attribute, autoreset_of, is_native
+from rlstore.collect.interfaces import attribute, autoreset_of, is_native, single_action_space
 from rlstore.collect.recycling import Recycler
 from rlstore.collect.settings import Settings
 from rlstore.collect.tapes import SIGNALS, STREAM, assemble, new_tape, reserved_keys
@@ -71,7 +71,7 @@ class TensorLoop:
         cleanup.callback(self._memory.close)
         cleanup.callback(alarms.settle)
         self._observations = Observations(first[0], count, device, alarms)
-        space = attribute(env, "single_action_space")
+        space = single_action_space(env)
         self._actions = Actions(space, count, device, action_seed, alarms)
         self._finals = Finals(env, first[1], self._observations, alarms, cleanup)
         self._streams = torch.as_tensor(streams, device=device)

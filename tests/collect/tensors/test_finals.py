@@ -8,7 +8,7 @@ from gymnasium.vector import AutoresetMode
 
 from rlstore import Collector, errors, rollout
 from tests.collect.support import assert_as_by_hand, by_step, joined
-from tests.collect.tensors.support import Lab, Skill, twins
+from tests.collect.tensors.support import Grouped, Lab, Skill, twins
 
 pytestmark = pytest.mark.filterwarnings("error")
 WARNING = r"no final observation[\s\S]*compute_final_obs"
@@ -64,7 +64,34 @@ def test_nor_is_one_in_an_array_or_a_list(form):
     assert_repeats_where_done(joined(batches), 6)
 
 
-def test_nor_is_one_from_before_the_reset():
+@pytest.mark.parametrize("finals", ["new", "in place"])
+def test_a_batched_env_of_arrays_is_refused_when_its_final_observation_is_left_over(finals):
+    env = Lab(finals)
+    env.shown = torch.Tensor.numpy
+    env.pay = lambda action: Lab.pay(env, torch.tensor(action))
+    collector = Collector(env, frames_per_batch=18)
+    assert_as_by_hand(next(collector), twins())
+    env.finals = None
+    with pytest.raises(errors.UnsupportedError, match="last observation of an episode is lost"):
+        next(collector)
+
+
+def test_a_key_that_the_final_observation_lacks_is_repeated():
+    class Partial(Grouped):
+        def step(self, action):
+            outcome = super().step(action)
+            self.extras.get("final_obs", {}).pop("critic", None)
+            return outcome
+
+    with pytest.warns(UserWarning, match=WARNING):
+        steps = rollout(Partial(), 9).to_tensordict()
+    before, after = steps["observation"], steps["next", "observation"]
+    assert torch.equal(after["policy"], rollout(Lab(), 9)["next", "observation"])
+    repeated = before["policy"].where(steps["next", "done"], after["policy"])
+    assert torch.equal(after["critic", "half"], repeated)
+
+
+def test_a_final_observation_from_before_the_reset_isnt_used():
     env = Lab(None)
     env.extras["final_obs"] = torch.full((3, 2), torch.nan)
     with pytest.warns(UserWarning, match=WARNING):

@@ -402,10 +402,16 @@ def test_max_steps_and_another_number_of_environments_are_refused():
         Collector(Lab(), frames_per_batch=6, num_envs=2)
 
 
-def test_a_simulator_without_single_spaces_is_told_to_have_them():
-    env = Lab()
+@pytest.mark.parametrize("name", ["box", "double", "discrete"])
+def test_a_simulator_may_have_only_the_action_space_of_its_batch(name):
+    told, untold = Taking(SPACES[name]), Taking(SPACES[name])
+    untold.single_action_space = untold.single_observation_space = None
+    assert contents(rollout(untold, 4, seed=0)) == contents(rollout(told, 4, seed=0))
+
+
+def test_a_simulator_that_shows_no_single_action_space_is_told_to():
+    env = Taking(spaces.Dict(arm=SPACES["box"]))
     env.single_action_space = None
-    env.pay = lambda action: None
     with pytest.raises(errors.Error, match="give it a single_action_space"):
         rollout(env, 1)
 
