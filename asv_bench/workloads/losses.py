@@ -30,6 +30,7 @@ CLASSES = {
     "reinforce": "ReinforceLoss",
 }
 PASSES = ["forward", "backward"]  # the second includes the first
+PRECISIONS = ["float32", "bfloat16"]
 
 
 def mlp(inputs: int, outputs: int, *last: nn.Module) -> nn.Sequential:
@@ -110,3 +111,8 @@ def update(name: str, passes: str, device: str = "cpu", loss: Any = None) -> Ope
         sum(terms[1:], terms[0]).backward()
 
     return forward if passes == "forward" else backward
+
+
+def soft_update(precision: str, device: str = "cpu") -> Operation:
+    loss = build("td3").to(device, getattr(torch, precision))
+    return importlib.import_module("rlstore.losses").SoftUpdate(loss, tau=0.005).step

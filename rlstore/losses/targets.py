@@ -157,7 +157,8 @@ class SoftUpdate(_Update):
         if (tau is None) == (eps is None):
             raise ArgumentError("SoftUpdate takes one of tau and eps, as in tau=0.005.")
         self.tau = real("tau", tau, 0, 1) if eps is None else 1 - real("eps", eps, 0, 1)
-        self._unrounded: dict[int, Tensor] = {}  # by the position of the parameter
+        # The parameters of each type and device, end to end, by the position of the first.
+        self._unrounded: dict[int, Tensor] = {}
         super().__init__(loss_module)
 
     def __setstate__(self, state: dict[str, object]) -> None:
@@ -170,38 +171,65 @@ class SoftUpdate(_Update):
         return {"unrounded": {i: values.clone() for i, values in self._unrounded.items()}}
 
     def load_state_dict(self, state_dict: Mapping[str, Mapping[int, Tensor]]) -> None:
-        unrounded = state_dict.get("unrounded")
-        shapes = dict(enumerate(target.shape for target in self._parameters(self._layers())[0]))
+        unrounded, targets = state_dict.get("unrounded"), self._parameters(self._layers())[0]
+        sizes = {kind[0]: sum(targets[i].numel() for i in kind) for kind in _kinds(targets)}
         if not isinstance(unrounded, Mapping) or not all(
-            isinstance(values, Tensor) and values.shape == shapes.get(i)
+            isinstance(values, Tensor) and values.shape == (sizes.get(i),)
             for i, values in unrounded.items()
         ):
             raise ArgumentError(
                 "This isn't the state_dict() of a SoftUpdate for networks of these shapes."
             )
-        self._unrounded = {
-            i: values.to(torch.float32, copy=True) for i, values in unrounded.items()
-        }
+        self._unrounded = {i: _kept(values, targets[i].device) for i, values in unrounded.items()}
 
     def _blend(self, targets: list[Tensor], sources: list[Tensor], tau: float) -> None:
         if {target.dtype for target in targets} <= {torch.float32, torch.float64}:
             torch._foreach_lerp_(targets, sources, tau)
             return
-        for i, (target, source) in enumerate(zip(targets, sources, strict=True)):
-            if not (target.is_floating_point() or target.is_complex()):
-                target.copy_(source)
-            elif target.itemsize >= 4:
-                target.lerp_(source, tau)
+        for kind in _kinds(targets):
+            ours, theirs = [targets[i] for i in kind], [sources[i] for i in kind]
+            if not (ours[0].is_floating_point() or ours[0].is_complex()):
+                torch._foreach_copy_(ours, theirs)
+            elif ours[0].itemsize >= 4:
+                torch._foreach_lerp_(ours, theirs, tau)
             else:
-                target.copy_(self._in_float32(i, target).lerp_(source.float(), tau))
+                values = self._in_float32(kind[0], _joined(ours))
+                values.lerp_(_joined(theirs).float(), tau)
+                parts = values.to(ours[0].dtype).split([target.numel() for target in ours])
+                shaped = [part.view_as(target) for part, target in zip(parts, ours, strict=True)]
+                torch._foreach_copy_(ours, shaped)
 
-    def _in_float32(self, i: int, target: Tensor) -> Tensor:
-        """The values that `target` was rounded from, or its own where it has been set since."""
-        values = self._unrounded.get(i)
-        if values is None or values.shape != target.shape:
-            values = target.float()
-        values = self._unrounded[i] = values.to(target.device)
-        return values.copy_(values.where(values.to(target.dtype) == target, target))
+    def _in_float32(self, first: int, rounded: Tensor) -> Tensor:
+        """The values that `rounded` came from, or its own where it has been set since."""
+        values = self._unrounded.get(first)
+        if values is None or values.shape != rounded.shape:
+            values = self._unrounded[first] = _kept(rounded, rounded.device)
+        elif values.device != rounded.device:
+            values = self._unrounded[first] = _kept(values, rounded.device)
+        return values.copy_(values.where(values.to(rounded.dtype) == rounded, rounded))
+
+
+def _kinds(tensors: list[Tensor]) -> list[list[int]]:
+    """The positions of `tensors`, grouped by type and device."""
+    kinds: dict[tuple[torch.dtype, torch.device], list[int]] = {}
+    for i, tensor in enumerate(tensors):
+        kinds.setdefault((tensor.dtype, tensor.device), []).append(i)
+    return list(kinds.values())
+
+
+def _joined(tensors: list[Tensor]) -> Tensor:
+    return torch.cat([tensor.reshape(-1) for tensor in tensors])
+
+
+def _kept(values: Tensor, device: torch.device) -> Tensor:
+    """A float32 copy of `values` that later steps can change in place."""
+    if is_capturing():
+        raise StateError(
+            "Each replay of this CUDA graph would start from the rounded targets, which would then "
+            "never move. Call SoftUpdate's step() once before the capture."
+        )
+    with torch.inference_mode(False):
+        return values.detach().to(device, torch.float32, copy=True)
 
 
 class HardUpdate(_Update):

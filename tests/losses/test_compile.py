@@ -103,6 +103,8 @@ def test_what_the_host_decides_isnt_frozen_into_a_cuda_graph(monkeypatch):
     assert_close(outcome(loss, data), wanted)
     with pytest.raises(RuntimeError, match="outside the graph"):
         HardUpdate(loss).step()
+    with pytest.raises(RuntimeError, match="once before the capture"):
+        SoftUpdate(loss.bfloat16(), tau=0.1).step()
 
 
 @pytest.mark.cuda

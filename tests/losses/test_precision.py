@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from rlstore import errors
 from rlstore.losses import SoftUpdate, TanhNormal
+from tests.fused.support import cost
 from tests.losses.support import (
     ACT,
     ALL,
@@ -142,6 +143,26 @@ def test_a_soft_update_starts_from_a_target_that_was_set_since():
             update.load_state_dict(wrong)
     again = pickle.loads(pickle.dumps(update))
     assert_close(again.state_dict(), update.state_dict())
+
+
+def test_a_soft_update_of_mixed_types_also_from_inference_mode():
+    loss = build("dqn")
+    for network in (loss.value_network, loss.target_value_network):
+        network.module.layers[0].half()
+        network.module.layers[2].bias.data = network.module.layers[2].bias.data.bfloat16()
+    exact = copy.deepcopy(loss).float()
+    update, reference = SoftUpdate(loss, tau=0.005), SoftUpdate(exact, tau=0.005)
+    for step in range(50):
+        with torch.inference_mode(step == 0):
+            update.step()
+        reference.step()
+    for ours, theirs in zip(loss.parameters(), exact.parameters(), strict=True):
+        assert torch.equal(ours, theirs.to(ours.dtype))
+
+
+def test_a_soft_update_launches_no_more_for_more_layers():
+    updates = [SoftUpdate(build(name).bfloat16(), tau=0.1) for name in ("dqn", "redq")]
+    assert cost(updates[0].step) == cost(updates[1].step)
 
 
 class NoDoubles(TorchDispatchMode):
