@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from rlstore import kernels
+from rlstore.kernels.fused import mode
 
 _ZEROS = {torch.float32: np.float32(0), torch.float64: np.float64(0)}
 _BLOCK = 32_768  # elements a call, so that a loop's later passes read from the cache
@@ -35,6 +36,14 @@ def is_watched() -> bool:
     )
 
 
+def is_traced() -> bool:
+    """Whether torch's operations are being made into a graph or transformed, and not just seen."""
+    if torch.compiler.is_compiling() or is_transformed():
+        return True
+    modes = range(torch._C._len_torch_dispatch_stack())
+    return any(torch._C._get_dispatch_stack_at(i).is_infra_mode() for i in modes)
+
+
 def plain(x: Tensor) -> Tensor:
     """The values of `x` in the form that `launch` takes, copied only if they must be."""
     return (x.detach() if x.requires_grad else x).contiguous()
@@ -54,7 +63,7 @@ def launch(
     a float tensor or a float from 0 to 1. The tensors must be plain, contiguous and on the CPU,
     with the shape of `like`, which is one of the "t". `dim` is None if there is no scan.
     """
-    if type(like) is not Tensor or is_watched():
+    if type(like) is not Tensor or is_watched() or mode() == "interpret":
         return None
     arguments: list[float] = []
     dtype, previous, previous_kind = like.dtype, None, ""

@@ -1,18 +1,21 @@
-"""The twins of `scan`'s loops, in differentiable torch operations for any device.
+"""The twins of `scan`'s loops and of `fused.scan`, in differentiable torch operations.
 
 A scan takes O(log T) launches and O(size) memory or 100 MB, and never waits for the device. Each
 function takes its twin's inputs, as numbers and tensors of one shape, and the time dimension.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from rlstore.kernels import scan_card
 from rlstore.kernels.scan_launch import is_transformed, launch, plain
 
 Rate = Tensor | float
+Scan = Callable[[Tensor, Tensor, int], Tensor]
 _MOST_TERMS = 1 << 22  # that a round of `scan_by_windows` may hold: about 100 MB
 
 
@@ -92,7 +95,10 @@ class _Scan(torch.autograd.Function):
 
 
 def _scan_values(a: Tensor, c: Tensor, dim: int) -> Tensor:
-    if a.is_cpu:
+    if scan_card.is_on_card(a):
+        if results := scan_card.estimate("scan", {"gamma": c, "reward": a}, dim, a.dtype):
+            return results[0]
+    elif a.is_cpu:
         a, c = plain(a), plain(c)
         if results := launch("scan", (a, c), "tt", a, dim, 1):
             return results[0]
@@ -110,6 +116,34 @@ def scan(a: Tensor, c: Tensor, dim: int) -> Tensor:
     if torch.is_grad_enabled() and (a.requires_grad or c.requires_grad):
         return _Scan.apply(a, c, dim)
     return _scan_values(a, c, dim)
+
+
+def merge_flags(
+    done: Tensor, terminated: Tensor | None, truncated: Tensor | None, mask: Tensor | None, dim: int
+) -> tuple[Tensor, Tensor]:
+    """`(done, terminated)` from the flags that there are. Padding, where not `mask`, is done."""
+    if terminated is None:
+        terminated = done if truncated is None else done & ~truncated
+    if truncated is not None:
+        done = done | truncated
+    if mask is not None:
+        done = done | ~(mask & mask.roll(-1, dim))
+    return done, terminated
+
+
+def clip_ratios(log_pi: Tensor, log_mu: Tensor, rho: Rate, c: Rate) -> tuple[Tensor, Tensor]:
+    """V-trace's two weights: the ratio π / μ, but at most `rho`, and at most `c`."""
+    log_ratio = log_pi - log_mu
+
+    def clipped(limit: Rate) -> Tensor:
+        # Clipping before `exp` keeps the gradient finite where the ratio would overflow.
+        if isinstance(limit, Tensor):
+            return log_ratio.clamp_max(limit.log()).exp()
+        return log_ratio.clamp_max(math.log(limit) if limit else -math.inf).exp()
+
+    weight = clipped(rho)
+    same = isinstance(rho, float) and isinstance(c, float) and rho == c
+    return weight, weight if same else clipped(c)
 
 
 def _ends(done: Tensor, terminated: Tensor, dim: int) -> Tensor:
@@ -146,6 +180,7 @@ def td_lambda(
     next_value: Rate,
     value: Rate,
     dim: int,
+    scan: Scan = scan,
 ) -> list[Tensor]:
     decay = _unless(_ends(done, terminated, dim), gamma * lmbda, reward)
     if isinstance(next_value, Tensor):
@@ -163,6 +198,7 @@ def gae(
     next_value: Tensor,
     value: Tensor,
     dim: int,
+    scan: Scan = scan,
 ) -> list[Tensor]:
     error = _error(gamma, terminated, reward, next_value, value)
     advantage = scan(error, _unless(done | terminated, gamma * lmbda, reward), dim)
@@ -179,6 +215,7 @@ def vtrace(
     rho: Tensor,
     trace: Tensor,
     dim: int,
+    scan: Scan = scan,
 ) -> list[Tensor]:
     ends = _ends(done, terminated, dim)
     error = _weigh(rho, _error(gamma, terminated, reward, next_value, value))

@@ -55,17 +55,16 @@ def check_alike(inputs: Mapping[str, Tensor]) -> None:
 
 def result_dtype(numbers: Mapping[str, Tensor]) -> torch.dtype:
     """The float type that the inputs promote to."""
-    dtype = numbers["reward"].dtype
+    result = None
     for tensor in numbers.values():
-        # Integers never decide it, and torch can't promote some of them.
-        if not (dtype.is_floating_point or dtype.is_complex):
-            dtype = tensor.dtype
-        elif tensor.dtype is not dtype and (tensor.is_floating_point() or tensor.is_complex()):
-            dtype = torch.promote_types(dtype, tensor.dtype)
-    if dtype.is_complex:
-        dtypes = listing(numbers, lambda x: x.dtype)
-        raise DtypeError(f"Rewards and values must be real numbers, but are: {dtypes}.")
-    return dtype if dtype.is_floating_point else torch.get_default_dtype()
+        dtype = tensor.dtype
+        if dtype.is_complex:
+            dtypes = listing(numbers, lambda x: x.dtype)
+            raise DtypeError(f"Rewards and values must be real numbers, but are: {dtypes}.")
+        if dtype.is_floating_point and dtype is not result:  # integers never decide it
+            widest = torch.float64 if torch.float64 in (dtype, result) else torch.float32
+            result = dtype if result is None else widest
+    return torch.get_default_dtype() if result is None else result
 
 
 def narrowed(result: Tensor, dtype: torch.dtype) -> Tensor:
@@ -101,30 +100,43 @@ def as_number(name: str, value: object, high: float = 1.0) -> float:
 
 def as_rate(name: str, rate: object, like: Tensor, high: float = 1.0) -> Rate:
     """A number in [0, high], or a tensor of such numbers with the shape and type of `like`."""
+    if isinstance(rate, Tensor):
+        rate = _fitted(name, rate, like)
     if not isinstance(rate, Tensor):
         number = as_number(name, rate, high)
         # A product keeps a float that changes between calls an input of the compiled graph. Most
         # other operations bake it in, and torch's graph cache then serves the old value unguarded.
         return like.new_ones(()) * number if torch.compiler.is_compiling() else number
+    check_range(name, rate, high)
+    if rate.dtype is not like.dtype or rate.device != like.device:
+        rate = rate.to(like.device, like.dtype, non_blocking=not like.is_cpu)
+    return rate if rate.shape == like.shape else rate.expand(like.shape)
+
+
+def shaped_rate(name: str, rate: object, like: Tensor, high: float = 1.0) -> Rate:
+    """A number in [0, high], or a tensor with the shape of `like` whose values are unchecked."""
+    if isinstance(rate, Tensor):
+        rate = _fitted(name, rate, like)
+    return rate.expand(like.shape) if isinstance(rate, Tensor) else as_number(name, rate, high)
+
+
+def _fitted(name: str, rate: Tensor, like: Tensor) -> Rate:
+    """`rate` as a number where that is at hand, or else as what expands to the shape of `like`."""
     if rate.dtype is torch.bool or rate.is_complex() or rate.layout is not torch.strided:
         raise DtypeError(
             f"{name} must be a dense tensor of real numbers, but is {rate.dtype}, {rate.layout}."
         )
-    single = rate.numel() == 1
-    if not (single or _expands_to(rate.shape, like.shape)):
+    if rate.numel() == 1:
+        if rate.is_cpu and not (rate.requires_grad or is_watched()):
+            return rate.item()
+        return rate.reshape(())
+    if not _expands_to(rate.shape, like.shape):
         raise ShapeError(
             f"{name} has shape {tuple(rate.shape)}, but the other inputs have "
             f"{tuple(like.shape)}. Give one number, or a tensor with as many dimensions as "
             "they have, each of their size or of size 1."
         )
-    if single and rate.is_cpu and not (rate.requires_grad or is_watched()):
-        return as_number(name, rate.item(), high)
-    check_range(name, rate, high)
-    if single:
-        rate = rate.reshape(())
-    if rate.dtype is not like.dtype or rate.device != like.device:
-        rate = rate.to(like.device, like.dtype, non_blocking=not like.is_cpu)
-    return rate if rate.shape == like.shape else rate.expand(like.shape)
+    return rate
 
 
 def check_range(name: str, rate: Tensor, high: float = 1.0) -> None:

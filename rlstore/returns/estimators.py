@@ -13,7 +13,7 @@ from rlstore.returns.evaluate import Method, evaluate
 
 _RATES = ("gamma", "lmbda")
 _NUMBERS = ("reward", "next_state_value", "state_value")
-_GAE = Method("gae", _RATES, _NUMBERS, results=2)
+GAE_METHOD = Method("gae", _RATES, _NUMBERS, results=2)
 _TD0_RETURN = Method("td0", _RATES[:1], _NUMBERS[:2])
 _TD0_ADVANTAGE = Method("td0", _RATES[:1], _NUMBERS)
 _LAMBDA_RETURN = Method("td_lambda", _RATES, _NUMBERS[:2])
@@ -41,7 +41,7 @@ def generalized_advantage_estimate(
     """
     terminated = done if terminated is None else terminated
     inputs = (gamma, lmbda, done, terminated, reward, next_state_value, state_value)
-    advantage, target = evaluate(_GAE, inputs, time_dim)
+    advantage, target = evaluate(GAE_METHOD, inputs, time_dim)
     return advantage, target
 
 

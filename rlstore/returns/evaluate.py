@@ -1,4 +1,4 @@
-"""From an estimator's arguments to its results: check them, then run a loop or its twin."""
+"""From an estimator's arguments to its results: check them, then run a loop, a kernel or a twin."""
 
 import math
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rlstore.errors import DtypeError
-from rlstore.kernels import scan_torch
+from rlstore.kernels import scan_card, scan_torch
 from rlstore.kernels.scan_launch import is_watched, launch, plain
 from rlstore.returns import checks
 from rlstore.returns.episodes import Episodes, is_ragged, mismatch
@@ -51,15 +51,42 @@ def evaluate(method: Method, inputs: tuple[Any, ...], time_dim: Any = None) -> l
     checks.check_alike({name: named[name] for name in method.names[len(method.rates) :]})
     dim = checks.find_time(time_dim, named["reward"].shape) if method.scans else None
     dtype = checks.result_dtype({name: named[name] for name in method.numbers})
-    _convert(method, named, dtype if dtype is torch.float64 else torch.float32)
     if episodes is not None and method.scans:
-        named["done"] = named["done"] | episodes.last_steps(named["reward"])
-    if method.clips:
-        _clip_ratios(named)
+        last = episodes.last_steps(named["reward"])
+        named["done"] = checks.as_flags("done", named["done"]) | last
 
-    results = _run(method, (*named.values(), *method.zeros), dim)[: method.results]
-    results = [x if x.dtype is dtype else checks.narrowed(x, dtype) for x in results]
+    results = in_one_launch(method, named, dim, dtype) or _converted(method, named, dim, dtype)
     return results if episodes is None else [episodes.restore(x) for x in results]
+
+
+def in_one_launch(
+    method: Method, named: Named, dim: int | None, dtype: torch.dtype
+) -> list[Tensor] | None:
+    """The results from the Triton kernel, which converts and checks the values of tensors itself.
+
+    They are None if it doesn't run here or can't take these inputs.
+    """
+    reward = named["reward"]
+    if not scan_card.is_on_card(reward):
+        return None
+    rates = {
+        name: checks.shaped_rate(name, named[name], reward, _highest(name)) for name in method.rates
+    }
+    return scan_card.estimate(method.loop, named | rates, dim, dtype)
+
+
+def _converted(method: Method, named: Named, dim: int | None, dtype: torch.dtype) -> list[Tensor]:
+    """The results from a loop or its twin, which take inputs of one float type."""
+    _convert(method, named, dtype if dtype is torch.float64 else torch.float32)
+    if method.clips:
+        given = [named.pop(name) for name in ("log_pi", "log_mu", "rho_thresh", "c_thresh")]
+        named["rho"], named["trace"] = scan_torch.clip_ratios(*given)
+    results = _run(method, (*named.values(), *method.zeros), dim)[: method.results]
+    return [x if x.dtype is dtype else checks.narrowed(x, dtype) for x in results]
+
+
+def _highest(rate: str) -> float:
+    return math.inf if rate.endswith("_thresh") else 1.0
 
 
 def _episodes_of(named: Named, rates: tuple[str, ...]) -> Episodes | None:
@@ -94,24 +121,7 @@ def _convert(method: Method, named: Named, dtype: torch.dtype) -> None:
         named["done"] if same else checks.as_flags("terminated", named["terminated"])
     )
     for name in method.rates:
-        high = math.inf if name.endswith("_thresh") else 1.0
-        named[name] = checks.as_rate(name, named[name], named["reward"], high)
-
-
-def _clip_ratios(named: Named) -> None:
-    """Replace V-trace's log-probabilities and thresholds by its two weights."""
-    log_ratio = named.pop("log_pi") - named.pop("log_mu")
-
-    def clipped(limit: Tensor | float) -> Tensor:
-        # Clipping before `exp` keeps the gradient finite where the ratio would overflow.
-        if isinstance(limit, Tensor):
-            return log_ratio.clamp_max(limit.log()).exp()
-        return log_ratio.clamp_max(math.log(limit) if limit else -math.inf).exp()
-
-    rho, c = named.pop("rho_thresh"), named.pop("c_thresh")
-    named["rho"] = clipped(rho)
-    same = isinstance(rho, float) and isinstance(c, float) and rho == c
-    named["trace"] = named["rho"] if same else clipped(c)
+        named[name] = checks.as_rate(name, named[name], named["reward"], _highest(name))
 
 
 def _run(method: Method, inputs: tuple[Any, ...], dim: int | None) -> list[Tensor]:

@@ -10,20 +10,25 @@ from torch import Tensor
 
 from rlstore.arguments import flag
 from rlstore.errors import ArgumentError, DtypeError, EntryError, ShapeError, StateError
+from rlstore.kernels.scan_card import is_on_card
+from rlstore.kernels.scan_torch import merge_flags
 from rlstore.returns import checks
 from rlstore.returns.episodes import Episodes, is_ragged, mismatch
-from rlstore.returns.estimators import generalized_advantage_estimate
+from rlstore.returns.estimators import GAE_METHOD, generalized_advantage_estimate
+from rlstore.returns.evaluate import in_one_launch
 from rlstore.schema.keys import Key, listed, show
 from rlstore.workspace.core import Workspace
 from rlstore.workspace.selections import derive
 
 Data = TypeVar("Data")
+Rates = dict[str, Tensor | float]
 
 _RESULTS = ("advantage", "value_target")
 _REWARD = ("next", "reward")
 _VALUES = (("state_value",), ("next", "state_value"))
 _DONE, _TERMINATED, _TRUNCATED = (("next", name) for name in ("done", "terminated", "truncated"))
 _MASK, _STREAM = ("step_mask",), ("stream",)
+_FLAGS = (_DONE, _TERMINATED, _TRUNCATED, _MASK)
 
 
 class GAE(torch.nn.Module):
@@ -89,30 +94,11 @@ class GAE(torch.nn.Module):
             rates = {name: flat[name] for name in rates}
 
         entries = _aligned(entries, 1 if is_jagged else steps.batch_dims)
-        reward, mask = entries[_REWARD], entries.get(_MASK)
-        done, terminated = _ends(entries)
-        if episodes is not None:
-            done = done | episodes.last_steps(reward)
-        if mask is not None:
-            done = done | ~(mask & mask.roll(-1, dim))
-        if _STREAM in entries:
-            _check_streams(entries[_STREAM], done | terminated, dim)
-
-        value, next_value = (entries[key] for key in _VALUES)
-        advantage, target = generalized_advantage_estimate(
-            rates["gamma"],
-            rates["lmbda"],
-            value,
-            next_value,
-            reward,
-            done,
-            terminated,
-            time_dim=dim,
-        )
+        results = None if is_jagged else _on_card(rates, entries, dim)
+        advantage, target = results or _advantages(rates, entries, dim, episodes)
         if self.average_gae:
-            advantage = _standardised(advantage, mask)
-        if mask is not None:
-            advantage, target = torch.where(mask, advantage, 0), torch.where(mask, target, 0)
+            mask = entries.get(_MASK)
+            advantage = _standardised(advantage, None if mask is None else mask.bool())
         if episodes is not None:
             return episodes.restore(advantage), episodes.restore(target)
         return advantage, target
@@ -204,8 +190,7 @@ def _read(steps: TensorDictBase) -> dict[Key, Tensor]:
             'GAE needs single steps, but "steps_to_next_obs" shows that these rewards are n-step '
             "sums. Sample from a buffer with n_step=1."
         )
-    optional = (_DONE, _TERMINATED, _TRUNCATED, _MASK, _STREAM)
-    keys = [_REWARD, *(key for key in optional if steps.get(key, None) is not None)]
+    keys = [_REWARD, *(key for key in (*_FLAGS, _STREAM) if steps.get(key, None) is not None)]
     entries: dict[Key, Tensor] = {key: _entry(steps, key, fix) for key in keys}
     if _DONE not in entries and _TERMINATED not in entries:
         raise _missing(steps, _DONE, f"{show(_TERMINATED)} would do too.")
@@ -253,8 +238,6 @@ def _aligned(entries: dict[Key, Tensor], batch_dims: int) -> dict[Key, Tensor]:
     shape = entries[_REWARD].shape
     aligned = {}
     for key, x in entries.items():
-        if key not in (_REWARD, _STREAM, *_VALUES):
-            x = checks.as_flags(show(key), x)
         if x.shape == shape:
             aligned[key] = x
         elif x.shape == (*shape, 1) or (shape == (*x.shape, 1) and x.ndim >= batch_dims):
@@ -271,14 +254,36 @@ def _aligned(entries: dict[Key, Tensor], batch_dims: int) -> dict[Key, Tensor]:
     return aligned
 
 
-def _ends(entries: dict[Key, Tensor]) -> tuple[Tensor, Tensor]:
-    """`(done, terminated)`, from whichever of the three flags there are."""
-    done = entries[_DONE] if _DONE in entries else entries[_TERMINATED]
-    if _TRUNCATED not in entries:
-        return done, entries.get(_TERMINATED, done)
-    truncated = entries[_TRUNCATED]
-    terminated = entries[_TERMINATED] if _TERMINATED in entries else done & ~truncated
-    return done | truncated, terminated
+def _on_card(rates: Rates, entries: dict[Key, Tensor], dim: int) -> list[Tensor] | None:
+    """What `_advantages` gives, in one launch, or None if no kernel can give it."""
+    if not is_on_card(entries[_REWARD]):
+        return None
+    named = {key[-1]: x for key, x in entries.items() if key != _VALUES[1]}
+    named["next_state_value"] = entries[_VALUES[1]]
+    named["done"] = entries[_DONE if _DONE in entries else _TERMINATED]
+    dtype = checks.result_dtype({name: named[name] for name in GAE_METHOD.numbers})
+    return in_one_launch(GAE_METHOD, rates | named, dim, dtype)
+
+
+def _advantages(
+    rates: Rates, entries: dict[Key, Tensor], dim: int, episodes: Episodes | None
+) -> tuple[Tensor, Tensor]:
+    """The advantage and the value target, which are zero at padded steps."""
+    flags = {key: checks.as_flags(show(key), x) for key, x in entries.items() if key in _FLAGS}
+    reward, mask = entries[_REWARD], flags.get(_MASK)
+    done = flags[_DONE] if _DONE in flags else flags[_TERMINATED]
+    done, terminated = merge_flags(done, flags.get(_TERMINATED), flags.get(_TRUNCATED), mask, dim)
+    if episodes is not None:
+        done = done | episodes.last_steps(reward)
+    if _STREAM in entries:
+        _check_streams(entries[_STREAM], done | terminated, dim)
+    value, next_value = (entries[key] for key in _VALUES)
+    advantage, target = generalized_advantage_estimate(
+        rates["gamma"], rates["lmbda"], value, next_value, reward, done, terminated, time_dim=dim
+    )
+    if mask is None:
+        return advantage, target
+    return torch.where(mask, advantage, 0), torch.where(mask, target, 0)
 
 
 def _check_streams(stream: Tensor, ends: Tensor, dim: int) -> None:

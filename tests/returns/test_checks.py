@@ -56,7 +56,10 @@ def test_rates_out_of_range(backend, name, key, bad):
     per_step = torch.rand(3, 5, 1)
     per_step[2, 4] = bad
     for rate in (bad, torch.tensor(bad), per_step, per_step.clone().requires_grad_()):
-        with pytest.raises(ArgumentError, match=f"{key} must be a number from 0 to 1.* {bad}"):
+        error, found = (ArgumentError, f".* {bad}")
+        if backend == "kernel" and rate is per_step:  # a kernel's assertion can't name the value
+            error, found = RuntimeError, ""
+        with pytest.raises(error, match=f"{key} must be a number from 0 to 1{found}"):
             call(name, steps | {key: rate}, 1)
 
 

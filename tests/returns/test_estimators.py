@@ -280,6 +280,7 @@ def test_ordinary_cpu_inputs_take_the_compiled_loop(monkeypatch, name, shape):
 def test_cuda_matches_and_never_synchronises(name):
     steps = random_steps(5, 100, 2) | {"gamma": torch.rand(5, 100, 2)}
     on_device = mapped(torch.Tensor.cuda, steps | {"done": steps["done"].float()})
+    call(name, on_device, 1)  # the kernel's check against its twin waits
     torch.cuda.set_sync_debug_mode("error")
     try:
         results = call(name, on_device, 1)

@@ -6,9 +6,10 @@ and counts would be compiled again and again, in the middle of a run and without
 
 | Argument | Type in the kernel |
 |---|---|
-| `int` or `bool`; a tuple of them | int64; a tuple of int64 |
+| `int` or `bool` | int64 |
 | `float` | float64 |
 | a tensor with a dtype in `POINTERS` | a pointer, which promises no alignment. bool is uint8 |
+| a tuple of one of these, followed by any number of `int` | a tuple of their types |
 
 Write loops with `while`: the interpreter of Triton 3.6 can't run `range` over an argument.
 """
@@ -23,7 +24,7 @@ from triton.compiler import ASTSource, CompiledKernel
 from triton.runtime import JITFunction
 
 Grid = tuple[int, int, int]
-Argument = int | float | Tensor | tuple[int, ...]
+Argument = int | float | str | Tensor | tuple[int | float | Tensor, ...]
 Signature = dict[str, str | tuple[str, ...]]
 
 POINTERS = {
@@ -37,6 +38,11 @@ POINTERS = {
     torch.bfloat16: "*bf16",
     torch.float32: "*fp32",
     torch.float64: "*fp64",
+}
+OPTIONS = {
+    "enable_fp_fusion": False,  # it rounds once where the host and the interpreter round twice
+    "debug": True,  # or `tl.device_assert` would do nothing
+    "sanitize_overflow": False,  # or `debug` would check each sum of 32-bit integers too
 }
 _built: dict[tuple[object, ...], CompiledKernel] = {}
 
@@ -70,7 +76,9 @@ def _on_card(
 def variant(kernel: JITFunction, arguments: tuple[Any, ...], warps: int) -> tuple[object, ...]:
     """All that the compiled code depends on. This costs a fraction of `signature`."""
     kinds = [
-        kind if kind is int else len(value) if kind is tuple else getattr(value, "dtype", kind)
+        (len(value), getattr(value[0], "dtype", type(value[0]) is float))
+        if kind is tuple
+        else getattr(value, "dtype", kind)
         for value in arguments
         for kind in [type(value)]
     ]
@@ -87,7 +95,7 @@ def _type_of(value: Argument) -> str | tuple[str, ...]:
     if isinstance(value, Tensor):
         return POINTERS[value.dtype]
     if isinstance(value, tuple):
-        return ("i64",) * len(value)
+        return (str(_type_of(value[0])), *["i64"] * (len(value) - 1))
     return "fp64" if isinstance(value, float) else "i64"
 
 
@@ -97,5 +105,4 @@ def build(
     """Compile `kernel` for arguments like these, and for `target` or else the current card."""
     constants = {kernel.arg_names[i]: arguments[i] for i in kernel.constexprs}
     source = ASTSource(kernel, signature(kernel, arguments), constants)
-    # A fused multiply-add rounds once where the host and the interpreter round twice.
-    return triton.compile(source, target, {"num_warps": warps, "enable_fp_fusion": False})
+    return triton.compile(source, target, {"num_warps": warps, **OPTIONS})
