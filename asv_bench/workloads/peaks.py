@@ -1,5 +1,7 @@
 """The most memory that a buffer takes while it fills, grows and is saved."""
 
+import ctypes
+import gc
 import tempfile
 import tracemalloc
 from collections.abc import Callable
@@ -25,6 +27,8 @@ def resident(function: Callable[[], T]) -> tuple[T, int]:
     def peak() -> int:
         return int(status.read_text().split("VmHWM:")[1].split()[0]) * 1024
 
+    gc.collect()
+    getattr(ctypes.CDLL(None), "malloc_trim", id)(0)  # or freed memory would be reused unseen
     status.with_name("clear_refs").write_text("5")  # the peak starts again from now
     before = peak()
     return function(), peak() - before

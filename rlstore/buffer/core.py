@@ -2,13 +2,12 @@
 
 from collections.abc import Callable
 from enum import Enum
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from rlstore.atomic import always, publish
+from rlstore.atomic import publish
 from rlstore.buffer import inputs
 from rlstore.buffer.nstep import STEPS, NStep, Sums
 from rlstore.buffer.options import Options
@@ -196,11 +195,13 @@ class Core:
             slots[:dropped] = -1
         if order is not None:
             slots[order] = slots.copy()
-        if sampler or not self._placed:
-            write = partial(self.storage.write, schema, payload, streams, order)
-            always(write, partial(self._after_write, number, slots, priorities))
-        else:
+        try:  # `always`, without the cost of its calls
             self.storage.write(schema, payload, streams, order)
+            if sampler or not self._placed:
+                self._after_write(number, slots, priorities)
+        except BaseException:
+            publish(self._after_write, number, slots, priorities)
+            raise
         return slots
 
     def _after_write(self, number: int, slots: np.ndarray, priorities: np.ndarray | None) -> None:

@@ -10,10 +10,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
-from rlstore.atomic import always
+from rlstore.atomic import publish
 from rlstore.buffer.core import NoBatch
 from rlstore.buffer.guard import Guard, Held
 from rlstore.buffer.prefetch import Batch, Prefetcher
+from rlstore.columns.ring import NEXT
 from rlstore.errors import EmptyError, StateError, WaitError
 from rlstore.threads import PREFIX
 
@@ -51,13 +52,18 @@ class Pacer:
         ahead = count and core.balance[0] > BATCHES_AHEAD * size
         if ahead and core.ready(max(size, core.wanted[0])):
             return None
-        number, owed = core.ring.next, core.balance[0] + count * (self._ratio or 0.0)
+        number, owed = core.ring.state[NEXT], core.balance[0] + count * (self._ratio or 0.0)
+        try:  # `always`, without the cost of its calls
+            result = function(data)
+            core.balance[0] = owed
+        except BaseException:
+            publish(self._owe_if_written, number, owed)
+            raise
+        return result
 
-        def count_them() -> None:
-            if core.ring.next != number:
-                core.balance[0] = owed
-
-        return always(partial(function, data), count_them)
+    def _owe_if_written(self, number: int, owed: float) -> None:
+        if self._core.ring.next != number:
+            self._core.balance[0] = owed
 
     def can_read(self, count: int) -> bool:
         return self._core.ready(count) and (not self._ratio or self._core.balance[0] > 0)
