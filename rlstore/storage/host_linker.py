@@ -120,9 +120,9 @@ class HostLinker(Linker):
                 pairs = partial(pair, *guard, is_new)
                 same = judge.same((guard, is_new), steps, pairs, True, payload[guard[0]])
                 if not same.all():
-                    broken += np.count_nonzero(rows[steps[~same], BACK] != BROKEN)
+                    broken += int(np.count_nonzero(rows[steps[~same], BACK] != BROKEN))
                     rows[steps[~same], BACK] = BROKEN
-        return int(broken)
+        return broken
 
     def commit(self, linked: Linked) -> None:
         found, self.ring.state[TRIED], self.ring.state[FAILED] = linked.outcome

@@ -136,7 +136,12 @@ class Variables:
         numeric = [each for each in self.by_key.values() if isinstance(each, Numeric)]
         for variable in numeric:
             variable.reserve_live()
-        publish(lambda: [variable.drop_graphs() for variable in numeric])
+
+        def drop() -> None:
+            for variable in numeric:
+                variable.drop_graphs()
+
+        publish(drop)
 
     def write_whole(self, prefix: Key, value: Any, copy: bool) -> None:
         """Replace variables with the leaves of `value`, whose batch is `[T, B]`."""

@@ -1,10 +1,15 @@
 """Wherever a call to a buffer is interrupted, it leaves the old state or the new one."""
 
+import errno
 import itertools
+import os
+import random
+import signal
 import threading
 from contextlib import suppress
 from functools import cache
 
+import numpy as np
 import pytest
 import torch
 from tensordict import TensorDict
@@ -15,7 +20,8 @@ from rlstore import errors, threads
 from rlstore.disk import checksums
 from rlstore.transfer import threads as copies
 from tests.buffer.support import buffer, item
-from tests.interrupts import POINTS, sweep
+from tests.fused.support import card
+from tests.interrupts import PACKAGE, POINTS, Interrupt, sweep
 from tests.support import in_fork
 
 SIZE, WRITTEN = 12, 15
@@ -320,3 +326,112 @@ def test_a_write_that_runs_out_of_memory_evicts_nothing(kind, monkeypatch):
     with pytest.raises(MemoryError):
         rb.extend(more)
     assert held(rb) == before
+
+
+@pytest.mark.parametrize("call", ["add a large item", "assign", "loads"])
+def test_a_disk_that_stays_full_changes_nothing(call, folders, monkeypatch):
+    def full(*arguments, **options):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    subject, twin = (Subject("live", next(folders)) for _ in range(2))
+    with Subject("live", next(folders), 11).rb as other:
+        state = other.state_dict()
+    with monkeypatch.context() as patch, pytest.raises(errors.DiskError, match="No space"):
+        patch.setattr("rlstore.disk.folder.Folder.write_manifest", full)
+        CALLS.get(call, lambda s: s.rb.load_state_dict(state))(subject)
+    assert look(subject) == look(twin)
+
+
+ON_A_CARD = {
+    "extend": lambda rb: rb.extend(dense(9, 14)),
+    "sample": lambda rb: rb.sample(),
+    "update": lambda rb: rb.update_priority([1, 2], [30.0, 0.0]),
+    "empty": lambda rb: rb.empty(),
+}
+
+
+def dense(start, stop):
+    return steps(start, stop, True).select(
+        "observation",
+        "stream",
+        "td_error",
+        *[("next", k) for k in ("observation", "reward", "done")],
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("call", ON_A_CARD)
+@pytest.mark.parametrize("draws", ["random", "prioritized", "prioritized slices"])
+def test_a_call_that_launches_kernels(draws, call):
+    def make():
+        seed = torch.Generator().manual_seed(3)
+        rb = buffer("device", draws, SIZE, batch_size=4, generator=seed, **N_STEP)
+        rb.extend(dense(0, 9))
+        assert rb._core.drawer is not rb.sampler
+        return rb
+
+    def look_twice(rb):
+        found = held(rb), drawn(rb, 1)
+        rb.extend(dense(14, 20))
+        return found, drawn(rb, 1)
+
+    # A launch is one step on a card, so the lines of the kernels are left out.
+    layers = ("atomic", "buffer", "columns", "samplers", "storage", "transfer")
+    with card(watch=False):
+        files = tuple(os.path.join(PACKAGE, layer) for layer in layers)
+        sweep(make, ON_A_CARD[call], look_twice, within=files)
+
+
+def under_fire(call, seconds, again=0.0):
+    """Whether a real signal, after `seconds` and then every `again`, interrupted `call`."""
+
+    def interrupt(number, frame):
+        while frame and not frame.f_code.co_filename.startswith(PACKAGE):
+            frame = frame.f_back
+        if frame:
+            raise Interrupt
+
+    before = signal.signal(signal.SIGALRM, interrupt)
+    try:
+        signal.setitimer(signal.ITIMER_REAL, seconds, again)
+        call()
+    except Interrupt:
+        return True
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
+    return False
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize("again", [0.0, 0.03], ids=["pressed", "held"])
+@pytest.mark.parametrize("where", ["tensor", "live"])
+def test_ctrl_c_while_a_large_row_grows_the_pool(where, again, folders):
+    rows, large = np.ones((30, 1024), "f4"), np.full((6000, 1024), 600, "f4")
+    hits = []
+    for seconds in (0.001, 0.008, 0.02):
+        live = {"kind": "memmap", "scratch_dir": next(folders)} if where == "live" else {}
+        with buffer(size=400, ragged=["x"], **live) as rb:
+            for n in range(600):
+                rb.add({"id": n, "x": rows * n})
+            hits.append(under_fire(lambda: rb.add({"id": 600, "x": large}), seconds, again))
+            batch = rb[:]
+            ids, lengths = batch["id"], batch["x"].offsets().diff()
+            assert sorted(ids.tolist()) in (list(range(200, 600)), list(range(201, 601)))
+            assert (batch["x"].values() == ids.repeat_interleave(lengths)[:, None]).all()
+    assert any(hits)
+
+
+@pytest.mark.posix
+def test_ctrl_c_never_leaves_prefetch_stuck():
+    rb, rng = buffer(draws="passes", size=50, batch_size=4, prefetch=2), random.Random(0)
+    rb.extend({"id": torch.arange(50)})
+
+    def sample_on():
+        while True:
+            rb.sample()
+
+    for _ in range(300):
+        assert under_fire(sample_on, 1e-5 + rng.random() * 1e-3, 0.05)
+        batch = rb.sample(timeout=100)
+        assert torch.equal(batch["id"], batch["index"])
