@@ -8,10 +8,11 @@ python examples/variable_sizes.py
 import argparse
 
 import torch
+from tensordict import TensorDict
 from torch import Tensor, nn
 
 import rlstore
-from rlstore.ragged import batch_graphs, map_values, segment_mean
+from rlstore.ragged import batch_graphs, lengths, map_values, segment_mean
 
 FEATURES, WIDTH, SOURCES = 8, 32, 16
 
@@ -31,10 +32,10 @@ class GraphNetwork(nn.Module):
         self.message = nn.Sequential(nn.Linear(FEATURES, WIDTH), nn.ReLU())
         self.readout = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.ReLU(), nn.Linear(WIDTH, 1))
 
-    def forward(self, nodes: Tensor, edge_index: Tensor) -> Tensor:
-        x, (source, target), _ = batch_graphs(nodes, edge_index)
+    def forward(self, graphs: TensorDict) -> Tensor:
+        x, (source, target), _ = batch_graphs(graphs["nodes"], graphs["edge_index"])
         received = x.new_zeros(len(x), WIDTH).index_add(0, target, self.message(x)[source])
-        return self.readout(segment_mean(map_values(lambda _: received, nodes)))
+        return self.readout(segment_mean(map_values(lambda _: received, graphs["nodes"])))
 
 
 def main(argv: list[str] | None = None) -> float:
@@ -49,13 +50,13 @@ def main(argv: list[str] | None = None) -> float:
     ws = rlstore.Workspace(ragged={"nodes": 0, "edge_index": 1})
     for t in range(flags.steps + 1):
         nodes, edges = zip(*(random_graph() for _ in range(SOURCES)), strict=True)
-        degrees = torch.tensor([[e.shape[1] / len(n)] for n, e in zip(nodes, edges, strict=True)])
-        ws[t] = {"nodes": list(nodes), "edge_index": list(edges), "degree": degrees}
+        ws[t] = {"nodes": list(nodes), "edge_index": list(edges)}
+    ws.update({"degree": (lengths(ws["edge_index"]) / lengths(ws["nodes"])).unsqueeze(-1)})
     print(ws)
 
     storage = rlstore.LazyMemmapStorage(flags.steps * SOURCES)
     with rlstore.ReplayBuffer(storage=storage, batch_size=64) as rb:
-        rb.extend(ws.subtime(0, flags.steps))
+        rb.extend(ws[:-1])
         padded = sum(ws[key].padded()[0].nbytes for key in ("nodes", "edge_index"))
         print(f"The buffer holds {rb.nbytes:,} bytes. Padded, the graphs would take {padded:,}.")
 
@@ -63,14 +64,12 @@ def main(argv: list[str] | None = None) -> float:
         optimizer = torch.optim.Adam(network.parameters(), 3e-3)
         for _ in range(flags.updates):
             batch = rb.sample()
-            predicted = network(batch["nodes"], batch["edge_index"])
             optimizer.zero_grad()
-            nn.functional.mse_loss(predicted, batch["degree"]).backward()
+            nn.functional.mse_loss(network(batch), batch["degree"]).backward()
             optimizer.step()
 
     unseen = ws[flags.steps]
-    with torch.no_grad():
-        error = network(unseen["nodes"], unseen["edge_index"]) - unseen["degree"]
+    error = network(unseen).detach() - unseen["degree"]
     unexplained = float(error.square().mean() / unseen["degree"].var())
     print(f"On unseen graphs, the network explains {1 - unexplained:.1%} of the variance.")
     return unexplained

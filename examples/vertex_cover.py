@@ -103,7 +103,7 @@ def highest_degree(step: TensorDict) -> TensorDict:
 
 
 def any_node(step: TensorDict) -> TensorDict:
-    return step.set("action", RaggedCategorical(map_values(torch.zeros_like, step[NODES])).sample())
+    return step.set("action", RaggedCategorical(torch.zeros_like(step[NODES])).sample())
 
 
 def padded_bytes(buffer: rlstore.ReplayBuffer) -> int:
@@ -122,7 +122,7 @@ def main(flags: Flags) -> dict[str, Any]:
         return step.set("action", RaggedCategorical(network(step[NODES], step[EDGES])).mode)
 
     def exploring(step: TensorDict) -> TensorDict:
-        logits = map_values(lambda q: q / flags.temperature, network(step[NODES], step[EDGES]))
+        logits = network(step[NODES], step[EDGES]) / flags.temperature
         return step.set("action", RaggedCategorical(logits).sample())
 
     value = TensorDictModule(network, [NODES, EDGES], ["action_value"])

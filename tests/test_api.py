@@ -38,7 +38,7 @@ def members(cls):
         ours = ours[:1]
     foreign = {name for base in cls.__mro__ if base not in ours for name in vars(base)}
     names = {name for base in ours for name in vars(base) if not name.startswith("_")}
-    return sorted(names - (foreign - {"forward"}))
+    return sorted(names - (foreign - {"forward", "values"}))
 
 
 def described(name, value):

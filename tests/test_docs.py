@@ -5,6 +5,7 @@ import runpy
 
 import pytest
 
+from tests.ragged.support import geometric_or_skip
 from tests.support import ROOT, python
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -30,6 +31,8 @@ def marked(page):
 
 @pytest.mark.parametrize("page", [marked(page) for page in PAGES if code(page)])
 def test_the_code_runs(page, tmp_path, monkeypatch):
+    if "torch_geometric" in code(page):
+        geometric_or_skip()
     script = tmp_path / "page.py"
     script.write_text(code(page))
     if re.search(r"__main__|import ray\b|os\.environ", code(page)):  # it needs a process of its own

@@ -1,7 +1,7 @@
 """`ReplayBuffer`: the methods that users call."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, Self
@@ -161,6 +161,12 @@ class ReplayBuffer:
     def __getitem__(self, index: Any) -> Any:
         """A copy of the items in these slots, as stored: with no n-step sum and no transform."""
         return self._finisher.items(self._guard.run(self._core.read, index))[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+        """What a `DataLoader` calls: the items in these slots, read at once."""
+        from rlstore.buffer.fetched import fetch
+
+        return fetch(self, ReplayBuffer, indices)
 
     def can_sample(self, batch_size: int | None = None) -> bool:
         """Whether `sample` would return a batch at once."""

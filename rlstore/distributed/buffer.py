@@ -159,6 +159,12 @@ class RayReplayBuffer:
 
     # Reading.
 
+    def __getitems__(self, indices: Any) -> list[Any]:
+        """What a `DataLoader` calls: the items with these indices, read at once."""
+        from rlstore.buffer.fetched import fetch
+
+        return fetch(self, RayReplayBuffer, indices)
+
     def __getitem__(self, index: Any) -> Any:
         """A copy of the items with these indices, as stored."""
         front = self._enter()

@@ -1,11 +1,14 @@
 """A batch of graphs as the one disjoint graph that graph networks take."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from rlstore.errors import DtypeError, RangeError, ShapeError
 from rlstore.ragged.layout import Packed, owners_of, rank_of, row_shapes, with_dims
 from rlstore.ragged.segments import Segments, check_same_batch
+from rlstore.ragged.tracing import fails
 
 
 def batch_graphs(nodes: Tensor, edge_index: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -23,20 +26,34 @@ def batch_graphs(nodes: Tensor, edge_index: Tensor) -> tuple[Tensor, Tensor, Ten
             "The rows of nodes must be [n, ...] and differ in n alone, "
             f"but they vary in dimensions {node_rows.packed.dims}."
         ) from error
-    pairs, edge_counts = _edges(edge_rows.packed)
     x, node_counts = vertices.values, vertices.extents[:, 0]
+    pairs, _ = joined_edges(edge_rows.packed, [node_counts])
+    return x, pairs, owners_of(node_counts, x.shape[0])
 
+
+def joined_edges(edges: Packed, node_counts: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """The edges of all graphs, checked and renumbered as `[2, total]`, and how many each has.
+
+    `node_counts` is one tensor `[graphs]`, or two if sources and targets are different nodes.
+    """
+    pairs, edge_counts = _edges(edges)
     graphs = owners_of(edge_counts, pairs.shape[1])
-    limits = node_counts.index_select(0, graphs)
-    if pairs.numel() and (int(pairs.min()) < 0 or int((pairs - limits).max()) >= 0):
-        edge = int(((pairs < 0) | (pairs >= limits)).any(0).nonzero()[0])
+
+    def for_each_edge(per_graph: Sequence[Tensor]) -> Tensor:
+        ends = [each.index_select(0, graphs) for each in per_graph]
+        return torch.stack(ends) if len(ends) == 2 else ends[0].unsqueeze(0)
+
+    limits = for_each_edge(node_counts)
+    # Either term is negative for an edge outside its graph, and then so is their bitwise or.
+    slack = pairs | (limits - 1 - pairs)
+    if fails((slack >= 0).all(), "edge_index has an edge that points outside its graph."):
+        edge = int((slack < 0).any(0).nonzero()[0])
         raise RangeError(
             f"edge_index has the edge {tuple(pairs[:, edge].tolist())} in graph "
-            f"{int(graphs[edge])}, which has {int(limits[edge])} nodes. "
-            "Number the nodes of each graph from 0."
+            f"{int(graphs[edge])}, which has {' and '.join(map(str, limits[:, edge].tolist()))} "
+            "nodes. Number the nodes of each graph from 0."
         )
-    firsts = (node_counts.cumsum(0) - node_counts).index_select(0, graphs)
-    return x, pairs + firsts, owners_of(node_counts, len(x))
+    return pairs + for_each_edge([each.cumsum(0) - each for each in node_counts]), edge_counts
 
 
 def _edges(packed: Packed) -> tuple[Tensor, Tensor]:

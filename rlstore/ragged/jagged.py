@@ -2,6 +2,7 @@
 
 from functools import lru_cache
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -9,13 +10,34 @@ from torch.nested._internal.nested_tensor import NestedTensor
 
 from rlstore.errors import DtypeError, ShapeError, UnsupportedError
 from rlstore.ragged.layout import Packed, offsets_of, span_of, take_rows
+from rlstore.ragged.tracing import fails, tracing
+
+_OFFSETS: WeakValueDictionary[tuple[torch.device, bytes], Tensor] = WeakValueDictionary()
 
 
 @lru_cache(maxsize=4096)
-def _length_marker(length: int) -> Tensor:
-    """Torch keeps a row length as the shape of an empty tensor, so these can be shared."""
+def _length_marker(length: int, role: str) -> Tensor:
+    """Torch keeps a row length as the shape of an empty tensor, so these can be shared.
+
+    `torch.compile` would compile again for each length unless it is marked as dynamic, and also
+    if the shortest and the longest, the two roles, were one object.
+    """
     with torch.inference_mode(False):
-        return torch.empty(length, 0, device="cpu")
+        marker = torch.empty(length, 0, device="cpu")
+    marker._dynamo_weak_dynamic_indices = {0}  # type: ignore[attr-defined]
+    return marker
+
+
+def shared_offsets(lengths: Tensor) -> Tensor:
+    """One offsets object for all rows of these lengths: only then can jagged tensors be added."""
+    if tracing():
+        return offsets_of(lengths)
+    key = (lengths.device, lengths.numpy(force=True).tobytes())
+    offsets = _OFFSETS.get(key)
+    if offsets is None:
+        with torch.inference_mode(False):  # a later call, in another mode, may receive them
+            offsets = _OFFSETS[key] = offsets_of(lengths)
+    return offsets
 
 
 def make_jagged(values: Tensor, offsets: Tensor, dim: int, shortest: int, longest: int) -> Tensor:
@@ -25,7 +47,14 @@ def make_jagged(values: Tensor, offsets: Tensor, dim: int, shortest: int, longes
     one `offsets` object can be added. `shortest` and `longest` must be the exact row lengths:
     torch pads and attends by them.
     """
-    spans = {"min_seqlen": _length_marker(shortest), "max_seqlen": _length_marker(longest)}
+    if tracing():
+        return torch.nested.nested_tensor_from_jagged(
+            values, offsets, jagged_dim=dim + 1, min_seqlen=shortest, max_seqlen=longest
+        )
+    spans = {
+        "min_seqlen": _length_marker(shortest, "min"),
+        "max_seqlen": _length_marker(longest, "max"),
+    }
     return _nest(values, offsets, dim + 1, spans)
 
 
@@ -46,6 +75,8 @@ def _nest(values: Tensor, offsets: Tensor, ragged_idx: int, spans: dict[str, Ten
 
 
 def _unnest(nt: Any) -> Tensor:
+    if tracing():
+        return nt.values()
     with torch._C.DisableTorchFunctionSubclass():
         if torch.is_grad_enabled() and nt.requires_grad:
             return _Unnest.apply(nt) if nt._lengths is None else torch._nested_get_values(nt)
@@ -79,16 +110,26 @@ class _Unnest(torch.autograd.Function):
         return _nest(grad.contiguous(), *ctx.layout)
 
 
-def jagged_of(packed: Packed, offsets: Tensor | None = None) -> Tensor:
-    """Rows with one varying dimension as a jagged NestedTensor, on `offsets` if given."""
+def check_jagged(packed: Packed) -> None:
+    """Refuse rows that a jagged NestedTensor can't hold."""
     if len(packed.dims) != 1:
         what = f"vary in dimensions {packed.dims}" if packed.dims else "are sparse"
         raise UnsupportedError(
             f"A jagged NestedTensor has strided rows with one varying dimension, but these {what}. "
-            "Use .rows() or .padded()."
+            "Use .rows() or .padded(), or rlstore.ragged.map_values."
         )
-    lengths, dim = packed.extents[:, 0], packed.dims[0]
-    values = packed.values.movedim(0, dim).contiguous()
+
+
+def jagged_values(packed: Packed) -> Tensor:
+    """The rows joined along their one varying dimension, as a jagged NestedTensor holds them."""
+    check_jagged(packed)
+    dim = packed.dims[0]
+    return (packed.values.movedim(0, dim) if dim else packed.values).contiguous()
+
+
+def jagged_of(packed: Packed, offsets: Tensor | None = None) -> Tensor:
+    """Rows with one varying dimension as a jagged NestedTensor, on `offsets` if given."""
+    values, lengths, dim = jagged_values(packed), packed.extents[:, 0], packed.dims[0]
     offsets = offsets_of(lengths) if offsets is None else offsets
     return make_jagged(values, offsets, dim, *span_of(lengths))
 
@@ -109,6 +150,14 @@ def open_jagged(nt: Any) -> tuple[Tensor, Tensor, int, Tensor | None]:
     lengths = offsets.diff() if holes is None else holes.long()
     if not lengths.shape[0]:
         return values[:0], lengths, dim, None
+
+    if tracing():
+        if holes is not None:
+            pool = Packed(values, lengths.unsqueeze(1), (dim,))
+            return take_rows(pool, offsets[:-1]).values, lengths, dim, None
+        covers = (offsets[0] == 0) & (offsets[-1] == total) & (lengths >= 0).all()
+        fails(covers, "A jagged tensor's offsets must rise from 0 to the number of its values.")
+        return values, lengths, dim, own
 
     if holes is None:
         first, last = int(offsets[0]), int(offsets[-1])

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from rlstore.errors import ArgumentError, DtypeError, ShapeError
+from rlstore.ragged.tracing import tracing
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -100,12 +101,25 @@ def row_shapes(packed: Packed) -> Tensor:
     return torch.cat([extents, fixed], 1)[:, row_order(packed.dims, rank_of(packed))]
 
 
+def row_text(packed: Packed) -> str:
+    """The shape of a row for a message, with * where the size varies: "[*, 8]"."""
+    sizes = [str(size) for size in packed.values.shape[1:]]
+    for dim in packed.dims or range(rank_of(packed) - len(sizes)):
+        sizes.insert(dim, "*")
+    return f"[{', '.join(sizes)}]"
+
+
 def take_rows(
-    pool: Packed, starts: Tensor, rows: Tensor | None = None, may_view: bool = False
+    pool: Packed,
+    starts: Tensor,
+    rows: Tensor | None = None,
+    may_view: bool = False,
+    total: int | None = None,
 ) -> Packed:
     """Some rows (by default all) of a pool whose row i begins at unit `starts[i]`.
 
     The values are a copy, unless `may_view` is set and those rows already lie end to end.
+    `total` is their number of units, if the caller knows it.
     """
     extents, shapes = pool.extents, pool.shapes
     if rows is not None:
@@ -113,9 +127,10 @@ def take_rows(
         shapes = None if shapes is None else shapes.index_select(0, rows)
     units = units_of(extents)
     ends = units.cumsum(0)
-    total = int(ends[-1]) if ends.shape[0] else 0
+    if total is None:
+        total = int(ends[-1]) if ends.shape[0] else 0
     shifts = starts + units - ends  # from where each row will be to where it is
-    if may_view:
+    if may_view and not tracing():
         low, high = span_of(shifts)
         if low == high:
             indices = None if pool.indices is None else pool.indices[low : low + total]
@@ -124,6 +139,15 @@ def take_rows(
     source += torch.arange(total, device=source.device)
     indices = None if pool.indices is None else take_units(pool.indices, source)
     return Packed(take_units(pool.values, source), extents, pool.dims, indices, shapes)
+
+
+def first_rows(packed: Packed, count: int) -> Packed:
+    """A view of the first `count` rows."""
+    extents = packed.extents[:count]
+    total = int(units_of(extents).sum())
+    indices = None if packed.indices is None else packed.indices[:total]
+    shapes = None if packed.shapes is None else packed.shapes[:count]
+    return Packed(packed.values[:total], extents, packed.dims, indices, shapes)
 
 
 SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}

@@ -1,12 +1,16 @@
-"""Which torch operations a `Ragged` takes, by name, and how it refuses the others."""
+"""Which torch operations a `Ragged` takes, by name, and what it advises for the others."""
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, TypeGuard
 
 import torch
 from torch import Tensor
 
 from rlstore.errors import UnsupportedError
+from rlstore.ragged.tracing import constant
+
+if TYPE_CHECKING:
+    from rlstore.ragged.tensor import Ragged
 
 
 def _names(text: str) -> frozenset[str]:
@@ -18,7 +22,7 @@ REARRANGEMENTS = _names("""
     T mT t broadcast_to chunk expand flatten flip gather index_select masked_select moveaxis
     movedim narrow permute ravel repeat repeat_interleave reshape roll select split
     split_with_sizes squeeze swapaxes swapdims take take_along_dim tensor_split tile transpose
-    unbind unflatten unfold unsqueeze view __reversed__
+    unbind unflatten unfold unsqueeze view __reversed__ __getitem__
 """)
 LIKE_ANOTHER = _names("expand_as reshape_as view_as")
 JOINS = _names("cat concat concatenate stack")
@@ -28,32 +32,114 @@ CONVERSIONS = _names("""
 """)
 # Questions that the batch shape answers, and those that the values answer.
 OF_BATCH = _names("""
-    dim ndimension nelement numel size __len__ __dir__ is_contiguous is_nested is_sparse
-    is_sparse_csr is_mkldnn is_quantized layout names has_names grad
+    dim size nelement __dir__ is_contiguous is_sparse is_sparse_csr is_mkldnn is_quantized layout
+    names has_names grad
 """)
 OF_VALUES = _names("""
     requires_grad grad_fn is_leaf get_device is_complex is_cpu is_cuda is_floating_point
-    is_inference is_meta is_mps is_pinned is_shared is_signed is_xpu
+    is_inference is_meta is_mps is_pinned is_shared is_signed is_xpu element_size
 """)
 
-# Torch turns a TypeError in an operator into NotImplemented, and `==` would then be False.
-_COMPARISONS = _names("eq ne lt le gt ge contains neg pos abs invert bool setitem")
-_ARITHMETIC = _names("add sub mul truediv floordiv mod pow matmul and or xor lshift rshift")
+ARITHMETIC = _names("add sub mul truediv floordiv mod pow and or xor lshift rshift")
+# Each element of the result depends on the operands' elements at the same place alone.
+ELEMENTWISE = (
+    _names("""
+        abs absolute acos acosh add addcdiv addcmul angle arccos arcsin arctan arctan2 asin asinh
+        atan atan2 atanh bernoulli bitwise_and bitwise_left_shift bitwise_not bitwise_or
+        bitwise_right_shift bitwise_xor ceil clamp clamp_max clamp_min clip copysign cos cosh
+        deg2rad digamma div divide eq erf erfc erfinv exp exp2 expm1 float_power floor floor_divide
+        fmax fmin fmod frac ge greater greater_equal gt heaviside hypot isclose isfinite isinf isnan
+        isneginf isposinf le lerp less less_equal lgamma log log10 log1p log2 logaddexp logical_and
+        logical_not logical_or logical_xor logit lt masked_fill maximum minimum mul multiply
+        nan_to_num ne neg negative not_equal positive pow rad2deg reciprocal remainder round rsqrt
+        rsub sgn sign signbit sin sinc sinh sqrt square sub subtract tan true_divide trunc where
+        xlogy special_entr special_expit special_logit special_xlogy
+        full_like ones_like rand_like randn_like zeros_like empty_like
+        alpha_dropout celu dropout elu gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu
+        log_sigmoid mish relu relu6 rrelu selu sigmoid silu softplus softshrink softsign tanh
+        tanhshrink threshold _threshold
+        __eq__ __ne__ __lt__ __le__ __gt__ __ge__ __neg__ __pos__ __abs__ __invert__ __rdiv__
+    """)
+    | {f"__{name}__" for name in ARITHMETIC}
+    | {f"__r{name}__" for name in ARITHMETIC}
+)
+# Where these take their `inplace` argument.
+INPLACE_AT = {
+    **dict.fromkeys(_names("hardsigmoid hardswish mish relu relu6 selu silu"), 1),
+    **dict.fromkeys(_names("celu elu leaky_relu"), 2),
+    **dict.fromkeys(_names("alpha_dropout dropout hardtanh threshold _threshold"), 3),
+    "rrelu": 4,
+}
+# These act on the last dimensions of a row, or add one after them.
+LAYERS = _names("""
+    linear matmul __matmul__ layer_norm rms_norm embedding one_hot prelu softmax softmin log_softmax
+    glu normalize
+""")
+
+_FOR_ROWS = "Use rlstore.ragged.{}(x) within each row, or x.values().{}() on all the values."
+_ADVICE = {
+    **{name: _FOR_ROWS.format(f"segment_{name}", name) for name in ("sum", "mean", "max")},
+    **dict.fromkeys(_names("nansum count_nonzero"), _FOR_ROWS.format("segment_sum", "sum")),
+    **dict.fromkeys(_names("amax min amin"), _FOR_ROWS.format("segment_max", "max")),
+    **dict.fromkeys(_names("all any"), "Leave out dim, or count with rlstore.ragged.segment_sum."),
+    **dict.fromkeys(
+        _names("argmax multinomial"),
+        "Use the mode or a sample of rlstore.ragged.RaggedCategorical.",
+    ),
+    **dict.fromkeys(
+        _names("scaled_dot_product_attention multi_head_attention_forward"),
+        "Use rlstore.ragged.segment_attention.",
+    ),
+    **dict.fromkeys(_names("equal allclose"), "Use (x == y).all() or torch.isclose(x, y).all()."),
+    **dict.fromkeys(_names("hstack vstack"), "Use torch.cat, or rlstore.ragged.cat_rows."),
+    **dict.fromkeys(
+        _names("pad pad_sequence"),
+        "Use x.padded() or td.to_padded_tensor(); to add rows, torch.cat.",
+    ),
+    "scale_grad_by_freq": "Turn it off, or use rlstore.ragged.map_values(embedding, x).",
+    "one_hot": "Give num_classes.",
+    "where": "Give it both of the values to choose from.",
+    "requires_grad_": "Use rlstore.ragged.map_values(lambda v: v.detach().requires_grad_(), x).",
+    "backward": "Reduce it to a number first, as in x.values().sum().backward().",
+}
+_NEED_ONE_BLOCK = _names(
+    "copy_ bytes untyped_storage data_ptr is_neg is_conj stride storage_offset"
+)
+_NOT_ONE_BLOCK = (
+    "A Ragged isn't one block of memory, so it can't be copied in place, measured in bytes, or go "
+    "through TensorDict's save, memmap and consolidate. Save with torch.save(td, path) or "
+    "Workspace.from_tensordict(td).save(path), or make it dense with td.to_padded_tensor() or "
+    "x.padded(). To replace entries, use td.set(key, x) or td.update(other)."
+)
+_READ_ONLY = (
+    "It is read-only. Compute a new one, as in x = x + 1, torch.where, torch.cat or "
+    "Ragged.from_list, and put it in a TensorDict with td.set(key, x)."
+)
+_OTHERWISE = (
+    "Its elements are tensors of different sizes. Call it on each row's fixed dimensions through "
+    "rlstore.ragged.map_values, or convert with .values(), .rows(), .nested() or .padded()."
+)
 
 
-def name_of(func: Any) -> str:
+@constant
+def name_of(func: Callable[..., Any]) -> str:
     """The name of a torch function, method or property."""
-    name = getattr(func, "__name__", repr(func))
+    name = getattr(func, "__name__", "this function")
     if name in ("__get__", "__set__"):
-        owner = func.__self__
+        owner = func.__self__  # type: ignore[attr-defined]
         attribute = getattr(owner, "fget", owner).__name__
         return attribute if name == "__get__" else f"{attribute} = ..."
     return name
 
 
+def is_ours(value: object) -> TypeGuard["Ragged"]:
+    """Whether `value` is a `Ragged`, for the modules that its own module imports."""
+    return hasattr(type(value), "_packed")
+
+
 def is_dense(value: object) -> bool:
     """Whether `value` is an ordinary strided tensor."""
-    if not isinstance(value, Tensor) or hasattr(value, "_packed"):
+    if not isinstance(value, Tensor) or is_ours(value):
         return False
     return not value.is_nested and value.layout == torch.strided
 
@@ -68,25 +154,8 @@ def describe(value: object) -> str:
 
 def refuse(name: str) -> NoReturn:
     """Raise the error for an operation that a Ragged doesn't have."""
-    in_place = name.endswith("_") and not name.endswith("__")
-    if in_place or "=" in name or name == "__setitem__":
-        raise UnsupportedError(
-            f"A Ragged is read-only, so it doesn't support `{name}`. Build a new one with "
-            "rlstore.ragged.map_values, torch.cat or Ragged.from_list."
-        )
-    raise UnsupportedError(
-        f"A Ragged doesn't support `{name}`: its elements are tensors of different sizes. Convert "
-        "it with .rows(), .nested() or .padded(), or compute with map_values and the segment "
-        "operations in rlstore.ragged."
-    )
-
-
-def refuse_operators(cls: type) -> None:
-    """Make every Python operator on `cls` raise, except indexing."""
-
-    def refusal(name: str) -> Callable[..., NoReturn]:
-        return lambda *args: refuse(name)
-
-    arithmetic = {side + name for name in _ARITHMETIC for side in ("", "r", "i")}
-    for name in _COMPARISONS | arithmetic:
-        setattr(cls, f"__{name}__", refusal(f"__{name}__"))
+    writes = (name.endswith("_") and not name.endswith("__")) or "=" in name
+    if name in _NEED_ONE_BLOCK:  # calls that a TensorDict makes, whose names the user never wrote
+        raise UnsupportedError(_NOT_ONE_BLOCK)
+    advice = _ADVICE.get(name, _READ_ONLY if writes else _OTHERWISE)
+    raise UnsupportedError(f"A Ragged doesn't support `{name}`. {advice}")

@@ -102,7 +102,7 @@ def pack_nested(nt: Tensor) -> Packed:
     """Pack a jagged or strided NestedTensor."""
     if not isinstance(nt, Tensor) or not nt.is_nested:
         raise DtypeError(f"Expected a NestedTensor, but got a {type(nt).__name__}.")
-    if nt.layout != torch.jagged:
+    if type(nt) is Tensor:  # strided
         return pack_rows(nt.unbind())
     values, lengths, dim, _ = open_jagged(nt)
     return Packed(values.contiguous(), lengths.unsqueeze(1), (dim,))

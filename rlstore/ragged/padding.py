@@ -16,6 +16,7 @@ from rlstore.ragged.layout import (
     row_order,
     span_of,
     take_rows,
+    take_units,
     units_of,
 )
 
@@ -23,12 +24,16 @@ from rlstore.ragged.layout import (
 def unpad(x: Tensor, lengths: Tensor) -> Packed:
     """Keep the first `lengths[i]` of each `x[i]`, for `x` of `[*lengths.shape, longest, ...]`."""
     if lengths.is_floating_point() or lengths.is_complex() or lengths.dtype == torch.bool:
-        raise DtypeError(f"lengths must be integers, but is {lengths.dtype}. For a mask, sum it.")
+        raise DtypeError(
+            f"lengths must be integers, but is {lengths.dtype}. "
+            "For a mask, use Ragged.from_padded(x, mask=mask)."
+        )
     batch_ndim = lengths.dim()
     if x.dim() <= batch_ndim or x.shape[:batch_ndim] != lengths.shape:
         raise ShapeError(
             f"x has shape {tuple(x.shape)}, but must begin with the shape of lengths, "
-            f"{tuple(lengths.shape)}, followed by the padded dimension."
+            f"{tuple(lengths.shape)}, followed by the padded dimension. "
+            "For a mask, use Ragged.from_padded(x, mask=mask)."
         )
     extents = lengths.to(x.device, torch.int64, copy=True).reshape(-1, 1)
     (low, high), width = span_of(extents), x.shape[batch_ndim]
@@ -38,8 +43,24 @@ def unpad(x: Tensor, lengths: Tensor) -> Packed:
     return take_rows(Packed(x.flatten(0, batch_ndim), extents, (0,)), starts)
 
 
-def pad(packed: Packed, fill: complex) -> tuple[Tensor, Tensor]:
+def unmask(x: Tensor, mask: Tensor) -> Packed:
+    """Keep `x[i][mask[i]]` for each i, for `x` of `[*mask.shape, ...]`."""
+    if not mask.dim() or x.shape[: mask.dim()] != mask.shape:
+        raise ShapeError(
+            f"x has shape {tuple(x.shape)}, but must begin with the shape of mask, "
+            f"{tuple(mask.shape)}: the batch, followed by the padded dimension."
+        )
+    kept = mask.to(x.device, torch.bool)
+    if mask.dtype != torch.bool and not torch.equal(kept.to(mask), mask):
+        raise DtypeError("mask must hold booleans, or only 0 and 1, with 1 where the data is real.")
+    values = take_units(x.flatten(0, mask.dim() - 1), kept.flatten().nonzero().squeeze(1))
+    return Packed(values, kept.sum(-1).reshape(-1, 1), (0,))
+
+
+def pad(packed: Packed, fill: complex, side: str = "right") -> tuple[Tensor, Tensor]:
     """The rows as `[n, *largest row]`, and a mask `[n, *largest varying sizes]` of real units."""
+    if side not in ("left", "right"):
+        raise ArgumentError(f'side must be "left" or "right", but is {side!r}.')
     if packed.indices is not None:
         raise UnsupportedError("Padding would make these sparse rows dense. Use .rows().")
     values, extents = packed.values, packed.extents
@@ -64,6 +85,11 @@ def pad(packed: Packed, fill: complex) -> tuple[Tensor, Tensor]:
         target += places % size * math.prod(largest[axis + 1 :])
         places //= size
     target += places * math.prod(largest[1:])
+    if side == "left":
+        strides = extents.new_tensor(
+            [math.prod(largest[axis + 1 :]) for axis in range(len(largest))]
+        )
+        target += ((extents.new_tensor(largest) - extents) * strides).sum(1).index_select(0, owners)
 
     signed = SIGNED.get(values.dtype)
     if signed is None:

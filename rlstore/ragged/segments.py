@@ -5,18 +5,18 @@ Each works over all the varying dimensions of a row at once, and keeps its fixed
 
 import math
 from collections.abc import Callable
-from functools import cached_property
 
 import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from rlstore.errors import ArgumentError, DtypeError, ShapeError
-from rlstore.ragged.jagged import jagged_of, open_jagged
+from rlstore.ragged.jagged import jagged_of, open_jagged, shared_offsets
 from rlstore.ragged.layout import Packed, owners_of, units_of
 from rlstore.ragged.operations import describe, is_dense
 from rlstore.ragged.packed import pack_nested
 from rlstore.ragged.tensor import Ragged
+from rlstore.ragged.tracing import differ, tracing
 
 
 class Segments:
@@ -25,6 +25,7 @@ class Segments:
     def __init__(self, x: Tensor, name: str = "x", sparse: bool = False) -> None:
         self.name = name
         self._offsets: Tensor | None = None
+        self._owners: Tensor | None = None
         self._nested = not isinstance(x, Ragged)
         if isinstance(x, Ragged):
             self.packed = x._packed()
@@ -44,10 +45,12 @@ class Segments:
         self.units = units_of(self.packed.extents)
         self.batch = self.units.shape if self._nested else x.shape
 
-    @cached_property
+    @property
     def owners(self) -> Tensor:
         """The row of each unit."""
-        return owners_of(self.units, self.values.shape[0])
+        if self._owners is None:
+            self._owners = owners_of(self.units, self.values.shape[0])
+        return self._owners
 
     def floats(self) -> Tensor:
         """The values, which must be floating, in at least single precision."""
@@ -104,10 +107,16 @@ class Segments:
         dims = self.packed.dims
         if values.dim() != self.values.dim():
             dims = tuple(range(len(dims)))
-        packed = Packed(values, self.packed.extents, dims, self.packed.indices, self.packed.shapes)
-        if self._nested:
+        own = self.packed
+        return self.in_kind(Packed(values, own.extents, dims, own.indices, own.shapes))
+
+    def in_kind(self, packed: Packed) -> Tensor:
+        """As many rows as the argument has, in its type and batch shape."""
+        if not self._nested:
+            return Ragged._from_packed(packed, self.batch)
+        if packed.extents is self.packed.extents and self._offsets is not None:
             return jagged_of(packed, self._offsets)
-        return Ragged._from_packed(packed, self.batch)
+        return jagged_of(packed, shared_offsets(packed.extents[:, 0]))
 
 
 def _along_rows(vector: Tensor, values: Tensor) -> Tensor:
@@ -117,7 +126,7 @@ def _along_rows(vector: Tensor, values: Tensor) -> Tensor:
 
 def _fits_embedding_bag(values: Tensor) -> bool:
     """Its backward pass is slow, and it has no forward-mode derivative."""
-    if values.requires_grad or values.dim() != 2 or values.dtype != torch.float32:
+    if values.requires_grad or tracing() or values.dim() != 2 or values.dtype != torch.float32:
         return False
     return values.is_cpu and values.numel() > 0 and unpack_dual(values).tangent is None
 
@@ -188,7 +197,7 @@ def map_values(fn: Callable[..., Tensor], x: Tensor, *others: Tensor) -> Tensor:
     """
     if not callable(fn):
         raise ArgumentError(f"fn must be callable, but is {describe(fn)}. Call map_values(fn, x).")
-    rows = Segments(x, sparse=not others)
+    rows = Segments(x, sparse=len(others) == 0)
     more = [Segments(other, f"Argument {i}") for i, other in enumerate(others, 3)]
     for other in more:
         check_same_rows(rows, other)
@@ -224,5 +233,9 @@ def check_same_batch(first: Segments, second: Segments) -> None:
 def check_same_rows(first: Segments, second: Segments) -> None:
     """Refuse two arguments whose units don't pair up."""
     check_same_batch(first, second)
-    if not torch.equal(first.packed.extents, second.packed.extents):
-        raise ShapeError(f"{second.name} must have the same varying sizes as {first.name}.")
+    a, b = first.packed.extents, second.packed.extents
+    message = f"{second.name} must have the same varying sizes as {first.name}."
+    if a.shape[1] != b.shape[1] or differ(a, b, message):
+        raise ShapeError(message)
+    if tracing():
+        torch._check(first.values.shape[0] == second.values.shape[0])

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from rlstore.arguments import whole
 from rlstore.errors import ArgumentError, DtypeError, ShapeError, UnsupportedError
-from rlstore.ragged import operations
-from rlstore.ragged.jagged import jagged_of
+from rlstore.ragged import dispatch, operations, tensordicts
+from rlstore.ragged.jagged import check_jagged, jagged_of, jagged_values
 from rlstore.ragged.layout import (
     Packed,
     concat,
@@ -23,7 +23,8 @@ from rlstore.ragged.layout import (
     unpack_rows,
 )
 from rlstore.ragged.packed import pack_nested, pack_rows
-from rlstore.ragged.padding import pad, unpad
+from rlstore.ragged.padding import pad, unmask, unpad
+from rlstore.ragged.tracing import tracing
 
 
 class Ragged(Tensor):
@@ -31,7 +32,8 @@ class Ragged(Tensor):
 
     `shape` is the batch shape alone, so a Ragged sits in a TensorDict and follows its indexing,
     reshaping and joining. Those only rearrange a tensor of row numbers: the rows stay in one
-    shared pool until they are read. Build one with `from_list`, `from_nested` or `from_padded`.
+    shared pool until they are read. Arithmetic and the usual layers act on each row.
+    Build one with `from_list`, `from_nested` or `from_padded`.
     """
 
     _pool: Packed
@@ -70,15 +72,25 @@ class Ragged(Tensor):
         return Ragged._from_packed(packed, packed.extents.shape[:1])
 
     @staticmethod
-    def from_padded(x: Tensor, lengths: Tensor | Sequence[int]) -> "Ragged":
-        """Copy `x[i][:lengths[i]]` for each i. The shape of `lengths` is the batch shape."""
+    def from_padded(
+        x: Tensor, lengths: Tensor | Sequence[int] | None = None, *, mask: Tensor | None = None
+    ) -> "Ragged":
+        """Copy `x[i][:lengths[i]]`, or `x[i][mask[i]]`, for each i.
+
+        `lengths` has the batch's shape, and `mask` has the padded dimension too.
+        """
         if not operations.is_dense(x):
             raise DtypeError(f"x must be a dense tensor, but is {operations.describe(x)}.")
+        if (lengths is None) == (mask is None):
+            raise ArgumentError("Give from_padded either lengths or mask=.")
+        name, given = ("lengths", lengths) if mask is None else ("mask", mask)
         try:
-            lengths = torch.as_tensor(lengths)
+            kept = torch.as_tensor(given)
         except (TypeError, ValueError, RuntimeError) as error:
-            raise ArgumentError(f"lengths must be integers, but is {lengths!r}.") from error
-        return Ragged._from_packed(unpad(x, lengths), lengths.shape)
+            raise ArgumentError(f"{name} must be a tensor, but is {given!r}.") from error
+        if mask is None:
+            return Ragged._from_packed(unpad(x, kept), kept.shape)
+        return Ragged._from_packed(unmask(x, kept), kept.shape[:-1])
 
     def rows(self) -> list[Tensor]:
         """Every row, in row-major order. They may be views of the pool: don't edit them."""
@@ -98,12 +110,22 @@ class Ragged(Tensor):
         """A jagged NestedTensor of the rows, with the batch flattened."""
         return jagged_of(self._packed())
 
-    def padded(self, fill: complex = 0) -> tuple[Tensor, Tensor]:
-        """`(tensor, mask)`: the rows padded with `fill`, and where they are real.
+    def values(self) -> Tensor:
+        """The rows joined along their varying dimension, as in `nested()`. Don't edit them."""
+        return jagged_values(self._packed())
+
+    def offsets(self) -> Tensor:
+        """The boundaries of the rows in `values()`, as int64 `[rows + 1]`."""
+        check_jagged(self._pool)
+        lengths = self._pool.extents[:, 0]
+        return offsets_of(lengths if self._picks is None else lengths[self._picks.reshape(-1)])
+
+    def padded(self, fill: complex = 0, *, side: str = "right") -> tuple[Tensor, Tensor]:
+        """`(tensor, mask)`: the rows padded with `fill` on that `side`, and where they are real.
 
         `tensor` is `[*batch, *largest row]`, and `mask` is `[*batch, *largest varying sizes]`.
         """
-        tensor, mask = pad(self._packed(), fill)
+        tensor, mask = pad(self._packed(), fill, side)
         batch = self._batch
         return tensor.view(*batch, *tensor.shape[1:]), mask.view(*batch, *mask.shape[1:])
 
@@ -138,6 +160,30 @@ class Ragged(Tensor):
     ndim = property(lambda self: len(self._batch))  # type: ignore[assignment]
     dtype = property(lambda self: self._pool.values.dtype)  # type: ignore[assignment]
     device = property(lambda self: self._pool.values.device)  # type: ignore[assignment]
+    requires_grad = property(  # type: ignore[assignment]
+        lambda self: self._pool.values.requires_grad,
+        lambda self, value: operations.refuse("requires_grad = ..."),
+    )
+
+    @property
+    def is_nested(self) -> bool:  # type: ignore[override]
+        if not tracing():  # a TensorDict asks this of each new entry, which may be older than it
+            tensordicts.adapt()
+        return False
+
+    def dim(self) -> int:
+        return len(self._batch)
+
+    def numel(self) -> int:
+        return math.prod(self._batch)
+
+    def size(self, dim: int | None = None) -> Any:  # type: ignore[override]
+        return self._batch if dim is None else self._batch[dim]
+
+    def __len__(self) -> int:
+        if not self._batch:
+            raise UnsupportedError("A Ragged of one row has no len(). Use .sizes() or .rows()[0].")
+        return self._batch[0]
 
     def __getitem__(self, index: Any) -> "Ragged":
         return self._rearranged(Tensor.__getitem__, index)
@@ -155,16 +201,15 @@ class Ragged(Tensor):
 
     def _located(self) -> tuple[Tensor, Tensor]:
         """The pool's starts and this batch's row numbers, worked out at the first need."""
+        extents, starts, picks = self._pool.extents, self._starts, self._picks
+        if starts is not None and picks is not None:
+            return starts, picks
+        if tracing():
+            return _locate(extents, starts, self._batch)
         found = self.__dict__.get("_found")
         if found is None:
-            extents, starts, picks = self._pool.extents, self._starts, self._picks
-            if starts is not None and picks is not None:
-                return starts, picks
             with torch.inference_mode(False):  # they outlive the caller's mode
-                if starts is None:
-                    starts = offsets_of(units_of(extents))[:-1]
-                picks = torch.arange(len(extents), device=extents.device).view(self._batch)
-            found = self.__dict__["_found"] = starts, picks
+                found = self.__dict__["_found"] = _locate(extents, starts, self._batch)
         return found
 
     def _joined(
@@ -192,13 +237,19 @@ class Ragged(Tensor):
         args = tuple(arg._pool.values if isinstance(arg, Ragged) else arg for arg in args)
         nothing = self._pool.values[:0]
         probe = func(nothing, *args, **kwargs)
-        if probe is nothing:
-            return self
         if not isinstance(probe, Tensor):  # `type()` with no argument
             return probe
+        if not tracing() and probe is nothing:
+            return self
         packed = self._packed()
-        values = func(packed.values, *args, **kwargs)
-        return self._holding(packed, values, lambda part: part.to(values.device))
+        return self._with_values(packed, func(packed.values, *args, **kwargs), packed.dims)
+
+    def _with_values(self, packed: Packed, values: Tensor, dims: tuple[int, ...]) -> "Ragged":
+        """A Ragged of this shape with the sizes of `packed`, on the device of its new `values`."""
+        packed = Packed(values, packed.extents, dims, packed.indices, packed.shapes)
+        if values.device != packed.extents.device:
+            return self._holding(packed, values, lambda part: part.to(values.device))
+        return _wrap(packed, None, None, self._batch)
 
     def _holding(
         self, packed: Packed, values: Tensor, move: Callable[[Tensor], Tensor]
@@ -254,12 +305,18 @@ class Ragged(Tensor):
         # `TensorDict.bytes` asks for this, and recurses without end on a subclass that lacks it.
         operations.refuse("bytes")
 
+    def _spans(self) -> str:
+        """The least and greatest size in each dimension of the rows: "[0..7, 8]"."""
+        if not self.numel() or self.device.type == "meta":
+            return ""
+        spans = map(span_of, self.sizes().unbind(-1))
+        sizes = (str(low) if low == high else f"{low}..{high}" for low, high in spans)
+        return f"[{', '.join(sizes)}]"
+
     def __repr__(self) -> str:  # type: ignore[override]
         fields = [f"shape={tuple(self._batch)}"]
-        if self.numel() and self.device.type != "meta":
-            spans = map(span_of, self.sizes().unbind(-1))
-            sizes = (str(low) if low == high else f"{low}..{high}" for low, high in spans)
-            fields.append(f"rows=[{', '.join(sizes)}]")
+        if spans := self._spans():
+            fields.append(f"rows={spans}")
         fields.append(f"dtype={self.dtype}")
         if self._pool.indices is not None:
             fields.append("sparse")
@@ -274,56 +331,60 @@ class Ragged(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = dict(kwargs or {})
-        name = operations.name_of(func)
-        if not args and (key := "tensors" if "tensors" in kwargs else "input") in kwargs:
-            args = (kwargs.pop(key),)
-        if not args or kwargs.pop("out", None) is not None:
-            operations.refuse(f"{name}(out=...)" if args else name)
-        first, *rest = args
-        if name in operations.JOINS:
-            member = next(part for part in first if isinstance(part, Ragged))
-            return member._joined(func, first, *rest, **kwargs)
-        if not isinstance(first, Ragged):
-            operations.refuse(name)
-        if name in operations.OF_BATCH:
-            with torch._C.DisableTorchFunctionSubclass():
-                return func(*args, **kwargs)
-        if name in operations.OF_VALUES:
-            return func(first._pool.values, *rest, **kwargs)
-        if name in operations.CONVERSIONS:
-            return first._converted(func, *rest, **kwargs)
-        if name in ("clone", "detach", "data"):
-            return first.clone() if name == "clone" else first.detach()
-        if name in operations.LIKE_ANOTHER:
-            rest = [arg._located()[1] if isinstance(arg, Ragged) else arg for arg in rest]
-        elif name not in operations.REARRANGEMENTS:
-            operations.refuse(name)
-        if name == "view":
-            if any(isinstance(arg, torch.dtype) for arg in (*rest, *kwargs.values())):
-                operations.refuse("view(dtype)")
-            func, rest, kwargs = Tensor.reshape, [*rest, *kwargs.values()], {}
-        return first._rearranged(func, *rest, **kwargs)
+        return dispatch.call(operations.name_of(func), func, args, kwargs or {})
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, *rest: Any, **more: Any) -> NoReturn:  # type: ignore[override]
         operations.refuse(func.overloadpacket.__name__)
 
 
-operations.refuse_operators(Ragged)
+dispatch.add_methods(Ragged)
+
+
+class _Traced(Ragged):
+    """A Ragged that is made while `torch.compile` traces.
+
+    The compiler can only create a subclass without `__torch_dispatch__`. It keeps the attributes
+    itself, and sets them on a real object only if that leaves the graph. The first such assignment
+    turns the object into an ordinary Ragged.
+    """
+
+    __torch_dispatch__ = Tensor.__torch_dispatch__  # type: ignore[assignment]
+    __getitem__ = Tensor.__getitem__  # type: ignore[assignment]
+
+    def __setattr__(self, name: str, value: object) -> None:
+        with torch._C.DisableTorchFunctionSubclass():
+            shell = Tensor.as_subclass(self, Tensor)
+            real = Tensor._make_wrapper_subclass(
+                Ragged, shell.shape, dtype=shell.dtype, device=shell.device
+            )
+        torch._C._swap_tensor_impl(self, real)
+        object.__setattr__(self, "__class__", Ragged)
+        setattr(self, name, value)
 
 
 def _wrap(pool: Packed, starts: Tensor | None, picks: Tensor | None, batch: torch.Size) -> Ragged:
     values = pool.values
+    if tracing():
+        traced = values.new_empty(batch).as_subclass(_Traced)
+        traced._pool, traced._starts, traced._picks, traced._batch = pool, starts, picks, batch
+        return traced
+    tensordicts.adapt()
     ragged = Tensor._make_wrapper_subclass(Ragged, batch, dtype=values.dtype, device=values.device)
     ragged.__dict__.update(_pool=pool, _starts=starts, _picks=picks, _batch=batch)
     return ragged
 
 
+def _locate(extents: Tensor, starts: Tensor | None, batch: torch.Size) -> tuple[Tensor, Tensor]:
+    if starts is None:
+        starts = offsets_of(units_of(extents))[:-1]
+    return starts, torch.arange(extents.shape[0], device=extents.device).view(batch)
+
+
 def _filled_by(packed: Packed, batch_size: Sequence[int]) -> torch.Size:
     batch, n = torch.Size(batch_size), packed.extents.shape[0]
-    if batch.numel() != n:
-        raise ShapeError(f"The batch size {tuple(batch)} needs {batch.numel()} rows, but {n} came.")
+    if (count := math.prod(batch)) != n:
+        raise ShapeError(f"The batch size {tuple(batch)} needs {count} rows, but {n} came.")
     return batch
 
 

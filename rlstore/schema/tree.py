@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rlstore.errors import EntryError, Error, ShapeError
 from rlstore.schema.cast import exact_cast
+from rlstore.schema.geometric import geometric_fields, is_batch, is_geometric
 from rlstore.schema.keys import MAX_DEPTH, MAX_KEYS, Key, about, show
 from rlstore.schema.leaves import ABSENT, Stacked, Varying, as_leaf
 from rlstore.schema.tensordicts import entries_of, time_dim_of
@@ -69,12 +70,16 @@ def branches(value: Any, ndim: int) -> Mapping[str, Any] | None:
         if getattr(value, "_fields", None) == _Graph._fields:
             return _graph(_Graph(*value), ndim)
         return value._asdict() if hasattr(value, "_asdict") else _columns(value, ndim)
+    if type(value) is NonTensorData and is_geometric(value.data) and is_batch(value.data):
+        return geometric_fields(value.data, ndim)  # a TensorDict takes a Batch for one object
     if is_non_tensor(value):
         return branches(value.tolist(), ndim)
     if is_tensorclass(value):
         value = value.to_tensordict(retain_none=False)
     if isinstance(value, TensorDictBase):
         return _tensordict(value, ndim)
+    if is_geometric(value):
+        return geometric_fields(value, ndim)
     return value if isinstance(value, Mapping) else None
 
 

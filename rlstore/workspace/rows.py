@@ -3,14 +3,12 @@
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
-from weakref import WeakValueDictionary
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from rlstore.atomic import publish
-from rlstore.ragged.jagged import jagged_of
+from rlstore.ragged.jagged import jagged_of, shared_offsets
 from rlstore.ragged.layout import Packed, offsets_of, row_order, units_of
 from rlstore.ragged.sparse import to_sparse
 from rlstore.ragged.tensor import Ragged
@@ -22,12 +20,8 @@ from rlstore.workspace.snapshot import DENSE, Snapshot
 from rlstore.workspace.tape import Tape
 from rlstore.workspace.variable import Numeric, own
 
-# Jagged tensors add only if they share one offsets object, so reads of equal lengths are given one.
-_OFFSETS: WeakValueDictionary[tuple[Any, ...], Tensor] = WeakValueDictionary()
-
-_Reserved = tuple[
-    Packed, Tensor, int
-]  # rows, where each goes in the pool, and where the first does
+# Rows, where each goes in the pool, and where the first does.
+_Reserved = tuple[Packed, Tensor, int]
 
 
 class Rows(Numeric):
@@ -65,7 +59,7 @@ class Rows(Numeric):
         if isinstance(data, Tensor):
             return data
         if len(self.dims) == 1:
-            return jagged_of(data, _shared_offsets(data.extents[:, 0]))
+            return jagged_of(data, shared_offsets(data.extents[:, 0]))
         return _batch_of(data, (self.batch,))
 
     def read(self, start: int, stop: int) -> Tensor:
@@ -156,12 +150,3 @@ def _batch_of(packed: Packed, batch: tuple[int, ...]) -> Tensor:
     if packed.shapes is not None and bool((packed.shapes == packed.shapes[:1]).all()):
         return to_sparse(packed, batch)
     return Ragged._from_packed(packed, batch)
-
-
-def _shared_offsets(lengths: Tensor) -> Tensor:
-    key = (lengths.device, lengths.numpy(force=True).tobytes())
-    offsets = _OFFSETS.get(key)
-    if offsets is None:
-        with torch.inference_mode(False):  # a later read, in another mode, may receive them
-            offsets = _OFFSETS[key] = offsets_of(lengths)
-    return offsets

@@ -2,6 +2,7 @@
 
 import math
 
+import pytest
 import torch
 from hypothesis import strategies as st
 
@@ -9,6 +10,14 @@ from rlstore.ragged import Ragged
 
 SIZES = st.integers(0, 3)
 BATCHES = st.lists(st.integers(1, 3), max_size=3).map(tuple)
+
+
+def geometric_or_skip():
+    """PyTorch Geometric 2.8 needs `torch.jit.script` to be imported, which newer torches lack."""
+    try:
+        return pytest.importorskip("torch_geometric")
+    except AttributeError as error:
+        pytest.skip(f"PyG can't be imported with this torch: {error}", allow_module_level=True)
 
 
 def plain(row):
@@ -95,4 +104,22 @@ def operands(draw):
         return nested(rows, dims[0]), rows, dims, (len(rows),)
     batch = draw(BATCHES)
     rows, dims = draw(strided_rows(math.prod(batch)))
-    return Ragged.from_list(rows[::-1], dims=dims).flip(0).reshape(batch), rows, dims, batch
+    return shuffled(rows, dims, batch), rows, dims, batch
+
+
+def shuffled(rows, dims, batch):
+    """A Ragged of `rows` whose pool has them in another order."""
+    return Ragged.from_list(rows[::-1], dims=dims).flip(0).reshape(batch)
+
+
+def same_with_gradients(got, wanted, leaves):
+    """Two lists of rows agree in shapes, dtypes and values, and in their gradients to `leaves`."""
+    assert [(x.shape, x.dtype) for x in got] == [(x.shape, x.dtype) for x in wanted]
+    flats = [torch.cat([row.flatten() for row in rows]) for rows in (got, wanted)]
+    assert flats[0].requires_grad == flats[1].requires_grad
+    if flats[0].requires_grad:
+        seed = torch.randn_like(flats[0])
+        options = {"retain_graph": True, "materialize_grads": True}
+        grads = [torch.autograd.grad(flat, leaves, seed, **options) for flat in flats]
+        flats = [torch.cat([x, *map(torch.ravel, g)]) for x, g in zip(flats, grads, strict=True)]
+    torch.testing.assert_close(*flats, equal_nan=True, rtol=1e-6, atol=1e-6)

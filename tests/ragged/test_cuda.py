@@ -19,8 +19,13 @@ def categorical(x):
     return torch.stack([distribution.log_prob(actions), distribution.entropy(), distribution.mode])
 
 
+def heads(values):
+    return values.unflatten(1, (2, 2))
+
+
 OPERATIONS = {
     **{name: getattr(ragged, name) for name in ragged.__all__ if name.startswith("segment_")},
+    "segment_attention": lambda x: ragged.segment_attention(*[ragged.map_values(heads, x)] * 3),
     "map_values": lambda x: ragged.map_values(torch.tanh, x),
     "categorical": categorical,
 }

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from rlstore.errors import DtypeError, RangeError, ShapeError
 from rlstore.ragged import Ragged, batch_graphs
-from tests.ragged.support import nested
+from tests.ragged.support import geometric_or_skip, nested
 
 BUILDS = {
     "jagged": lambda nodes, edges: (nested(nodes), nested(edges, 1)),
@@ -21,7 +21,7 @@ BUILDS = {
 @settings(max_examples=40)
 @given(st.lists(st.tuples(st.integers(0, 4), st.integers(0, 3)), min_size=1, max_size=5))
 def test_against_pytorch_geometric(build, sizes):
-    data = pytest.importorskip("torch_geometric.data")
+    data = geometric_or_skip().data
     nodes = [torch.randn(n, 3) for n, _ in sizes]
     edges = [torch.randint(max(n, 1), (2, e if n else 0)) for n, e in sizes]
     wanted = data.Batch.from_data_list(list(map(data.Data, nodes, edges)))

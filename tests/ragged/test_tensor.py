@@ -278,15 +278,8 @@ def in_td(x):
 
 DENSE = torch.zeros(2, 3)
 REFUSED = {
-    "eq": lambda x: x == x,
-    "ne": lambda x: x != 0,
-    "dense eq": lambda x: DENSE.clone() == x,
-    "add": lambda x: x + 1,
-    "radd": lambda x: DENSE + x,
     "iadd": lambda x: operator.iadd(x, 1),
-    "dense iadd": lambda x: operator.iadd(DENSE.clone(), x),
-    "array mul": lambda x: np.ones(3) * x,
-    "neg": lambda x: -x,
+    "dense add_": lambda x: DENSE.clone().add_(x),
     "in": lambda x: 1 in x,
     "bool": lambda x: bool(x[0, 0]),
     "float": lambda x: float(x[0, 0]),
@@ -297,8 +290,6 @@ REFUSED = {
     "dlpack": np.from_dlpack,
     "equal": lambda x: torch.equal(x, x),
     "sum": lambda x: x.sum(),
-    "zeros_like": torch.zeros_like,
-    "linear": torch.nn.Linear(3, 1),
     "data_ptr": lambda x: x.data_ptr(),
     "nbytes": lambda x: x.nbytes,
     "view dtype": lambda x: x.view(torch.int32),
@@ -318,8 +309,6 @@ REFUSED = {
     "td setitem": lambda x: operator.setitem(in_td(x), 0, in_td(x)[1]),
     "td update_": lambda x: in_td(x).update_(in_td(x.clone())),
     "td zero_": lambda x: in_td(x).zero_(),
-    "td add": lambda x: in_td(x) + 1,
-    "td eq": lambda x: in_td(x) == in_td(x),
     "td memmap": lambda x: in_td(x).memmap(),
     "td consolidate": lambda x: in_td(x).consolidate(),
     "td bytes": lambda x: in_td(x).bytes(),
@@ -333,11 +322,6 @@ def test_everything_else_is_refused(name):
     with pytest.raises(UnsupportedError, match="Ragged"):
         REFUSED[name](ragged)
     holds(ragged, rows, NUMBERS)
-
-
-def test_tensordict_save_is_refused(tmp_path):
-    with pytest.raises(UnsupportedError, match="Ragged"):
-        in_td(grid()[0]).save(tmp_path)
 
 
 @pytest.mark.parametrize(
