@@ -20,7 +20,9 @@ if TYPE_CHECKING:
     from rlstore.ragged.tensor import Ragged
     from rlstore.returns.gae import GAE
     from rlstore.returns.step import step_mdp
+    from rlstore.samplers.custom import Sampler
     from rlstore.samplers.episodes import EpisodeSampler
+    from rlstore.samplers.fifo import FifoSampler
     from rlstore.samplers.passes import SamplerWithoutReplacement
     from rlstore.samplers.prioritized import PrioritizedSampler
     from rlstore.samplers.slices import PrioritizedSliceSampler, SliceSampler
@@ -33,6 +35,7 @@ _HOMES = {
     "Collector": "collect.collector",
     "EpisodeSampler": "samplers.episodes",
     "Error": "errors",
+    "FifoSampler": "samplers.fifo",
     "GAE": "returns.gae",
     "LazyMemmapStorage": "storage.presets",
     "LazyTensorStorage": "storage.presets",
@@ -42,6 +45,7 @@ _HOMES = {
     "Ragged": "ragged.tensor",
     "RandomSampler": "samplers.uniform",
     "ReplayBuffer": "buffer.replay",
+    "Sampler": "samplers.custom",
     "SamplerWithoutReplacement": "samplers.passes",
     "SliceSampler": "samplers.slices",
     "TensorDictPrioritizedReplayBuffer": "buffer.presets",
@@ -57,6 +61,7 @@ __all__ = [
     "Collector",
     "EpisodeSampler",
     "Error",
+    "FifoSampler",
     "LazyMemmapStorage",
     "LazyTensorStorage",
     "ListStorage",
@@ -65,6 +70,7 @@ __all__ = [
     "Ragged",
     "RandomSampler",
     "ReplayBuffer",
+    "Sampler",
     "SamplerWithoutReplacement",
     "SliceSampler",
     "TensorDictPrioritizedReplayBuffer",

@@ -75,7 +75,12 @@ def _buffer(folder: Folder, manifest: Manifest) -> tuple[str, list[Line]]:
     storage, sampler = manifest.content["storage"], manifest.content.get("sampler")
     with folder.open_array(manifest.arrays["ring"]) as file:
         first, stop = np.frombuffer(file.read(16), np.int64).tolist()
-    title = f"{what} with {max(stop - first, 0):,} items: {storage['type']}({storage['max_size']})"
+    count = max(stop - first, 0)
+    if (record := manifest.arrays.get("numbers")) is not None:
+        with folder.open_array(record) as file:
+            numbers = np.fromfile(file, np.int64)
+        count = int(np.count_nonzero((numbers > first) & (numbers <= stop)))
+    title = f"{what} with {count:,} items: {storage['type']}({storage['max_size']})"
     if sampler:
         arguments = ", ".join(f"{name}={value!r}" for name, value in sampler["arguments"].items())
         title += f", {sampler['type']}({arguments})"

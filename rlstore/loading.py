@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from rlstore.arguments import whole
 from rlstore.devices import as_device
 from rlstore.disk import checkpoint
 from rlstore.disk.folder import as_path
@@ -18,6 +19,8 @@ def load(
     transform: Callable[[Any], Any] | None = None,
     scratch_dir: str | os.PathLike[str] | None = None,
     device: torch.device | str | int | None = None,
+    max_size: int | None = None,
+    sampler: Any = None,
 ) -> Any:
     """A copy of the `Workspace` or `ReplayBuffer` saved at `path`, or of a `scratch_dir`'s items.
 
@@ -26,20 +29,30 @@ def load(
         scratch_dir: copy the buffer into a memmap storage in this new folder.
         device: where the workspace or the buffer's samples go, in place of the saved device. A
             storage that wasn't on the CPU goes there too.
+        max_size: the size of the buffer's storage. If the items don't fit, its eviction rule says
+            which are kept.
+        sampler: draw with this one. A `Sampler` of your own is code, and must be given again.
     """
     place = None if device is None else as_device(device)
     if transform is not None and not callable(transform):
         raise ArgumentError(f"transform must be callable, but is {transform!r}.")
     if scratch_dir is not None:
         as_path("scratch_dir", scratch_dir)
+    size = None if max_size is None else whole("max_size", max_size)
+    changes = {
+        "transform": transform,
+        "scratch_dir": scratch_dir,
+        "max_size": size,
+        "sampler": sampler,
+    }
 
     def opened(source: checkpoint.Checkpoint) -> Any:
         if source.kind != "workspace":
             from rlstore.buffer.replay import ReplayBuffer
 
-            return ReplayBuffer._open(source, transform, scratch_dir, place)
-        if transform is not None or scratch_dir is not None:
-            raise ArgumentError(f"{path} is a workspace, which takes no transform or scratch_dir.")
+            return ReplayBuffer._open(source, device=place, **changes)
+        if given := [name for name, value in changes.items() if value is not None]:
+            raise ArgumentError(f"{path} is a workspace, which takes no {' or '.join(given)}.")
         from rlstore.workspace.core import Workspace
         from rlstore.workspace.saving import read
 

@@ -17,7 +17,7 @@ PARTS = {
     "Storage": ["max_size", "device"],
     "Prioritized": ["alpha", "beta", "eps"],
     "SliceSampler": ["slice_len"],
-    "Sampler": [],
+    "BaseSampler": [],
 }
 
 

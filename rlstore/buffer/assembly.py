@@ -5,17 +5,19 @@ from typing import Any
 from rlstore.buffer.children import Birth
 from rlstore.buffer.core import Core
 from rlstore.buffer.guard import Guard
+from rlstore.buffer.intake import Intake
 from rlstore.buffer.options import Options
-from rlstore.columns.memory import Memory
-from rlstore.columns.ring import LOADS
 from rlstore.errors import ArgumentError
-from rlstore.samplers.base import Sampler
+from rlstore.memory.base import Memory
+from rlstore.samplers.base import BaseSampler
+from rlstore.samplers.custom import Custom, Sampler
 from rlstore.samplers.uniform import RandomSampler
+from rlstore.slots.base import LOADS
 from rlstore.storage.base import Storage
 from rlstore.system.files import Handle
 
 
-def check_parts(storage: object, sampler: object, options: Options) -> Sampler:
+def check_parts(storage: object, sampler: object, options: Options) -> BaseSampler:
     """Refuse parts that can't make a buffer, and return the sampler to use."""
     if not isinstance(storage, Storage):
         raise ArgumentError(
@@ -23,16 +25,21 @@ def check_parts(storage: object, sampler: object, options: Options) -> Sampler:
             f"as LazyTensorStorage(100_000), but is {_named(storage)}."
         )
     sampler = RandomSampler() if sampler is None else sampler
-    if not isinstance(sampler, Sampler):
+    if isinstance(sampler, Sampler):
+        sampler = Custom(sampler)
+    if not isinstance(sampler, BaseSampler):
         raise ArgumentError(
-            f"sampler must be one of rlstore's, such as RandomSampler(), but is {_named(sampler)}."
+            "sampler must be one of rlstore's, such as RandomSampler(), or an instance of a "
+            f"subclass of rlstore.Sampler, but is {_named(sampler)}."
         )
     if sampler.bound:
         raise ArgumentError(
             "This sampler belongs to another buffer. Give each buffer a sampler of its own."
         )
     storage.check_free(options.shared)
-    sampler.check(storage.max_size, options.batch_size)
+    intake = Intake(options, sampler)
+    intake.check_links(intake.linked or storage.linked)
+    sampler.check(storage.max_size, options.batch_size, bool(options.max_uses))
     return sampler
 
 
@@ -41,29 +48,29 @@ def _named(value: object) -> str:
     return f"{'the class' if kind is value else 'a'} {kind.__module__}.{kind.__qualname__}"
 
 
-def join(storage: Storage, sampler: Sampler, options: Options, seed: int) -> Guard:
-    core = Core(storage, sampler, options, seed, Memory().shared() if options.shared else Memory())
-    if storage.contents is not None:
-        core.check_stored(storage.contents)
+def join(storage: Storage, sampler: BaseSampler, options: Options, seed: int) -> Guard:
+    if options.shared:
+        from rlstore.buffer.sharing import SharedGuard
+        from rlstore.memory.sharing import shared_memory
+
+    core = Core(storage, sampler, options, seed, shared_memory() if options.shared else Memory())
+    if contents := storage.contents:
+        core.intake.check_stored(contents.schema, bool(contents.linker))
 
     def guarded() -> Guard:
         core.bind()
-        core.settled[0] = storage.ring.state[LOADS]
-        if options.shared:
-            from rlstore.buffer.sharing import SharedGuard
-
+        core.settled[0] = storage.slots.state[LOADS]
         return SharedGuard(core) if options.shared else Guard(core)
 
     guard = core.memory.change(guarded)
-    storage.attach(core, core.linked, options.shared)
+    storage.attach(core, core.intake.linked, options.shared)
     return guard
 
 
 def handle(guard: Any) -> tuple[Any, ...]:
     """What `rejoin` needs. It holds descriptors of the shared memory, and no items."""
     core, (lock, birth) = guard.core, guard.send()
-    sampler = (type(core.sampler), core.sampler.arguments())
-    return core.storage, sampler, core.options, birth, core.memory, lock
+    return core.storage, core.sampler.recipe(), core.options, birth, core.memory, lock
 
 
 def rejoin(
@@ -72,7 +79,7 @@ def rejoin(
     from rlstore.buffer.sharing import SharedGuard
 
     memory.refresh()
-    core = Core(storage, sampler[0](**sampler[1]), options, birth.seed, memory)
+    core = Core(storage, sampler(), options, birth.seed, memory)
     core.bind()
     guard = SharedGuard(core, lock)
     guard.arrive(birth)

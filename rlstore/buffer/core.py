@@ -1,41 +1,65 @@
 """A storage joined to a sampler. Nothing here locks: the buffer calls it through its guard."""
 
-from collections.abc import Callable
-from enum import Enum
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
-from rlstore.atomic import publish
+from rlstore.atomic import always, publish
 from rlstore.buffer import inputs
-from rlstore.buffer.nstep import STEPS, NStep, Sums
+from rlstore.buffer.intake import Checked, Intake, unlinkable
 from rlstore.buffer.options import Options
-from rlstore.buffer.updates import written_priorities
-from rlstore.columns.memory import Memory
-from rlstore.columns.ring import LOADS, Ring
-from rlstore.errors import ArgumentError, CapacityError, EmptyError, EntryError, StateError
+from rlstore.buffer.stages import Extras, Request
+from rlstore.disk.streams import Arrays
+from rlstore.errors import CapacityError, EntryError, StateError
 from rlstore.kernels.fused import capturing
-from rlstore.samplers.base import Draw, Drawer, Sampler
+from rlstore.memory.base import Memory
+from rlstore.samplers.base import BaseSampler, Binding, Draw, Drawer, NoBatch
 from rlstore.samplers.chains import Chains
 from rlstore.samplers.generations import Generations
-from rlstore.samplers.priorities import Prioritized
 from rlstore.samplers.random import Random
-from rlstore.schema.gate import Leaves, Schema
+from rlstore.schema.arrays import Array
+from rlstore.schema.gate import Schema
+from rlstore.schema.keys import Key
 from rlstore.schema.parts import Payload, as_batch
+from rlstore.slots.base import LOADS, NO_SLOTS, Placement, Slots
+from rlstore.slots.ring import Ring
+from rlstore.slots.roster import Roster
 from rlstore.storage.base import Storage
 from rlstore.storage.contents import Contents
 from rlstore.transfer import has_kernels
 
+T = TypeVar("T")
+
 _EMPTY = "The buffer is empty. Write to it first; can_sample() says when a batch can be drawn."
+_ONE_STREAM = np.zeros(1, np.int64)
 
 
 def uncapturable(what: str) -> StateError:
     return StateError(
         f"{what} can't be captured in a CUDA graph: a replay wouldn't do it anew.\nOnly uniform "
         "samples of dense items can be: from a storage on that card which has been written to, "
-        "with Triton, and with no prefetch or samples_per_insert. Make this call outside the graph."
+        "with Triton, and with no prefetch, samples_per_insert, return_info or items that leave "
+        "out of turn. Make this call outside the graph."
     )
+
+
+class Want(NamedTuple):
+    """What a caller asks of one sample."""
+
+    size: int
+    keys: tuple[Key, ...] | None = None  # None is all
+    generations: bool = False
+
+
+class Claim(NamedTuple):
+    """The items of a batch, each of which loses a use when the caller receives it."""
+
+    slots: np.ndarray
+    numbers: np.ndarray
+    epoch: int
 
 
 class Drawn(NamedTuple):
@@ -44,72 +68,87 @@ class Drawn(NamedTuple):
     schema: Schema
     payload: Payload
     draw: Draw
-    sums: Sums | None = None
-
-
-class NoBatch(Enum):
-    NOT_YET = "too little is stored"
-    END = "the pass is over"
+    extras: Extras | None = None  # what the read stages found; None for items as they are stored
+    generations: Array | None = None
+    claim: Claim | None = None
 
 
 class Core:
-    """`memory` has what the sampler knows, apart from the items so that it isn't resumed."""
+    """The state of one buffer, and the writes and draws that change it.
+
+    `memory` has what the sampler and the eviction rule know. It is apart from the items, so that a
+    live folder doesn't keep it.
+    """
 
     def __init__(
-        self, storage: Storage, sampler: Sampler, options: Options, seed: int, memory: Memory
+        self, storage: Storage, sampler: BaseSampler, options: Options, seed: int, memory: Memory
     ) -> None:
         self.storage, self.sampler, self.options, self.memory = storage, sampler, options, memory
-        self.ring = storage.ring
+        self.intake = Intake(options, sampler)
+        self.rule, self.prioritized = self.intake.rule, sampler.priorities
         device = storage.memory.device  # kernels draw from the host's numbers, torch from its own
         self.random = Random(seed, None if options.shared or has_kernels(device) else device)
-        self.linked = sampler.linked or options.n_step > 1
-        self.prioritized = sampler if isinstance(sampler, Prioritized) else None
-        self.nstep = None if options.gamma is None else NStep(options.n_step, options.gamma)
-        self.reserved = (*sampler.adds, STEPS) if self.nstep else sampler.adds
         self._on_card = device is not None
         self.drawer: Drawer = sampler
-        self._summer, self._placed = self.nstep, False
+        self._stages, self._placed = self.intake.stages, False
         self.chains: Chains | None = None
-        self.generations: Generations | None = None
 
-    def bind(self) -> None:
-        """Find the sampler's arrays in `memory`, or make them if that is being changed."""
-        storage = self.storage
-        if self.linked:
-            self.chains = Chains(self.ring, self.memory, lambda: storage.links)
+    # The parts.
+
+    def bind(self, slots: Slots | None = None) -> None:
+        """Find the arrays of the parts in `memory`, or make them if that is being changed."""
+        storage, memory = self.storage, self.memory
+        slots = storage.slots if slots is None else slots
+        if self.intake.linked and isinstance(slots, Ring):
+            self.chains = Chains(slots, memory, lambda: storage.links)
         # How often the items were all replaced, and the limiter's samples owed.
-        self.epoch = memoryview(self.memory.block("epoch", (1,), torch.int64))
-        self.balance: Any = memoryview(self.memory.block("balance", (1,), torch.float64))
-        # The `LOADS` that the sampler's arrays belong to, and the largest batch ever waited for.
-        self.settled = memoryview(self.memory.block("settled", (1,), torch.int64))
-        self.wanted = memoryview(self.memory.block("wanted", (1,), torch.int64))
-        self.sampler.bind(self.ring, self.memory, self.chains)
+        self.epoch = memory.block("epoch", (1,), torch.int64).data
+        self.balance = memory.block("balance", (1,), torch.float64).data
+        # The `LOADS` that the sampler's arrays belong to, and the largest batch waited for.
+        self.settled = memory.block("settled", (1,), torch.int64).data
+        self.wanted = memory.block("wanted", (1,), torch.int64).data
+        self.generations = Generations(slots, memory, self.random.seed, storage.bytes_at)
+        self.rule.bind(memory, slots.capacity)
+        self.sampler.bind(Binding(storage, slots, memory, self.chains, bool(self.options.max_uses)))
         if self.prioritized:
-            read = storage.bytes_at
-            generations = Generations(self.ring, self.memory, self.random.seed, read)
-            self.generations = self.prioritized.generations = generations
+            self.prioritized.generations = self.generations
         self._place()
+        self.slots = slots
+
+    def follow(self) -> None:
+        """Take up the storage's slots, if a load or another process has replaced them."""
+        if self.slots is not self.storage.slots:
+            self.bind()
 
     def _place(self) -> None:
-        """Draw and sum on the card if that can be done, starting from what the sampler knows."""
+        """Draw and read on the card if that can be done, starting from what the sampler knows."""
         contents, twins = self.storage.contents, None
-        if contents and contents.board:
+        if contents and contents.board and contents.slots.in_turn:
             from rlstore.buffer.card import placed
 
-            twins = placed(self.sampler, self.nstep, contents)
-        drawer, summer = twins or (self.sampler, self.nstep)
-        self.drawer, self._summer, self._placed = drawer, summer, contents is not None
+            twins = placed(self.sampler, self.intake.stages, contents)
+        drawer, stages = twins or (self.sampler, self.intake.stages)
+        self.drawer, self._stages, self._placed = drawer, stages, contents is not None
 
-    def check_capture(self) -> None:
-        """Refuse a sample inside a CUDA graph's capture, unless each replay would draw anew."""
-        options, away = self.options, self.options.device not in (None, self.storage.device)
-        if not self.drawer.capturable or away or options.prefetch or options.samples_per_insert:
-            raise uncapturable("This sample")
+    def roster(self) -> Roster:
+        """The slots, which become a roster first if they are a ring."""
+        storage = self.storage
+        if not isinstance(storage.slots, Roster):
+            if storage.linked:
+                raise unlinkable("remove()")
+            self.refuse_if_captured("this would change which slots hold items")
+            self.drawer.catch_up()
+            if self.prioritized and self.drawer is not self.sampler:  # back to the host
+                arrays = {name: stream.collect() for name, stream in self.drawer.export().items()}
+                publish(self.sampler.read(Arrays("", {}, arrays), self.slots))
+            always(storage.make_roster, self.follow)
+        assert isinstance(storage.slots, Roster)
+        return storage.slots
 
     def reseeding(self, seed: int) -> Callable[[], None]:
         """A step that gives this process draws of its own, from `seed`, and ends the pass."""
-        random, own = Random(seed, self.random.device), not self.options.shared
-        branch = self.generations.branching(seed) if self.generations and own else None
+        random = Random(seed, self.random.device)
+        branch = None if self.options.shared else self.generations.branching(seed)
 
         def step() -> None:
             self.random = random
@@ -119,29 +158,40 @@ class Core:
 
         return step
 
-    def check_stored(self, contents: Contents) -> None:
-        """Refuse items that were written for a buffer with other needs."""
-        if self.linked and contents.linker is None:
-            raise ArgumentError(
-                "These items were written without links, which slices, episodes and n_step need. "
-                "To link them, pass what rlstore.load(path) returns to this buffer's extend()."
-            )
-        for key in contents.schema.fields:
-            if key and key[0] in self.reserved:
-                raise ArgumentError(
-                    f'The stored items have the key "{key[0]}", which this buffer adds to its '
-                    "samples. Open them with the sampler that they were written with."
-                )
-        if self.nstep:
-            self.nstep.check(contents.schema)
+    def size(self) -> int:
+        return len(self.slots)
 
-    # Writing.
+    def nbytes(self) -> int:
+        own = sum(block.nbytes for block in self.memory.blocks.values())
+        return self.storage.nbytes + self.drawer.nbytes + own
 
-    def _refuse_capture(self) -> None:
+    # CUDA graphs.
+
+    def check_capture(self, generations: bool) -> None:
+        """Refuse a sample inside a CUDA graph's capture, unless each replay would draw anew."""
+        options, home = self.options, self.storage.device
+        away = options.device not in (None, home)
+        away |= home.type == "cuda" and home.index != torch.cuda.current_device()
+        paced = options.prefetch or options.samples_per_insert
+        if not self.drawer.capturable or away or paced or generations:
+            raise uncapturable("This sample")
+
+    def refuse_capture(self) -> None:
         if self._on_card and capturing():
             raise uncapturable("A change to a buffer")
 
-    def add(self, item: Any) -> int:
+    def refuse_if_captured(self, reason: str) -> None:
+        contents = self.storage.contents
+        if contents and contents.board and contents.board.captured:
+            raise StateError(
+                "A CUDA graph has captured a sample of this buffer and would go on reading it, "
+                f"but {reason}. Nothing was changed.\nDo this before the capture."
+            )
+
+    # Writing.
+
+    def add(self, item: object) -> int:
+        """`extend` for one item, whose values often need no conversion."""
         contents = self.storage.contents
         if contents is not None and not (self._on_card and capturing()):
             schema = contents.schema
@@ -150,139 +200,149 @@ class Core:
             except EntryError:
                 pass  # the long way explains a reserved key, and takes a Workspace
             else:
-                if self.prioritized is None or self.options.priority_key not in schema.fields:
+                plain = self.prioritized is None or self.options.priority_key not in schema.fields
+                if plain and contents.takes_one and self.intake.in_turn:
                     return contents.put(payload)
                 batch = list(map(as_batch, payload, schema.parts))
-                return int(self._write(schema, batch, np.zeros(1, np.int64))[0])
-        return int(self.extend(inputs.one_item(item))[0])
+                return self.write(self.intake.checked(schema, batch, _ONE_STREAM)).item()
+        return self.extend(inputs.one_item(item)).item()
 
     def extend(self, items: inputs.Items) -> np.ndarray:
-        self._refuse_capture()
-        source, streams, order = items
-        if not len(streams):
-            return streams
-        contents = self.storage.contents
-        plain = contents and type(source) is inputs.Plain and contents.schema.encode_plain(*source)
-        if contents and plain:
-            return self._write(contents.schema, plain, streams, order)
-        return self._write(*self._encode(items.leaves), streams, order)
+        """Write a batch, and return the slot of each item, or -1."""
+        self.refuse_capture()
+        if not len(items.streams):
+            return items.streams
+        schema = self.storage.contents.schema if self.storage.contents else None
+        return self.write(self.intake.take(items, schema, self.storage.infer))
 
-    def _encode(self, leaves: Leaves) -> tuple[Schema, Payload]:
-        for key in leaves:
-            if key and key[0] in self.reserved:
-                raise EntryError(
-                    f'"{key[0]}" is reserved: this buffer adds it to its samples. Nothing was '
-                    f'written.\nRename it, or leave it out with .exclude("{key[0]}").'
-                )
-        schema = self.storage.schema_for(leaves)
-        if self.nstep and self.storage.contents is None:
-            self.nstep.check(schema)
-        return schema, schema.encode(leaves)
-
-    def _write(
-        self, schema: Schema, payload: Payload, streams: np.ndarray, order: np.ndarray | None = None
-    ) -> np.ndarray:
-        """Write the items of `payload`, in `order` if given, and return the slot of each."""
-        sampler, capacity, count = self.prioritized, self.ring.capacity, len(streams)
-        key = self.options.priority_key
-        priorities = written_priorities(sampler, key, schema, payload) if sampler else None
-        number, dropped = self.ring.next, max(count - capacity, 0)
-        start = number % capacity - dropped
-        slots = np.arange(start, start + count)
-        if start + count > capacity:
-            slots %= capacity
-        if dropped:
-            slots[:dropped] = -1
+    def write(self, items: Checked) -> np.ndarray:
+        """`extend`, for checked items."""
+        storage, (schema, payload, streams, order, priorities, scores) = self.storage, items
+        if storage.contents is None:
+            always(storage.before_change, self.follow)
+        if self.intake.in_turn:
+            placement = self.slots.place(len(streams))
+        else:
+            scores = scores if scores is None or order is None else scores[order]
+            arguments = storage.contents, len(streams), scores, self.random.name
+            placement = self.rule.place(self.roster(), *arguments)
+        slots = placement.offered
         if order is not None:
-            slots[order] = slots.copy()
-        try:  # `always`, without the cost of its calls
-            self.storage.write(schema, payload, streams, order)
-            if sampler or not self._placed:
-                self._after_write(number, slots, priorities)
+            slots = np.empty_like(order)
+            slots[order] = placement.offered
+        known = self.rule.forget()
+        try:  # `changing` and `always`, without the cost of their calls
+            storage.write(schema, payload, streams, order, placement)
+            if self.prioritized or not self._placed:
+                self._after_write(placement, slots, priorities)
         except BaseException:
-            publish(self._after_write, number, slots, priorities)
+            publish(self._after_write, placement, slots, priorities)
             raise
+        if known and storage.contents:
+            self.rule.follow(storage.contents, placement.slots)
         return slots
 
-    def _after_write(self, number: int, slots: np.ndarray, priorities: np.ndarray | None) -> None:
-        """Do the rest of a write, if the ring has taken the item `number`."""
-        if self.ring.next == number:
+    def _after_write(
+        self, placement: Placement, slots: np.ndarray, priorities: np.ndarray | None
+    ) -> None:
+        """Do the rest of a write, if it has been made."""
+        if self.slots.next != placement.stop:
             return
         if sampler := self.prioritized:
             if priorities is not None:
                 sampler.assign(self.drawer, slots, priorities)
-            sampler.generations.settle()  # now rather than in a sample, which mustn't wait
+            self.generations.settle()  # now rather than in a sample, which mustn't wait
         if not self._placed:
             self._place()
 
-    def assign(self, index: Any, data: Any) -> None:
-        self._refuse_capture()
-        slots = inputs.slots_at(index, self.ring)
-        contents = self.storage.contents
-        leaves = inputs.replacements(data, slots.shape, self.reserved)
-        if contents is not None and slots.size:
-            contents.assign(slots.ravel(), contents.schema.encode(leaves))
+    def changing(self, slots: np.ndarray, change: Callable[[], T]) -> T:
+        """Call `change`, which alters or frees `slots`, and let the eviction rule follow it."""
+        known = self.rule.forget()
+        result = change()
+        if known and self.storage.contents:
+            self.rule.follow(self.storage.contents, slots)
+        return result
 
-    def update(
+    def update_priority(
         self, slots: np.ndarray, priorities: np.ndarray, generations: np.ndarray | None
     ) -> None:
         """Set the priorities of `slots`, all or none. The arguments are flat."""
-        self._refuse_capture()
-        sampler: Any = self.prioritized
-        sampler.assign(self.drawer, sampler.screened(slots, priorities, generations), priorities)
+        self.refuse_capture()
+        if sampler := self.prioritized:
+            sampler.assign(
+                self.drawer, sampler.screened(slots, priorities, generations), priorities
+            )
+
+    # Items that leave.
+
+    def remove(self, slots: np.ndarray, used: Callable[[], None] = lambda: None) -> None:
+        """Free these distinct slots, and in the same step call `used`."""
+        roster, contents = self.roster(), self.storage.contents
+        self.drawer.catch_up()
+
+        def step() -> None:
+            used()
+            roster.remove(slots)
+            self.sampler.release(slots)
+            if contents:
+                contents.release(slots)
+
+        self.changing(slots, partial(publish, step))
+
+    def charge(self, claim: Claim) -> bool:
+        """Count a use of each item, unless one has left since it was drawn. Return whether."""
+        slots, numbers, epoch = claim
+        if epoch != self.epoch[0] or not self.slots.has(slots, numbers).all():
+            return False
+        uses = self.roster().uses
+        counts = uses[slots] + 1
+        self.remove(slots[counts >= self.options.max_uses], partial(uses.put, slots, counts))
+        return True
 
     def empty(self) -> None:
-        self._refuse_capture()
+        self.refuse_capture()
         publish(self._empty)
 
     def _empty(self) -> None:
         self.epoch[0] += 1
         self.balance[0], self.settled[0] = 0.0, -1
-        self.ring.clear()
+        self.slots.clear()
         self.forget()
 
     def forget(self, adopt: Callable[[], None] | None = None) -> None:
         """The items were all replaced. `adopt` gives the sampler what it knew of the new ones."""
         self.epoch[0] += 1
+        self.follow()
+        self.rule.forget()
         if self.chains:
             self.chains.forget()
         (adopt or self.sampler.reset)()
         if self.storage.contents and self.storage.contents.board:
             self.storage.contents.board.reset()
         self._place()
-        self.settled[0] = self.ring.state[LOADS]
+        self.settled[0] = self.slots.state[LOADS]
 
-    # Reading.
+    # Drawing.
 
-    def read(self, index: Any) -> Drawn:
-        if capturing():
-            raise uncapturable("Indexing a buffer")
-        slots = inputs.slots_at(index, self.ring)
-        contents = self.storage.contents
-        if contents is None:
-            raise EmptyError("Nothing was ever written to the buffer, so it has no keys to show.")
-        return Drawn(contents.schema, contents.read(slots.ravel()), Draw(slots, slots.shape, {}))
+    def _shortage(self, count: int) -> Callable[[], str] | None:
+        if not len(self.slots):
+            return lambda: _EMPTY
+        self.drawer.catch_up()
+        if self.chains and (contents := self.storage.contents) and contents.linker:
+            contents.linker.check()
+        return self.drawer.shortage(count)
 
-    def by_age(self) -> tuple[Drawn, np.ndarray] | None:
-        """Every item, oldest first, and its stream."""
-        slots = self.ring.slots()
-        return (self.read(slots), self.storage.streams(slots)) if len(slots) else None
+    def shortage(self, count: int) -> str | None:
+        """Why no batch of `count` can be drawn, if none can. Failed links are an error."""
+        if explain := self._shortage(count):
+            return explain()
+        if self.sampler.would_draw(count, self.random):
+            return None
+        return f"The draw of {self.sampler!r} returned None, with {len(self.slots)} items stored."
 
     def ready(self, count: int) -> bool:
-        """Whether a batch of `count` can be drawn. Links that can't be trusted are an error."""
-        if not len(self.ring):
-            return False
-        self.drawer.catch_up()
-        if self.linked:
-            contents: Any = self.storage.contents
-            if fault := contents.linker.fault():
-                raise StateError(fault)
-        return self.drawer.ready(count)
-
-    def shortage(self, count: int) -> str:
-        """Why the buffer isn't `ready`."""
-        self.drawer.catch_up()
-        return self.drawer.shortage(count) if len(self.ring) else _EMPTY
+        """Whether there is no `shortage`."""
+        return not self._shortage(count) and self.sampler.would_draw(count, self.random)
 
     def begin_pass(self, count: int) -> int | NoBatch:
         """Start a pass, and return its number, which is 0 if the sampler makes none."""
@@ -291,43 +351,78 @@ class Core:
         self.sampler.begin_pass(self.random)
         return self.sampler.passes
 
-    def draw(self, count: int, within: int | None) -> Drawn | NoBatch:
-        """A batch from the pass numbered `within`, or with None from this pass or the next."""
-        sampler = self.sampler
-        if not self.ready(count):
+    def draw(self, want: Want, within: int | None, ahead: Sequence[Claim] = ()) -> Drawn | NoBatch:
+        """A batch from the pass numbered `within`, or with None from this pass or the next.
+
+        `ahead` are the claims of batches that were drawn before it and haven't been received.
+        """
+        sampler, contents = self.sampler, self.storage.contents
+        chosen = contents.schema.only(want.keys) if contents and want.keys is not None else None
+        if self._shortage(want.size):
             return NoBatch.END if within else NoBatch.NOT_YET
         if within is not None and within != sampler.passes:
             return NoBatch.END
-        draw = self.drawer.draw(count, self.random)
-        if draw is None and within is None:
+        draw = self._slots(want.size, ahead)
+        if draw is NoBatch.END and within is None:
             sampler.begin_pass(self.random)
-            draw = self.drawer.draw(count, self.random)
-        if draw is None:
-            return NoBatch.END
-        contents: Any = self.storage.contents
+            draw = self._slots(want.size, ahead)
+        if isinstance(draw, NoBatch):
+            return draw
+        assert contents is not None
         try:
-            if self._summer:
-                payload, sums = self._summer.read(contents, self.chains, draw.slots, draw.padding)
-            else:
-                payload, sums = contents.read(draw.slots, None, draw.padding), None
+            return self.fetch(contents, draw, want, chosen)
         except MemoryError as error:
-            raise CapacityError(f"A batch of {count:,} is too large: {error}.") from None
-        return Drawn(contents.schema, payload, draw, sums)
+            raise CapacityError(f"A batch of {want.size:,} is too large: {error}.") from None
 
-    def nbytes(self) -> int:
-        own = sum(block.nbytes for block in self.memory.blocks.values())
-        return self.storage.nbytes + self.drawer.nbytes + own
+    def _slots(self, count: int, ahead: Sequence[Claim]) -> Draw | NoBatch:
+        if not (limit := self.options.max_uses):
+            return self.drawer.draw(count, self.random)
+        roster = self.roster()
+        held = [claim.slots[roster.has(claim.slots, claim.numbers)] for claim in ahead]
+        slots, counts = (
+            np.unique(np.concatenate(held), return_counts=True) if held else (NO_SLOTS, 0)
+        )
+        return self.sampler.draw_distinct(
+            count, self.random, slots[roster.uses[slots] + counts >= limit]
+        )
+
+    def fetch(
+        self,
+        contents: Contents,
+        draw: Draw,
+        want: Want,
+        chosen: tuple[Schema, tuple[int, ...]] | None,
+    ) -> Drawn:
+        """Read the items of `draw` through the read stages: all their parts, or those `chosen`."""
+        schema, parts = chosen or (contents.schema, None)
+        extras: Extras = {}
+        if self._stages:
+            request = Request(schema, draw.slots, draw.padding)
+            for stage in self._stages:
+                extras |= stage.read(contents, self.chains, request)
+            payload = contents.read(request.slots, request.next_slots, request.padding, parts)
+        else:
+            payload = contents.read(draw.slots, None, draw.padding, parts)
+        generations = claim = None
+        if want.generations and "index_generation" not in draw.info:
+            generations = self.generations.of(draw.info["index"])
+        if self.options.max_uses and chosen is None:
+            claim = Claim(draw.slots.copy(), self.slots.numbers(draw.slots), self.epoch[0])
+        return Drawn(schema, payload, draw, extras, generations, claim)
+
+    # The end.
 
     def close(self) -> None:
         self.storage.release()
         self.memory.close()
-        # The sampler lets go of its arrays for those of a single slot.
-        self.memory, self.ring = Memory(), Ring(1)
-        self.memory.change(self.bind)
+        self.memory = Memory()  # the parts let go of their arrays for those of a single slot
+        self.memory.change(partial(self.bind, Ring(1)))
 
     def recover(self) -> None:
         """Repair what a process left when it died in the middle of a call."""
         self.storage.recover()
-        if self.settled[0] != self.ring.state[LOADS]:
+        self.follow()
+        if self.settled[0] != self.slots.state[LOADS]:
             self.forget()
+        self.rule.forget()
         self.sampler.recover()

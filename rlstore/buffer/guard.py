@@ -170,8 +170,7 @@ class Guard(Lock):
         if memory.is_mapped and self._loan is None:
             self._plain = False
             self._loan = Loan(memory.durable)
-        if self.core.generations:  # both processes must agree on those of the items so far
-            self.core.generations.settle()
+        self.core.generations.settle()  # both processes must agree on those of the items so far
         return self.next_birth()
 
     def after_fork(self, birth: Birth) -> None:
@@ -179,4 +178,4 @@ class Guard(Lock):
         self.arrive(birth)
         if self._loan:
             self._loan.borrow()
-            self.core.ring.bind(np.array(self.core.ring.state))  # a live folder has it in a file
+            self.core.slots.bind(np.array(self.core.slots.state))  # a live folder has it in a file

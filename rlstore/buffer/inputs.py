@@ -1,7 +1,7 @@
 """Reads the arguments of a buffer's methods: batches of items, and slots."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,12 +9,14 @@ import torch
 from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase, is_tensorclass
 from torch import Tensor
 
-from rlstore.columns.ring import Ring
 from rlstore.errors import ArgumentError, DtypeError, EntryError, RangeError, ShapeError
 from rlstore.schema.arrays import Array
 from rlstore.schema.gate import Leaves, read_leaves
+from rlstore.schema.keys import Key, as_key
 from rlstore.schema.leaves import Stacked
+from rlstore.schema.parts import all_on_host
 from rlstore.schema.tensordicts import time_dim_of
+from rlstore.slots.base import Slots
 
 
 class Plain(NamedTuple):
@@ -163,38 +165,69 @@ def integers(name: str, value: Any) -> Array:
     raise ArgumentError(f"{name} must be an integer or an array of integers, but is {found}.")
 
 
-def slots_at(index: Any, ring: Ring) -> np.ndarray:
+def addresses(index: Any, generation: Any) -> tuple[np.ndarray, np.ndarray | None]:
+    """The arguments `index` and `generation` on the host, in one shape."""
+    slots, generations = all_on_host(*paired(index, generation))
+    return slots, generations
+
+
+def paired(index: Any, generation: Any) -> tuple[Array, Array | None]:
+    """`addresses`, where they are."""
+    slots = integers("index", index)
+    if generation is None:
+        return slots, None
+    generation = integers("generation", generation)
+    if generation.shape != slots.shape:
+        raise ShapeError(
+            f"index has shape {tuple(slots.shape)}, but generation has "
+            f'{tuple(generation.shape)}.\nPass the "index_generation" of the same sample.'
+        )
+    return slots, generation
+
+
+def named(keys: Any) -> tuple[Key, ...]:
+    """The argument `keys`: one key, or several in anything but a tuple of strings."""
+    if isinstance(keys, str) or (
+        type(keys) is tuple and keys and all(type(k) is str for k in keys)
+    ):
+        return (as_key(keys),)
+    if not isinstance(keys, Iterable):
+        raise ArgumentError(f'keys must be a list of keys, such as ["reward"], but is {keys!r}.')
+    return tuple(map(as_key, keys))
+
+
+def slots_at(index: Any, stored: Slots) -> np.ndarray:
     """The slots that `rb[index]` names, in its shape. Each holds an item."""
     if isinstance(index, slice):
-        return _sliced(index, ring)
+        return _sliced(index, stored)
     if isinstance(index, (str, tuple)):
         raise ArgumentError(
             f"A buffer is indexed by slots, not by {index!r}. For an entry of every item, "
-            "use rb[:][key]; for several slots, a list."
+            "use rb.get([key]); for several slots, a list."
         )
     slots = integers("The index of a buffer", index)
     slots = slots.numpy(force=True) if isinstance(slots, Tensor) else slots
-    absent = (slots < 0) | (slots >= ring.capacity) | ~ring.holds(slots)
-    if absent.any():
-        raise _absent(int(slots[absent].flat[0]), ring)
+    absent = (slots < 0) | (slots >= stored.capacity)
+    if absent.any() or (absent := ~stored.holds(slots)).any():
+        raise _absent(int(slots[absent].flat[0]), stored)
     return slots
 
 
-def _sliced(index: slice, ring: Ring) -> np.ndarray:
+def _sliced(index: slice, stored: Slots) -> np.ndarray:
     try:
-        slots = np.arange(*index.indices(ring.filled))
+        slots = np.arange(*index.indices(stored.filled))
     except (TypeError, ValueError) as error:
         raise ArgumentError(f"A buffer can't be indexed by {index!r}: {error}.") from None
     for end in (index.start, index.stop):
         if end is not None and end < 0:
-            raise _absent(int(end), ring)
-    return slots[ring.holds(slots)]
+            raise _absent(int(end), stored)
+    return slots[stored.holds(slots)]
 
 
-def _absent(slot: int, ring: Ring) -> RangeError:
+def _absent(slot: int, stored: Slots) -> RangeError:
     if slot < 0:
         return RangeError(
             f"The index {slot} is negative, but an index is a slot, not an age.\n"
             "To reach the newest item, keep the slot that add() or extend() returned."
         )
-    return RangeError(f"Slot {slot} holds no item: the buffer has {len(ring)}.")
+    return RangeError(f"Slot {slot} holds no item: the buffer has {len(stored)}.")

@@ -1,36 +1,43 @@
 """n-step returns, worked out when a batch is drawn."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rlstore.devices import CPU
-from rlstore.errors import DtypeError, EntryError
+from rlstore.buffer.options import Options
+from rlstore.buffer.stages import Extras, Info, Request, Stage
+from rlstore.errors import ArgumentError, DtypeError, EntryError
 from rlstore.samplers.chains import Chains
-from rlstore.schema.arrays import Array, to_tensor
+from rlstore.schema.arrays import Array, to_numpy, to_tensor
+from rlstore.schema.field import Output
 from rlstore.schema.gate import Schema
-from rlstore.schema.parts import Payload, beside, on_host
+from rlstore.schema.parts import beside, on_host
+from rlstore.schema.tensordicts import put_entries
 from rlstore.storage.contents import Contents
 
 REWARD = ("next", "reward")
 STEPS = "steps_to_next_obs"
+SUMS = "sums of rewards"
 
 
-class Sums(NamedTuple):
-    """What n-step changes in a batch. Both are flat, and shaped like the reward."""
+class NStep(Stage):
+    """Gives a step the reward `Σ gamma**k · reward[t + k]`, over up to n linked steps.
 
-    reward: Tensor | None  # None if it is the stored one
-    steps: Array
+    The rest of its "next" is that of the last step summed.
+    """
 
+    adds = (STEPS,)
 
-class NStep:
-    """`reward = Σ gamma**k · reward[t + k]`, over up to n linked steps."""
+    @classmethod
+    def asked_for(cls, options: Options) -> "NStep | None":
+        return None if options.gamma is None else cls(options.n_step, options.gamma)
 
     def __init__(self, n: int, gamma: float) -> None:
-        self.n, self.gamma = n, gamma
+        self.n, self.gamma, self.linked = n, gamma, n > 1
         self._lags = np.arange(n)[:, None]
         self._discounts = gamma ** self._lags.astype(np.float64)
 
@@ -48,28 +55,50 @@ class NStep:
                 "Keep a reward for each agent under another key, and the team's here."
             )
 
-    def read(
-        self, contents: Contents, chains: Chains | None, slots: Array, padding: np.ndarray | None
-    ) -> tuple[Payload, Sums]:
-        """The items at `slots`, with "next" from the last step summed."""
-        schema = contents.schema
-        position = schema.positions[REWARD][0]
-        shape, dtype = schema.parts[position][:2]
-        reward = None
+    def check_update(self, given: Any, schema: Schema) -> None:
+        sampled = isinstance(given, Mapping) and STEPS in given.keys()  # noqa: SIM118
+        if self.n > 1 and sampled and any(key[:1] == ("next",) for key in schema.fields):
+            raise ArgumentError(
+                'In a sample with n_step, "next" is that of a later step and its reward is a sum, '
+                "so it must not be stored. Nothing was written.\nPass only the keys that you "
+                'changed, or batch.exclude("next").'
+            )
+
+    def read(self, contents: Contents, chains: Chains | None, request: Request) -> Extras:
+        position = contents.schema.positions[REWARD][0]
+        (shape, dtype, *_), extras = contents.schema.parts[position], {}
         if chains is None or self.n == 1:
-            payload, steps = contents.read(slots, None, padding), np.ones(len(slots), np.int64)
+            steps = np.ones(len(request.slots), np.int64)
         else:
-            slots = on_host(slots)
+            request.slots = on_host(request.slots)
             chains.catch_up()
-            chain, steps = chains.ahead(slots, self.n)
-            payload = contents.read(slots, chain[-1], padding)
-            (reward,) = contents.read_parts([position], chain.ravel())
-        if padding is not None:
-            steps[padding] = 0
-        if reward is not None:
-            reward = self._sum(reward, dtype, steps).reshape(len(steps), *shape)
-            reward = torch.as_tensor(reward, device=contents.memory.device or CPU)
-        return payload, Sums(reward, steps.repeat(math.prod(shape)).reshape(len(steps), *shape))
+            chain, steps = chains.ahead(request.slots, self.n)
+            request.next_slots = chain[-1]
+        if request.padding is not None:
+            steps[request.padding] = 0
+        if request.next_slots is not None and REWARD in request.schema.fields:
+            sums = self._sum(contents.read_parts([position], chain.ravel())[0], dtype, steps)
+            sums = (
+                to_numpy(sums) if isinstance(sums, Tensor) and not contents.memory.device else sums
+            )
+            extras[SUMS] = sums.reshape(len(steps), *shape)
+        return extras | {STEPS: steps.repeat(math.prod(shape)).reshape(len(steps), *shape)}
+
+    def finish(
+        self, batch: Any, extras: Extras, schema: Schema, shape: tuple[int, ...], output: Output
+    ) -> Info:
+        size = (*shape, *extras[STEPS].shape[1:])
+        if SUMS in extras:
+            sums = output.tensor(
+                extras[SUMS].reshape(size), summed_dtype(schema.fields[REWARD].dtype)
+            )
+            put_entries(batch.get("next"), {"reward": sums})
+        return {STEPS: output.later(extras[STEPS].reshape(size))}
+
+    def on_card(self, contents: Contents) -> Stage | None:
+        from rlstore.buffer.card import CardNStep
+
+        return CardNStep.like(self, contents)
 
     def _sum(self, rewards: Array, dtype: torch.dtype, steps: np.ndarray) -> Array:
         """Add up `[n * batch, ...]` rewards. A NaN that has no weight isn't added."""

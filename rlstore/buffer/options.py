@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 import torch
@@ -11,12 +11,14 @@ from rlstore.arguments import flag, real, whole
 from rlstore.devices import as_device
 from rlstore.errors import ArgumentError
 from rlstore.schema.keys import Key, as_key
+from rlstore.storage.eviction import RULES
 
 Transform = Callable[[Any], Any]
 
 MAX_BATCH = 2**31
 MAX_PREFETCH = 1024
 MAX_N_STEP = 10_000
+MAX_USES = 2**62
 
 
 @dataclass
@@ -32,6 +34,8 @@ class Options:
     gamma: float | None
     shared: bool
     samples_per_insert: float | None
+    eviction: str = "oldest"
+    max_uses: int | None = None
 
     def __post_init__(self) -> None:
         if self.batch_size is not None:
@@ -51,6 +55,11 @@ class Options:
                 f"n_step={self.n_step} needs the discount of its sum. Pass gamma too, such as 0.99."
             )
         flag("shared", self.shared)
+        if not (isinstance(self.eviction, str) and self.eviction in RULES):
+            names = ", ".join(f'"{name}"' for name in RULES)
+            raise ArgumentError(f"eviction must be one of {names}, but is {self.eviction!r}.")
+        if self.max_uses is not None:
+            self.max_uses = whole("max_uses", self.max_uses, 1, MAX_USES)
         if self.samples_per_insert is not None:
             self._check_ratio()
 
@@ -59,6 +68,11 @@ class Options:
         if not self.samples_per_insert:
             raise ArgumentError(
                 "With samples_per_insert=0, sample() would wait forever. Make it positive, or None."
+            )
+        if RULES[self.eviction].waits:
+            raise ArgumentError(
+                'With both samples_per_insert and eviction="wait", the reader could wait for a '
+                "write that waits for room. Leave one out: max_uses sets how often an item is read."
             )
         if self.batch_size is None:
             raise ArgumentError(
@@ -76,9 +90,11 @@ class Options:
         return self.batch_size
 
     def describe(self) -> dict[str, Any]:
-        """The options as JSON values."""
+        """The options as JSON values. Those that format 1 lacks are left out at their defaults."""
         device = None if self.device is None else str(self.device)
-        return {**asdict(self), "device": device, "priority_key": list(self.priority_key)}
+        described = {**asdict(self), "device": device, "priority_key": list(self.priority_key)}
+        defaults = {field.name: field.default for field in fields(self)}
+        return {name: value for name, value in described.items() if value != defaults[name]}
 
 
 def _key(key: object) -> Key:

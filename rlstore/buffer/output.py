@@ -8,8 +8,9 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from rlstore.buffer.core import Drawn
-from rlstore.buffer.nstep import STEPS
+from rlstore.buffer.intake import stages_for
 from rlstore.buffer.options import Options, Transform
+from rlstore.buffer.stages import Info
 from rlstore.devices import CPU
 from rlstore.errors import ArgumentError
 from rlstore.kernels.rows import upload
@@ -19,18 +20,20 @@ from rlstore.schema.tensordicts import put_entries
 from rlstore.transfer import has_kernels
 
 T = TypeVar("T")
-Info = dict[str, Tensor]
 
 
 class Finisher:
-    """`home` is the storage's device, or None if its values are NumPy arrays."""
+    """Turns gathered rows into the batch that the caller gets: decoded, on its device, transformed.
+
+    `home` is the storage's device, or None if its values are NumPy arrays.
+    """
 
     def __init__(
         self, options: Options, home: torch.device | None, transform: Transform | None
     ) -> None:
         if transform is not None and not callable(transform):
             raise ArgumentError(f"transform must be callable, but is {transform!r}.")
-        self.transform = transform
+        self.transform, self._stages = transform, stages_for(options)
         self._device = options.device or home or CPU
         self._pin = options.pin_memory and torch.cuda.is_available()
         self._plain = home is None and self._device == CPU and not self._pin
@@ -55,21 +58,19 @@ class Finisher:
 
     def items(self, drawn: Drawn, ahead: bool = False) -> tuple[Any, Info]:
         """The items and what the sampler says of them. `ahead` is set on the prefetch thread."""
-        schema, payload, draw, sums = drawn
+        schema, payload, draw, extras, generations, _ = drawn
         output = Output(CPU) if self._plain else self._placed(ahead)
         shape = torch.Size(draw.shape)
         batch = schema.decode(payload, shape, output, draw.names)
         info = {name: output.later(array) for name, array in draw.info.items()}
-        if sums is not None:
-            size = (*shape, *sums.steps.shape[1:])
-            info[STEPS] = output.later(sums.steps.reshape(size))
-            if sums.reward is not None:
-                reward = sums.reward if len(shape) == 1 else sums.reward.view(size)
-                reward = output.tensor(reward, reward.dtype)
-                put_entries(batch.get("next"), {"reward": reward})
-        output.finish()
+        if extras is not None:
+            for stage in self._stages:
+                info |= stage.finish(batch, extras, schema, draw.shape, output)
         if type(batch) is TensorDict:
             put_entries(batch, info)
+        if generations is not None:  # not in the batch, where a stored key may have that name
+            info["index_generation"] = output.later(generations)
+        output.finish()
         return batch, info
 
     def sample(self, drawn: Drawn, ahead: bool = False) -> tuple[Any, Info]:

@@ -1,4 +1,4 @@
-"""Waiting: for enough data, and for the other side to keep to `samples_per_insert`.
+"""Waiting: for enough data, for room, and for the other side to keep to `samples_per_insert`.
 
 Waiters poll. A queue of them would have to be repaired whenever a process in it was killed.
 """
@@ -8,14 +8,14 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from rlstore.atomic import publish
-from rlstore.buffer.core import NoBatch
+from rlstore.buffer.core import Core, Want
 from rlstore.buffer.guard import Guard, Held
 from rlstore.buffer.prefetch import Batch, Prefetcher
-from rlstore.columns.ring import NEXT
-from rlstore.errors import EmptyError, StateError, WaitError
+from rlstore.errors import CapacityError, EmptyError, StateError, WaitError
+from rlstore.samplers.base import NoBatch
 from rlstore.threads import PREFIX
 
 T = TypeVar("T")
@@ -27,34 +27,67 @@ _HELD = (
 )
 
 
-class Pacer:
-    """`core.balance` is the number of samples that the items written so far still call for.
+def lack_of_room(core: Core, count: int) -> str | None:
+    """Why a write of `count` must wait for room, if it must. A hopeless wait is refused."""
+    size, capacity = len(core.slots), core.slots.capacity
+    if not core.rule.waits or size + count <= capacity:
+        return None
+    if count > capacity:
+        raise CapacityError(
+            f'With eviction="wait", {count:,} items can never fit in a storage of {capacity:,}. '
+            "Nothing was written.\nWrite fewer at a time, or raise max_size."
+        )
+    batch = core.wanted[0] or core.options.batch_size
+    if core.options.max_uses and batch and (reason := core.shortage(batch)):
+        raise StateError(
+            f"A write of {count:,} would wait for room, while the reader waits for items. Nothing "
+            f"was written.\nRaise max_size to {count + batch - 1:,}, or write fewer at a time. The "
+            f"reader's reason is: {reason}"
+        )
+    return f"The buffer has {size:,} of its {capacity:,} items, so {count:,} more don't fit."
 
-    A reader waits unless it is positive, and a writer only while it is several batches and the
-    reader could sample. So the two never both wait.
+
+class Pacer:
+    """Makes a buffer's readers and writers wait, and never both.
+
+    `core.balance` is the number of samples that the items written so far still call for. With
+    `samples_per_insert`, a reader waits unless it is positive, and a writer only while it is
+    several batches and the reader could sample.
     """
 
     def __init__(self, guard: Guard, prefetcher: Prefetcher) -> None:
         self._guard, self._prefetcher, self._core = guard, prefetcher, guard.core
         self._ratio = self._core.options.samples_per_insert
 
-    def write(self, function: Callable[[Any], T], data: Any, count: int) -> T:
-        """Call `function(data)`, which writes `count` items, once the readers have caught up."""
-        run, nap = self._guard.run, _FIRST_NAP
-        while (result := run(self._try_write, function, data, count, writes=True)) is None:
-            self._refuse_if_alone("Writing", "sampled")
-            nap = _sleep(nap, math.inf)
-        return result
+    def write(self, function: Callable[[], T], count: int, timeout: float | None) -> T:
+        """Call `function`, which writes `count` items, once they needn't wait."""
+        deadline, nap = None if timeout is None else time.monotonic() + timeout, _FIRST_NAP
+        run = partial(self._guard.run, writes=True, deadline=deadline)
+        try:
+            while type(outcome := run(self._try_write, function, count)) is str:
+                if deadline is None:
+                    self._refuse_if_alone(outcome)
+                elif time.monotonic() >= deadline:
+                    break
+                nap = _sleep(nap, deadline or math.inf)
+            else:
+                return outcome  # type: ignore[return-value]
+        except Held:
+            outcome = _HELD
+        raise WaitError(f"Nothing could be written in {timeout:g} s. {outcome}")
 
-    def _try_write(self, function: Callable[[Any], T], data: Any, count: int) -> T | None:
+    def _try_write(self, function: Callable[[], T], count: int) -> T | str:
+        """The result of the write, or why it must wait."""
         core = self._core
+        if not self._ratio:
+            return lack_of_room(core, count) or function()
         size = core.options.count(None)
         ahead = count and core.balance[0] > BATCHES_AHEAD * size
         if ahead and core.ready(max(size, core.wanted[0])):
-            return None
-        number, owed = core.ring.state[NEXT], core.balance[0] + count * (self._ratio or 0.0)
+            return self._out_of_step("Writing", "sampled")
+        number, owed = core.slots.next, core.balance[0] + count * self._ratio
         try:  # `always`, without the cost of its calls
-            result = function(data)
+            result = function()
             core.balance[0] = owed
         except BaseException:
             publish(self._owe_if_written, number, owed)
@@ -62,56 +95,83 @@ class Pacer:
         return result
 
     def _owe_if_written(self, number: int, owed: float) -> None:
-        if self._core.ring.next != number:
+        if self._core.slots.next != number:
             self._core.balance[0] = owed
 
     def can_read(self, count: int) -> bool:
         return self._core.ready(count) and (not self._ratio or self._core.balance[0] > 0)
 
-    def read(self, count: int, within: int | None, timeout: float | None) -> Batch | NoBatch:
-        """The next batch, or the end of the pass `within`."""
-        return self.until(partial(self._prefetcher.next, count, within), count, timeout)
+    def read(self, want: Want, within: int | None, timeout: float | None) -> Batch | NoBatch:
+        """The next batch, or the end of the pass `within`. With `max_uses`, a lack is an end."""
+        ends = within is not None and bool(self._core.options.max_uses)
+        return self.until(partial(self._prefetcher.next, want, within), want.size, timeout, ends)
 
-    def until(self, attempt: Callable[[float | None], T], count: int, timeout: float | None) -> T:
+    def until(
+        self,
+        attempt: Callable[[float | None], T | NoBatch],
+        count: int,
+        timeout: float | None,
+        ends: bool = False,
+    ) -> T | NoBatch:
         """Repeat `attempt(deadline)` while it says that a batch of `count` can't be drawn yet."""
         deadline, nap = None if timeout is None else time.monotonic() + timeout, _FIRST_NAP
+        core, run = self._core, partial(self._guard.run, deadline=deadline)
         try:
-            if self._ratio and count > self._core.wanted[0]:
-                self._guard.run(self._want, count, deadline=deadline)
+            if self._ratio and count > core.wanted[0]:
+                run(self._want, count)
             while (result := attempt(deadline)) is NoBatch.NOT_YET:
-                if deadline is None and self._ratio:
-                    self._refuse_if_alone("Sampling", "written")
-                elif deadline is None or time.monotonic() >= deadline:
-                    reason = self._guard.run(self._reason, count, deadline=deadline)
-                    if reason is None:  # a write has just come
+                if (reason := run(self._reason, count)) is None:  # a write has just come
+                    if deadline is None or time.monotonic() < deadline:
                         continue
-                    if deadline is None:
-                        raise EmptyError(reason)
-                    break
+                    reason = "Other readers took the items."
+                if deadline is not None:
+                    if time.monotonic() >= deadline:
+                        break
+                elif self._ratio:
+                    self._refuse_if_alone(self._out_of_step("Sampling", "written"))
+                elif not core.sampler.waits or self._is_alone():
+                    if ends:
+                        return NoBatch.END
+                    raise EmptyError(reason)
+                if core.rule.waits:
+                    run(self._want, count)
                 nap = _sleep(nap, deadline or math.inf)
             else:
                 return result
         except Held:
             reason = _HELD
+        finally:
+            if core.rule.waits:  # any other reader that waits will say so again
+                core.wanted[0] = 0
         raise WaitError(f"No batch could be drawn in {timeout:g} s. {reason}")
 
     def _want(self, count: int) -> None:
         self._core.wanted[0] = max(self._core.wanted[0], count)
 
     def _reason(self, count: int) -> str | None:
-        if not self._core.ready(count):
-            return self._core.shortage(count)
-        if self.can_read(count):
-            return None
-        return f"samples_per_insert={self._ratio:g} allows no more until more is written."
+        core = self._core
+        if core.options.max_uses:
+            core.sampler.check(core.slots.capacity, count, True)
+        if reason := core.shortage(count):
+            return reason
+        if self._ratio and core.balance[0] <= 0:
+            return f"samples_per_insert={self._ratio:g} allows no more until more is written."
+        return None
 
-    def _refuse_if_alone(self, action: str, needed: str) -> None:
-        threads = [t for t in threading.enumerate() if not t.name.startswith(PREFIX)]
-        if len(threads) == 1 and not self._guard.handed:
+    def _out_of_step(self, action: str, needed: str) -> str:
+        ratio = f"samples_per_insert={self._ratio:g}"
+        return f"{action} must wait until more is {needed}, to keep {ratio}."
+
+    def _is_alone(self) -> bool:
+        threads = [thread for thread in threading.enumerate() if not thread.name.startswith(PREFIX)]
+        return len(threads) == 1 and not self._guard.handed
+
+    def _refuse_if_alone(self, reason: str) -> None:
+        if self._is_alone():
+            fix = "sample while can_sample(), or leave samples_per_insert out"
             raise StateError(
-                f"{action} must wait until more is {needed}, to keep samples_per_insert="
-                f"{self._ratio:g}, but no other thread or process has this buffer.\n"
-                "In a single loop, sample while can_sample(), or leave samples_per_insert out."
+                f"{reason[:-1]}, but no other thread or process has this buffer.\n"
+                f"In a single loop, {fix if self._ratio else 'sample or remove items first'}."
             )
 
 

@@ -5,34 +5,41 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from rlstore.atomic import publish
-from rlstore.buffer.core import Core, Drawn, NoBatch
+from rlstore.buffer.core import Claim, Core, Drawn, Want
 from rlstore.buffer.guard import BUSY, Guard, Held, Lock, patience
-from rlstore.buffer.output import Finisher, Info
+from rlstore.buffer.output import Finisher
+from rlstore.buffer.stages import Info
 from rlstore.errors import StateError
+from rlstore.samplers.base import NoBatch
 from rlstore.threads import Task, Worker
 
 T = TypeVar("T")
 
 
 class Batch(NamedTuple):
+    """A finished sample."""
+
     data: Any
     info: Info
     rows: int
+    claim: Claim | None  # the uses that are still to be counted
 
 
 class _Mark(NamedTuple):
     """Where the draws stood."""
 
     epoch: int
-    position: int
+    position: Any
     random: Any
 
 
 class _Order:
     """One batch that is to be drawn ahead."""
 
-    def __init__(self, count: int, within: int) -> None:
-        self.count, self.within = count, within
+    def __init__(self, want: Want, within: int, earlier: list["_Order"]) -> None:
+        self.want, self.within = want, within
+        self.earlier = earlier  # the orders before it, until it is drawn
+        self.claim: Claim | None = None  # from its draw until it is received
         self.mark: _Mark | None = None  # from just before its draw
         self.cancelled = False
 
@@ -46,6 +53,8 @@ class Prefetcher:
     """Keeps up to `depth` batches of the current pass ready. With a depth of 0 it only draws.
 
     It never begins a pass, and batches that are thrown away are undrawn, so none is lost from one.
+    With `max_uses`, a batch's uses are counted only as it is handed over. If one of its items has
+    left by then, it is thrown away too. So a process that dies with batches drawn ahead loses none.
     """
 
     def __init__(self, guard: Guard, finisher: Finisher, depth: int) -> None:
@@ -58,48 +67,63 @@ class Prefetcher:
         self._jobs: list[_Job] = []
         self._worker: Worker | None = None
 
-    def next(self, count: int, within: int | None, deadline: float | None) -> Batch | NoBatch:
+    def next(self, want: Want, within: int | None, deadline: float | None) -> Batch | NoBatch:
         """The next batch, as `Core.draw` would give it, if `samples_per_insert` allows one."""
         if not self._depth:
-            return self._draw(count, within, deadline)
+            return self._draw(want, within, deadline)
         self._refuse_if_inside()
-        return self._lock.run(self._next, count, within, deadline, deadline=deadline)
+        want = want._replace(generations=True)  # a later caller may ask for them
+        return self._lock.run(self._next, want, within, deadline, deadline=deadline)
 
-    def _draw(self, count: int, within: int | None, deadline: float | None) -> Batch | NoBatch:
-        drawn = self._guard.run(_paid_draw, self._core, count, within, deadline=deadline)
-        return _finish(self._finisher, drawn)
+    def _draw(self, want: Want, within: int | None, deadline: float | None) -> Batch | NoBatch:
+        # A transform may raise, and its items must then keep their uses.
+        core, at_once = self._core, self._finisher.transform is None
+        run = partial(self._guard.run, writes=bool(core.options.max_uses), deadline=deadline)
+        while True:
+            batch = _finish(self._finisher, run(_paid_draw, core, want, within, at_once))
+            if isinstance(batch, NoBatch) or not batch.claim or run(core.charge, batch.claim):
+                return batch
 
-    def _next(self, count: int, within: int | None, deadline: float | None) -> Batch | NoBatch:
-        batch: Batch | NoBatch
-        if task := self._prefetched(count, within, deadline):
-            if self._core.options.samples_per_insert and task.error is None:
-                rows = task.value.rows  # type: ignore[union-attr]
-                if not self._guard.run(self._buy_first, min(count, rows), deadline=deadline):
-                    return NoBatch.NOT_YET
+    def _next(self, want: Want, within: int | None, deadline: float | None) -> Batch | NoBatch:
+        options, batch = self._core.options, None
+        if task := self._prefetched(want, within, deadline):
+            if task.error is None and (options.samples_per_insert or options.max_uses):
+                writes = bool(options.max_uses)
+                batch = self._guard.run(self._buy_first, writes=writes, deadline=deadline)
             else:
-                del self._jobs[0]
-            batch = task.result()
-        else:
+                if options.max_uses:  # the items of a batch that failed come before the others
+                    self._discard(deadline)
+                del self._jobs[:1]
+                batch = task.result()
+        if batch is None:
             self._discard(deadline)
-            batch = self._draw(count, within, deadline)
+            batch = self._draw(want, within, deadline)
         if isinstance(batch, Batch):
-            self._fill(count)
+            self._fill(want)
         return batch
 
-    def _buy_first(self, count: int) -> bool:
-        """Take the first job, as `count` samples, if `samples_per_insert` allows any more."""
-        if (owed := self._core.balance[0]) > 0:
-            self._jobs, self._core.balance[0] = self._jobs[1:], owed - count
-        return bool(owed > 0)
+    def _buy_first(self) -> Batch | NoBatch | None:
+        """Take the first job's batch, if the limiter allows. It is None if an item has left."""
+        core, (order, task) = self._core, self._jobs[0]
+        batch, owed = task.result(), core.balance[0]
+        assert isinstance(batch, Batch)
+        if core.options.samples_per_insert:
+            if owed <= 0:
+                return NoBatch.NOT_YET
+            owed -= min(order.want.size, batch.rows)
+        if batch.claim and not (order.claim and core.charge(batch.claim)):
+            return None
+        self._jobs, core.balance[0], order.claim = self._jobs[1:], owed, None
+        return batch
 
     def _prefetched(
-        self, count: int, within: int | None, deadline: float | None
+        self, want: Want, within: int | None, deadline: float | None
     ) -> Task[Batch | NoBatch] | None:
         """The first job's task, once it is done, if it has the batch that is wanted or an error."""
         if not self._jobs or self._guard.closed:
             return None
         order, task = self._jobs[0]
-        if order.cancelled or order.count != count or within not in (None, order.within):
+        if order.cancelled or order.want != want or within not in (None, order.within):
             return None
         # The deadline is for the lock. A batch that has been drawn is waited for.
         if deadline is not None and not task.wait(patience(deadline)) and order.mark is None:
@@ -108,13 +132,13 @@ class Prefetcher:
         stale = order.mark is None or order.mark.epoch != self._core.epoch[0]
         return None if stale or not (task.error or isinstance(task.value, Batch)) else task
 
-    def _fill(self, count: int) -> None:
+    def _fill(self, want: Want) -> None:
         try:
             worker = self._worker = self._worker or Worker("prefetch")
         except RuntimeError:  # an exiting interpreter starts no thread
             return
         while len(self._jobs) < self._depth and not worker.closed:
-            order = _Order(count, self._core.sampler.passes)
+            order = _Order(want, self._core.sampler.passes, [job.order for job in self._jobs])
             produce = self._finisher.on_callers_streams(_produce)
             job = _Job(order, Task(partial(produce, self._guard, self._finisher, order)))
             publish(self._submit, worker, [*self._jobs, job])
@@ -171,9 +195,17 @@ class Prefetcher:
             self._worker = None
 
 
-def _paid_draw(core: Core, count: int, within: int | None) -> Drawn | NoBatch:
-    if not core.options.samples_per_insert:
-        return core.draw(count, within)
+def _paid_draw(core: Core, want: Want, within: int | None, charges: bool) -> Drawn | NoBatch:
+    """A draw that counts toward `samples_per_insert`, and with `charges` toward `max_uses`."""
+    limited = core.options.samples_per_insert
+    drawn = _limited_draw(core, want, within) if limited else core.draw(want, within)
+    if charges and isinstance(drawn, Drawn) and drawn.claim:
+        core.charge(drawn.claim)
+        return drawn._replace(claim=None)
+    return drawn
+
+
+def _limited_draw(core: Core, want: Want, within: int | None) -> Drawn | NoBatch:
     if (owed := core.balance[0]) <= 0:
         return NoBatch.NOT_YET
     sampler, generator = core.sampler, core.random
@@ -185,9 +217,9 @@ def _paid_draw(core: Core, count: int, within: int | None) -> Drawn | NoBatch:
             generator.rewind(state)
 
     try:
-        drawn = core.draw(count, within)
+        drawn = core.draw(want, within)
         if isinstance(drawn, Drawn):
-            core.balance[0] = owed - min(count, drawn.draw.shape[0])
+            core.balance[0] = owed - min(want.size, drawn.draw.shape[0])
     except BaseException:
         publish(undo)
         raise
@@ -202,10 +234,13 @@ def _marked_draw(core: Core, order: _Order) -> Drawn | NoBatch:
     if order.cancelled:
         return NoBatch.END
     order.mark = _Mark(core.epoch[0], core.sampler.position, core.random.position())
-    return core.draw(order.count, order.within)
+    ahead, order.earlier = [each.claim for each in order.earlier if each.claim], []
+    drawn = core.draw(order.want, order.within, ahead)
+    order.claim = drawn.claim if isinstance(drawn, Drawn) else None
+    return drawn
 
 
 def _finish(finisher: Finisher, drawn: Drawn | NoBatch, ahead: bool = False) -> Batch | NoBatch:
     if isinstance(drawn, NoBatch):
         return drawn
-    return Batch(*finisher.sample(drawn, ahead), drawn.draw.shape[0])
+    return Batch(*finisher.sample(drawn, ahead), drawn.draw.shape[0], drawn.claim)

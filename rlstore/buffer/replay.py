@@ -1,18 +1,20 @@
 """`ReplayBuffer`: the methods that users call."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from rlstore.arguments import flag, real
-from rlstore.buffer import assembly, forking, inputs
+from rlstore.buffer import addressed, assembly, forking, inputs
 from rlstore.buffer.children import Birth
-from rlstore.buffer.core import Drawn
+from rlstore.buffer.core import Drawn, Want
 from rlstore.buffer.guard import Guard
 from rlstore.buffer.options import Options, Transform, seed_from
 from rlstore.buffer.output import Finisher
@@ -23,7 +25,8 @@ from rlstore.buffer.updates import entries_to_update, read_update
 from rlstore.disk.streams import Source
 from rlstore.errors import StateError
 from rlstore.kernels.fused import capturing
-from rlstore.samplers.base import Sampler
+from rlstore.samplers.base import BaseSampler
+from rlstore.samplers.custom import Sampler
 from rlstore.schema.table import Line, as_html, as_text
 from rlstore.storage.base import Storage
 
@@ -48,13 +51,17 @@ class ReplayBuffer:
         n_step, gamma: sum the rewards of up to `n_step` steps, discounted by `gamma`.
         shared: processes that are handed the buffer all see the same one.
         samples_per_insert: make writers and readers wait for each other, to keep this ratio.
+        eviction: what a write to a full buffer does. `"oldest"` drops the oldest items, `"lowest"`
+            those with the lowest `priority_key` entry, `"reservoir"` keeps a uniform sample of all
+            that was written, and with `"wait"` the writer waits for room.
+        max_uses: an item leaves once it has been sampled so many times.
     """
 
     def __init__(
         self,
         *,
         storage: Storage,
-        sampler: Sampler | None = None,
+        sampler: BaseSampler | Sampler | None = None,
         batch_size: int | None = None,
         transform: Transform | None = None,
         device: torch.device | str | int | None = None,
@@ -66,6 +73,8 @@ class ReplayBuffer:
         gamma: float | None = None,
         shared: bool = False,
         samples_per_insert: float | None = None,
+        eviction: str = "oldest",
+        max_uses: int | None = None,
     ) -> None:
         options = Options(
             batch_size=batch_size,
@@ -77,17 +86,20 @@ class ReplayBuffer:
             gamma=gamma,
             shared=shared,
             samples_per_insert=samples_per_insert,
+            eviction=eviction,
+            max_uses=max_uses,
         )
-        sampler = assembly.check_parts(storage, sampler, options)
+        checked = assembly.check_parts(storage, sampler, options)
         finisher = Finisher(options, None if shared else storage.memory.device, transform)
-        self._start(assembly.join(storage, sampler, options, seed_from(generator)), finisher)
+        self._start(assembly.join(storage, checked, options, seed_from(generator)), finisher)
 
     def _start(self, guard: Guard, finisher: Finisher) -> None:
         self._guard, self._core, self._finisher = guard, guard.core, finisher
         self._options = options = guard.core.options
         self._prefetcher = Prefetcher(guard, finisher, options.prefetch or 0)
         self._pacer = Pacer(guard, self._prefetcher)
-        self._direct = not (options.prefetch or options.samples_per_insert)
+        self._direct = not (options.prefetch or options.samples_per_insert or options.max_uses)
+        self._paced = bool(options.samples_per_insert or guard.core.rule.waits)
         forking.register(self._prefetcher, guard)
 
     @property
@@ -96,7 +108,7 @@ class ReplayBuffer:
 
     @property
     def sampler(self) -> Any:
-        return self._core.sampler
+        return self._core.sampler.given
 
     @property
     def batch_size(self) -> int | None:
@@ -108,36 +120,82 @@ class ReplayBuffer:
         return self._guard.run(self._core.nbytes)
 
     def __len__(self) -> int:
-        return self._guard.run(len, self._core.ring)
+        return self._guard.run(self._core.size)
 
     # Writing.
 
-    def add(self, data: Any) -> int:
-        """Write one item, and return its slot. A Workspace is one item here: a whole episode."""
-        if self._options.samples_per_insert:
-            return self._pacer.write(self._core.add, data, 1)
-        return self._guard.run(self._core.add, data, writes=True)
+    def add(
+        self, data: Any, *, return_generation: bool = False, timeout: float | None = None
+    ) -> Any:
+        """Write one item, and return its slot. A Workspace is one item here: a whole episode.
 
-    def extend(self, data: Any) -> Tensor:
+        The slot is -1 if the item isn't kept. The other arguments are as for `extend`.
+        """
+        if return_generation is False and timeout is None and not self._paced:
+            return self._guard.run(self._core.add, data, writes=True)
+        found = self._write(lambda: np.array(self._core.add(data)), 1, return_generation, timeout)
+        return tuple(map(int, found)) if return_generation else int(found[0])
+
+    def extend(
+        self, data: Any, *, return_generation: bool = False, timeout: float | None = None
+    ) -> Any:
         """Write a batch, a list of items, or the T × B steps of something with a time dimension.
 
         Another buffer stands for its items, oldest first. Return a slot for each item, row-major.
-        It is -1 for one that didn't fit.
+        It is -1 for one that isn't kept. With `return_generation`, return `(index, generation)`.
+        With `timeout`, wait up to so many seconds for room, for the readers or for the lock.
         """
         items = data._items() if isinstance(data, ReplayBuffer) else inputs.many_items(data)
-        if self._options.samples_per_insert:
-            return torch.from_numpy(self._pacer.write(self._core.extend, items, len(items.streams)))
-        return torch.from_numpy(self._guard.run(self._core.extend, items, writes=True))
+        if return_generation is False and timeout is None and not self._paced:
+            return torch.from_numpy(self._guard.run(self._core.extend, items, writes=True))
+        write = partial(self._core.extend, items)
+        found = self._write(write, len(items.streams), return_generation, timeout)
+        return (
+            tuple(map(torch.from_numpy, found)) if return_generation else torch.from_numpy(found[0])
+        )
+
+    def _write(
+        self, write: Callable[[], np.ndarray], count: int, generations: bool, timeout: float | None
+    ) -> tuple[np.ndarray, ...]:
+        def written() -> tuple[np.ndarray, ...]:
+            slots = write()
+            return (slots, self._core.generations.of(slots)) if generations else (slots,)
+
+        flag("return_generation", generations)
+        return self._pacer.write(
+            written, count, None if timeout is None else real("timeout", timeout)
+        )
 
     def _items(self) -> inputs.Items:
-        stored = self._guard.run(self._core.by_age)
+        stored = self._guard.run(addressed.by_age, self._core)
         if stored is None:
             return inputs.many_items([])
         return inputs.many_items(self._finisher.items(stored[0])[0])._replace(streams=stored[1])
 
     def __setitem__(self, index: Any, data: Any) -> None:
         """Replace the items in these slots. They keep their priorities."""
-        self._guard.run(self._core.assign, index, data, writes=True)
+        self._guard.run(addressed.assign, self._core, index, data, writes=True)
+
+    def update(self, index: Any, entries: Any, generation: Any = None) -> Tensor:
+        """Replace only the keys in `entries`, in the slots `index`. Return which were written.
+
+        Slot -1 is skipped. With `generation`, so is a slot whose item has left; without it, a free
+        slot is refused. The names that a sample adds are ignored, and priorities are kept.
+        """
+        arguments = self._core, index, entries, generation
+        return torch.as_tensor(
+            self._guard.run(addressed.update, *arguments, writes=True), device="cpu"
+        )
+
+    def remove(self, index: Any, generation: Any = None) -> Tensor:
+        """Drop the items in the slots `index`, and return a mask of the slots freed.
+
+        Slots are skipped or refused as in `update`.
+        """
+        freed = self._prefetcher.paused(
+            addressed.remove, self._core, index, generation, writes=True
+        )
+        return torch.as_tensor(freed, device="cpu")
 
     def empty(self) -> None:
         """Drop every item. The keys, shapes and dtypes stay fixed, and the memory stays held."""
@@ -149,7 +207,9 @@ class ReplayBuffer:
         Slot -1 is skipped. With `generation`, so is a slot overwritten since it was sampled.
         """
         if sampler := self._core.prioritized:
-            self._guard.run(self._core.update, *read_update(sampler, index, priority, generation))
+            self._guard.run(
+                self._core.update_priority, *read_update(sampler, index, priority, generation)
+            )
 
     def update_tensordict_priority(self, data: Any) -> None:
         """`update_priority` from a sample to which the `priority_key` entry has been added."""
@@ -160,7 +220,19 @@ class ReplayBuffer:
 
     def __getitem__(self, index: Any) -> Any:
         """A copy of the items in these slots, as stored: with no n-step sum and no transform."""
-        return self._finisher.items(self._guard.run(self._core.read, index))[0]
+        return self._finisher.items(self._guard.run(addressed.read, self._core, index))[0]
+
+    def slots(self) -> Tensor:
+        """The slots that hold items, oldest first."""
+        return torch.from_numpy(self._guard.run(lambda: self._core.slots.by_age()))
+
+    def get(self, keys: Any, index: Any = None) -> Any:
+        """A copy of only these entries, as stored, for the slots `index` or else for `slots()`.
+
+        It is a TensorDict that also has `"index"` and `"index_generation"`.
+        """
+        drawn = self._guard.run(addressed.get, self._core, inputs.named(keys), index)
+        return self._finisher.items(drawn)[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         """What a `DataLoader` calls: the items in these slots, read at once."""
@@ -178,23 +250,25 @@ class ReplayBuffer:
         batch_size: int | None = None,
         return_info: bool = False,
         *,
+        keys: Any = None,
         timeout: float | None = None,
     ) -> Any:
-        """Draw a batch. With `return_info`, also return a dict of its indices and weights.
+        """Draw a batch. With `return_info`, also return a dict of what the sampler says of it.
 
+        With `keys`, read only those entries; that doesn't count toward `max_uses`.
         With `timeout`, wait up to so many seconds until one can be drawn, or for the lock.
         """
-        count = self._options.count(batch_size)
-        flag("return_info", return_info)
+        chosen = None if keys is None else inputs.named(keys)
+        want = Want(self._options.count(batch_size), chosen, flag("return_info", return_info))
         if capturing():
-            self._guard.run(self._core.check_capture)
+            self._guard.run(self._core.check_capture, return_info)
         if self._direct and timeout is None:
-            drawn = self._guard.run(self._core.draw, count, None)
+            drawn = self._guard.run(self._core.draw, want, None)
             if type(drawn) is Drawn:
                 result = self._finisher.sample(drawn)
                 return result if return_info else result[0]
         seconds = None if timeout is None else real("timeout", timeout)
-        batch: Any = self._pacer.read(count, None, seconds)
+        batch: Any = self._pacer.read(want, None, seconds)
         return batch[:2] if return_info else batch.data
 
     def __iter__(self) -> Iterator[Any]:
@@ -202,21 +276,21 @@ class ReplayBuffer:
         count = self._options.count(None)
 
         if capturing():
-            self._guard.run(self._core.check_capture)
+            self._guard.run(self._core.check_capture, False)
 
         def begin(deadline: float | None) -> Any:
             return self._prefetcher.paused(self._core.begin_pass, count)
 
-        return self._batches(count, self._pacer.until(begin, count, None))
+        return self._batches(Want(count), self._pacer.until(begin, count, None))
 
-    def _batches(self, count: int, within: int) -> Iterator[Any]:
+    def _batches(self, want: Want, within: Any) -> Iterator[Any]:
         while True:
             if capturing():
-                self._guard.run(self._core.check_capture)
-            drawn = self._guard.run(self._core.draw, count, within) if self._direct else None
+                self._guard.run(self._core.check_capture, False)
+            drawn = self._guard.run(self._core.draw, want, within) if self._direct else None
             if type(drawn) is Drawn:
                 yield self._finisher.sample(drawn)[0]
-            elif type(batch := self._pacer.read(count, within, None)) is Batch:
+            elif type(batch := self._pacer.read(want, within, None)) is Batch:
                 yield batch.data
             else:
                 return
@@ -265,16 +339,18 @@ class ReplayBuffer:
         restore(self._core, source, self._guard.handed)
 
     @classmethod
-    def _open(cls, source: Source, transform: Any, scratch_dir: Any, device: Any) -> Self:
-        """A new buffer like the saved one."""
-        from rlstore.buffer.saving import arguments_for
+    def _open(cls, source: Source, **given: Any) -> Self:
+        """A new buffer like the saved one, but for the `saving.Changes` that are `given`."""
+        from rlstore.buffer import saving
         from rlstore.disk.manifest import distrusted
 
-        buffer, arguments = cls.__new__(cls), arguments_for(source, transform, scratch_dir, device)
+        changes = saving.Changes(**given)
+        buffer, arguments = cls.__new__(cls), saving.arguments_for(source, changes)
+        own_sampler = changes.sampler is not None
         try:
-            with distrusted():
+            with nullcontext() if own_sampler or changes.max_size else distrusted():
                 ReplayBuffer.__init__(buffer, **arguments)
-            buffer._guard.run(buffer._restore, source, writes=True)
+            buffer._guard.run(saving.fill, buffer._core, source, own_sampler, writes=True)
         except BaseException:
             arguments["storage"].release()
             raise
@@ -286,7 +362,7 @@ class ReplayBuffer:
                 "A shared buffer goes to another process only through multiprocessing: as the "
                 "argument of a Process, say. To keep a copy, use save() or state_dict()."
             )
-        parts = (type(self), self.state_dict(), self._finisher.transform)
+        parts = (type(self), self.state_dict(), self._finisher.transform, *_own_sampler(self))
         return _copied, parts, _extra_attributes(self)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -321,7 +397,7 @@ class ReplayBuffer:
             return f"{type(self).__name__}: {error}", []
 
 
-_OWN = {"_guard", "_core", "_finisher", "_options", "_prefetcher", "_pacer", "_direct"}
+_OWN = {"_guard", "_core", "_finisher", "_options", "_prefetcher", "_pacer", "_direct", "_paced"}
 
 
 def _extra_attributes(buffer: ReplayBuffer) -> dict[str, Any]:
@@ -329,10 +405,17 @@ def _extra_attributes(buffer: ReplayBuffer) -> dict[str, Any]:
     return {name: value for name, value in vars(buffer).items() if name not in _OWN}
 
 
-def _copied(cls: type[ReplayBuffer], state: dict[str, Any], transform: Any) -> ReplayBuffer:
+def _own_sampler(buffer: ReplayBuffer) -> list[Sampler]:
+    """The buffer's sampler if it is a user's, which a state dict doesn't hold."""
+    return [buffer.sampler] if isinstance(buffer.sampler, Sampler) else []
+
+
+def _copied(
+    cls: type[ReplayBuffer], state: dict[str, Any], transform: Any, sampler: Sampler | None = None
+) -> ReplayBuffer:
     from rlstore.buffer.saving import state_source
 
-    return cls._open(state_source(state), transform, None, None)
+    return cls._open(state_source(state), transform=transform, sampler=sampler)
 
 
 def _for_process(buffer: ReplayBuffer) -> tuple[Any, ...]:
@@ -342,14 +425,24 @@ def _for_process(buffer: ReplayBuffer) -> tuple[Any, ...]:
     cls, guard, transform = type(buffer), buffer._guard, buffer._finisher.transform
     if buffer._options.shared:
         return _received, (cls, assembly.handle(guard), transform), _extra_attributes(buffer)
-    parts = (cls, buffer._export(as_source), guard.run(guard.next_birth), transform)
+    parts = (
+        cls,
+        buffer._export(as_source),
+        guard.run(guard.next_birth),
+        transform,
+        *_own_sampler(buffer),
+    )
     return _received_copy, parts, _extra_attributes(buffer)
 
 
 def _received_copy(
-    cls: type[ReplayBuffer], source: Source, birth: Birth, transform: Transform | None
+    cls: type[ReplayBuffer],
+    source: Source,
+    birth: Birth,
+    transform: Transform | None,
+    sampler: Sampler | None = None,
 ) -> ReplayBuffer:
-    buffer = cls._open(source, transform, None, None)
+    buffer = cls._open(source, transform=transform, sampler=sampler)
     buffer._guard.arrive(birth)
     return buffer
 

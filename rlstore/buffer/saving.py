@@ -3,7 +3,7 @@
 import warnings
 import zlib
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -11,25 +11,30 @@ import torch
 from rlstore.arguments import real
 from rlstore.atomic import always
 from rlstore.buffer.core import Core
-from rlstore.columns.ring import LOADS
+from rlstore.buffer.resizing import copy_into
 from rlstore.devices import CPU, saved_device
-from rlstore.disk.manifest import LIVE, VERSION, distrusted
+from rlstore.disk.manifest import LIVE, VERSION, distrusted, version_of
 from rlstore.disk.streams import Arrays, Source, Stream
-from rlstore.errors import ArgumentError, StateError
-from rlstore.samplers.base import Sampler
+from rlstore.errors import ArgumentError
+from rlstore.memory.base import Memory
+from rlstore.samplers.base import BaseSampler
+from rlstore.samplers.custom import Custom
 from rlstore.samplers.episodes import EpisodeSampler
+from rlstore.samplers.fifo import FifoSampler
 from rlstore.samplers.passes import SamplerWithoutReplacement
 from rlstore.samplers.prioritized import PrioritizedSampler
 from rlstore.samplers.random import Random
 from rlstore.samplers.slices import PrioritizedSliceSampler, SliceSampler
 from rlstore.samplers.uniform import RandomSampler
-from rlstore.storage.base import Storage, saved_ring
+from rlstore.slots.base import LOADS
+from rlstore.storage.base import Storage, saved_slots
+from rlstore.storage.contents import Contents
 from rlstore.storage.presets import LazyMemmapStorage, LazyTensorStorage, ListStorage
 
 T = TypeVar("T")
 
 KIND = "buffer"
-SAMPLERS: dict[str, type[Sampler]] = {
+SAMPLERS: dict[str, type[BaseSampler]] = {
     sampler.name: sampler
     for sampler in (
         RandomSampler,
@@ -38,6 +43,7 @@ SAMPLERS: dict[str, type[Sampler]] = {
         SliceSampler,
         PrioritizedSliceSampler,
         EpisodeSampler,
+        FifoSampler,
     )
 }
 
@@ -55,7 +61,9 @@ def export(
         "random": core.random.state(),
         "balance": core.balance[0],
     }
-    eras = core.generations.export() if core.generations else {}
+    if not core.intake.in_turn or core.sampler.name not in SAMPLERS:
+        content["version"] = 2
+    eras = core.generations.export()
     with core.storage.memory.in_order():
         return sink(content, core.storage.export() | core.drawer.export() | eras)
 
@@ -63,7 +71,12 @@ def export(
 def as_state(content: dict[str, Any], arrays: dict[str, Stream]) -> dict[str, Any]:
     """A state dict, which `torch.load(weights_only=True)` accepts."""
     tensors = {name: torch.from_numpy(stream.collect()) for name, stream in arrays.items()}
-    return {"format": "rlstore", "version": VERSION, "content": content, "arrays": tensors}
+    return {
+        "format": "rlstore",
+        "version": version_of(content, arrays),
+        "content": content,
+        "arrays": tensors,
+    }
 
 
 def as_source(content: dict[str, Any], arrays: dict[str, Stream]) -> Source:
@@ -88,48 +101,81 @@ def restore(core: Core, source: Source, others: bool) -> None:
 
     `others` says whether other processes may have the buffer.
     """
-    content, sampler, held = _content(source), core.sampler, core.storage.contents
-    if held and held.board and held.board.captured:
-        raise StateError(
-            "A CUDA graph has captured a sample of this buffer, and would go on reading the items "
-            "that a load replaces. Nothing was changed.\nLoad before the capture, or into a new "
-            "buffer."
-        )
-    core.storage.check_saved(content["storage"])
-    ring, beta, balance = saved_ring(source, core.ring.capacity), None, 0.0
+    content, sampler, storage = _content(source), core.sampler, core.storage
+    core.refuse_if_captured("a load replaces its columns")
+    storage.check_saved(content["storage"])
+    slots, balance = saved_slots(source, storage.max_size), 0.0
+    beta: float | None = None
     random = Random(core.random.seed, core.random.device)
     if source.kind == LIVE:  # a folder has only the items
         adopt, random = sampler.reset, core.random
     else:
-        saved = _sampler(content)
-        _check_sampler(saved, sampler)
-        adopt, beta = sampler.read(source, ring), getattr(saved, "beta", None)
+        check_sampler(content, sampler)
+        adopt = sampler.read(source, slots)
         random.restore(content["random"])
         with distrusted():
             balance = real("balance", content["balance"], -np.inf)
-    take_eras = core.generations.read(source, ring) if core.generations else None
+            beta = real("beta", content["sampler"]["arguments"].get("beta", 0))
+    take_eras = core.generations.read(source, slots)
     if others and not random.same_stream(core.random):
         random = core.random  # another process may be drawing the stream that was saved
-    loads = core.ring.state[LOADS]
+    loads = storage.slots.state[LOADS]
+
+    def check(contents: Contents) -> None:
+        core.intake.check_stored(contents.schema, bool(contents.linker))
 
     def take_the_rest() -> None:
-        if core.ring.state[LOADS] == loads:
+        core.follow()
+        if storage.slots.state[LOADS] == loads:
             return
-        if take_eras:
-            take_eras()
+        take_eras()
         core.random, core.balance[0] = random, balance
         core.forget(adopt)
         if core.prioritized and beta is not None:
             core.prioritized.beta = beta
 
-    always(lambda: core.storage.restore(source, ring, core.check_stored), take_the_rest)
+    always(lambda: storage.restore(source, slots, check), take_the_rest)
 
 
-def arguments_for(
-    source: Source, transform: object, scratch_dir: Any, device: object
-) -> dict[str, Any]:
-    """The arguments of a `ReplayBuffer` that `source` can be restored into."""
-    content, arguments = _content(source), {"transform": transform, "device": device}
+def fill(core: Core, source: Source, keeps_beta: bool) -> None:
+    """Give a new buffer the saved items: as they lay if it is like the saved one, or else anew."""
+    content, described = _content(source), source.content["storage"]
+    alike = source.kind == LIVE or _same_sampler(content, core.sampler)
+    if (
+        alike
+        and core.storage.max_size == described["max_size"]
+        and core.storage.linked == described["linked"]
+    ):
+        beta = core.prioritized.beta if core.prioritized else 0.0
+        restore(core, source, others=False)
+        if core.prioritized and keeps_beta:
+            core.prioritized.beta = beta
+        return
+    on_disk = core.storage.memory.is_mapped and not core.storage.memory.in_ram
+    saved = (LazyMemmapStorage if on_disk else LazyTensorStorage)(described["max_size"])
+    saved.memory = saved.memory if on_disk else Memory()
+
+    def copy() -> None:
+        saved.restore(source, saved_slots(source, saved.max_size), lambda _: None)
+        copy_into(core, saved, source)
+
+    always(copy, saved.release)
+
+
+class Changes(NamedTuple):
+    """The arguments of `rlstore.load` that take the place of saved ones."""
+
+    transform: Any = None
+    scratch_dir: Any = None
+    device: torch.device | None = None
+    max_size: int | None = None
+    sampler: object = None
+
+
+def arguments_for(source: Source, changes: Changes) -> dict[str, Any]:
+    """The arguments of a `ReplayBuffer` that can be filled from `source`."""
+    content, (transform, _, device, _, sampler) = _content(source), changes
+    arguments = {"transform": transform, "device": device, "sampler": sampler}
     if source.kind != LIVE:
         options = content["options"]
         arguments = {
@@ -137,7 +183,7 @@ def arguments_for(
             "priority_key": tuple(options["priority_key"]),
             "device": device or (options["device"] and saved_device(options["device"])),
             "transform": transform,
-            "sampler": _sampler(content),
+            "sampler": saved_sampler(content) if sampler is None else sampler,
         }
         if content["transform"] and transform is None:
             warnings.warn(
@@ -147,7 +193,7 @@ def arguments_for(
     # The saved stream of numbers replaces this one, except in processes that join later.
     seed = zlib.crc32(repr(content.get("random")).encode())
     arguments["generator"] = torch.Generator().manual_seed(seed)
-    return {**arguments, "storage": _storage(content["storage"], scratch_dir, device)}
+    return {**arguments, "storage": _storage(content["storage"], changes)}
 
 
 def _content(source: Source) -> dict[str, Any]:
@@ -158,26 +204,42 @@ def _content(source: Source) -> dict[str, Any]:
     return source.content
 
 
-def _sampler(content: dict[str, Any]) -> Sampler:
-    with distrusted():
-        return SAMPLERS[content["sampler"]["type"]](**content["sampler"]["arguments"])
-
-
-def _check_sampler(saved: Sampler, sampler: Sampler) -> None:
-    ours, theirs = ({**each.arguments(), "beta": None} for each in (sampler, saved))
-    if saved.name != sampler.name or ours != theirs:
+def saved_sampler(content: dict[str, Any]) -> BaseSampler:
+    """A new sampler like the saved one."""
+    name, arguments = content["sampler"]["type"], content["sampler"]["arguments"]
+    if name == Custom.name:
         raise ArgumentError(
-            f"The saved buffer has {saved!r}, but this one has {sampler!r}. Nothing was changed.\n"
-            "Give it the same sampler. To draw the items another way, pass what "
-            "rlstore.load(path) returns to this buffer's extend()."
+            f"This buffer drew with a {arguments['class']}, which is code and wasn't saved. Pass "
+            "one to load(path, sampler=...), or pass any other sampler."
+        )
+    with distrusted():
+        return SAMPLERS[name](**arguments)
+
+
+def _same_sampler(content: dict[str, Any], sampler: BaseSampler) -> bool:
+    name, arguments = content["sampler"]["type"], content["sampler"]["arguments"]
+    if name != Custom.name:
+        arguments = saved_sampler(content).arguments()
+    return name == sampler.name and arguments | {"beta": 0} == sampler.arguments() | {"beta": 0}
+
+
+def check_sampler(content: dict[str, Any], sampler: BaseSampler) -> None:
+    """Refuse a checkpoint whose sampler differs from `sampler` in more than its beta."""
+    if not _same_sampler(content, sampler):
+        own = content["sampler"]["type"] == Custom.name
+        saved = content["sampler"]["arguments"]["class"] if own else repr(saved_sampler(content))
+        raise ArgumentError(
+            f"The saved buffer has {saved}, but this one has {sampler!r}. Nothing was changed.\n"
+            "Give it the same sampler, or use rlstore.load(path, sampler=...)."
         )
 
 
-def _storage(described: dict[str, Any], scratch_dir: Any, device: object) -> Storage:
-    name, size = described["type"], described["max_size"]
+def _storage(described: dict[str, Any], changes: Changes) -> Storage:
+    name, scratch_dir, device = described["type"], changes.scratch_dir, changes.device
     storage: Storage
     with distrusted():
-        ListStorage(size).adopt(described)  # before a folder is made
+        ListStorage(described["max_size"]).adopt(described)  # before a folder is made
+    size = changes.max_size or described["max_size"]
     if scratch_dir is not None or name == LazyMemmapStorage.name:
         storage = LazyMemmapStorage(size, scratch_dir=scratch_dir)
     elif name == LazyTensorStorage.name:

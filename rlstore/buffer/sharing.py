@@ -65,6 +65,7 @@ class SharedGuard(Guard):
             state[_CHANGES] += 1
         elif state[_CHANGES] != self._seen:
             core.storage.refresh()
+            core.follow()
         self._seen, state[_INSIDE] = state[_CHANGES], 1
         if self._birth is not None:
             self._settle()

@@ -13,7 +13,7 @@ from rlstore.storage.contents import Contents
 def table(core: Core, name: str) -> tuple[str, list[Line]]:
     """A title, and a line for each entry. An entry and the twin it shares rows with count once."""
     title = (
-        f"{name}({len(core.ring):,} items, storage={core.storage!r}, sampler={core.sampler!r}, "
+        f"{name}({len(core.slots):,} items, storage={core.storage!r}, sampler={core.sampler!r}, "
         f"batch_size={core.options.batch_size})"
     )
     contents = core.storage.contents
@@ -32,7 +32,7 @@ def table(core: Core, name: str) -> tuple[str, list[Line]]:
 
 
 def _shape(contents: Contents, spec: Spec) -> str:
-    slots, dims = contents.ring.slots(), list(spec.varying)
+    slots, dims = contents.slots.by_age(), list(spec.varying)
     if not (dims and len(slots)):
         return spec.shape_text
     position = contents.schema.positions[spec.key][-1]

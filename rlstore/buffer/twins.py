@@ -8,13 +8,14 @@ import numpy as np
 import torch
 
 from rlstore.buffer import inputs
-from rlstore.buffer.core import Core
+from rlstore.buffer.core import Core, Want
 from rlstore.buffer.options import Options
-from rlstore.columns.memory import Memory
-from rlstore.samplers.base import Sampler
+from rlstore.memory.base import Memory
+from rlstore.samplers.base import BaseSampler, Draw
 from rlstore.samplers.passes import SamplerWithoutReplacement
 from rlstore.samplers.prioritized import PrioritizedSampler
 from rlstore.samplers.slices import PrioritizedSliceSampler
+from rlstore.samplers.uniform import RandomSampler
 from rlstore.schema.parts import all_on_host
 from rlstore.storage.twins import batches, storages
 
@@ -22,7 +23,17 @@ _COUNT = 300  # so that a draw takes several programs
 
 
 def sums_agree(device: torch.device) -> bool:
-    """Whether the same items get the same n-step sums."""
+    """Whether the items that the card draws uniformly, or is given, get the host's n-step sums."""
+    host, card = _cores(device, RandomSampler, 3)
+    for batch in batches():
+        for core in (host, card):
+            core.extend(inputs.many_items(batch))
+        drawn: Any = card.draw(Want(_COUNT), None)
+        (slots,) = all_on_host(drawn.draw.info["index"])
+        contents: Any = host.storage.contents
+        expected = host.fetch(contents, Draw(slots, slots.shape, {"index": slots}), Want(1), None)
+        if not _close(_arrays(expected), _arrays(drawn)):
+            return False
     return _agree(device, SamplerWithoutReplacement, 3)
 
 
@@ -32,23 +43,32 @@ def draws_agree(device: torch.device) -> bool:
     return _agree(device, PrioritizedSampler, 1) and _agree(device, slices, 1)
 
 
-def _agree(device: torch.device, sampler: Callable[[], Sampler], n_step: int) -> bool:
-    options = Options(None, None, False, None, "td_error", n_step, 0.5, False, None)
+def _cores(device: torch.device, sampler: Callable[[], BaseSampler], n_step: int) -> list[Core]:
+    options = Options(None, None, False, None, "td_error", n_step, 0.9, False, None)
     cores = [Core(storage, sampler(), options, 0, Memory()) for storage in storages(device)]
-    pairs = zip(*map(_samples, cores), strict=True)
-    return all(np.allclose(theirs, ours, rtol=1e-6, atol=0) for theirs, ours in pairs)
+    for core in cores:
+        core.memory.change(core.bind)
+        core.storage.attach(core, core.intake.linked, shared=False)
+    return cores
+
+
+def _agree(device: torch.device, sampler: Callable[[], BaseSampler], n_step: int) -> bool:
+    return _close(*map(_samples, _cores(device, sampler, n_step)))
 
 
 def _samples(core: Core) -> list[np.ndarray]:
-    core.memory.change(core.bind)
-    core.storage.attach(core, core.linked, shared=False)
     found = []
     for batch in batches():
         slots = core.extend(inputs.many_items(batch))[::3].copy()
-        if core.prioritized:
-            core.update(slots, slots % 7 / 2, None)
-        drawn: Any = core.draw(_COUNT, None)
-        info = [array for _, array in sorted(drawn.draw.info.items())]
-        arrays = all_on_host(*drawn.payload, *info, *drawn.sums)
-        found += [array for array in arrays if array is not None]
+        core.update_priority(slots, slots % 7 / 2, None)
+        found += _arrays(core.draw(Want(_COUNT), None))
     return found
+
+
+def _arrays(drawn: Any) -> list[np.ndarray]:
+    named = drawn.draw.info | drawn.extras
+    return all_on_host(*drawn.payload, *(named[name] for name in sorted(named)))
+
+
+def _close(ours: list[np.ndarray], theirs: list[np.ndarray]) -> bool:
+    return all(np.allclose(a, b, rtol=1e-6, atol=0) for a, b in zip(ours, theirs, strict=True))

@@ -8,10 +8,9 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from rlstore.buffer.inputs import integers
+from rlstore.buffer.inputs import paired
 from rlstore.errors import ArgumentError, DtypeError, EntryError, Error, ShapeError
 from rlstore.samplers.priorities import Prioritized
-from rlstore.samplers.slices import SliceSampler
 from rlstore.schema.arrays import NATIVE, Array, to_tensor
 from rlstore.schema.gate import Schema
 from rlstore.schema.keys import Key, about, show
@@ -37,16 +36,9 @@ def read_update(
 
     Errors are reduced there too, since not every device has float64.
     """
-    slots = integers("index", index)
-    if generation is not None:
-        generation = integers("generation", generation)
-        if generation.shape != slots.shape:
-            raise ShapeError(
-                f"index has shape {tuple(slots.shape)}, but generation has "
-                f'{tuple(generation.shape)}.\nPass the "index_generation" of the same sample.'
-            )
-    if windows := slots.ndim > 1 and isinstance(sampler, SliceSampler):
-        _check_windows(tuple(slots.shape), sampler.slice_len, True)  # type: ignore[attr-defined]
+    slots, generation = paired(index, generation)
+    if windows := slots.ndim > 1 and sampler.window:
+        _check_windows(tuple(slots.shape), windows, True)
     values, extents, shape = _errors(priority, slots.ndim)
     slots, generation, values, extents = all_on_host(slots, generation, values, extents)
     errors = Errors(values.astype(np.float64), extents, shape)
@@ -89,7 +81,9 @@ def written_priorities(
     if isinstance(part, Rows):
         priorities = _of_rows(values, part.extents, sampler.max_share)
     else:
-        priorities = _reduced(values.reshape(len(values), -1), None, sampler.max_share)
+        priorities = _reduced(
+            values.reshape(len(values), math.prod(values.shape[1:])), None, sampler.max_share
+        )
     try:
         sampler.check_priorities(priorities)
     except Error as error:
@@ -189,8 +183,8 @@ def entries_to_update(data: Any, key: Key, sampler: Prioritized) -> tuple[Any, A
             f"Expected a sample of this buffer, but got a {type(data).__name__}. For anything but "
             "a TensorDict, use update_priority(index, priority, generation)."
         )
-    if isinstance(sampler, SliceSampler):
-        _check_windows(tuple(data.batch_size), sampler.slice_len, time_dim_of(data) != 0)
+    if sampler.window:
+        _check_windows(tuple(data.batch_size), sampler.window, time_dim_of(data) != 0)
     names = (("index",), key, ("index_generation",))
     found = [data.get(name if len(name) > 1 else name[0], None) for name in names]
     for name, entry in zip(names, found, strict=True):

@@ -3,12 +3,12 @@
 import numpy as np
 import torch
 
-from rlstore.columns import ring as counters
-from rlstore.columns.memory import Memory
-from rlstore.columns.ring import Ring
 from rlstore.disk.streams import Source, Stream
 from rlstore.kernels.rows import upload
+from rlstore.memory.base import Memory
 from rlstore.schema.parts import on_host
+from rlstore.slots import base as counters
+from rlstore.slots.base import Slots
 
 FIRST, NEXT, TRIED, FAILED, COUNTED, POSITIVE, REPLAYS = range(7)
 
@@ -24,7 +24,7 @@ class Board:
     | `REPLAYS` | how many draws CUDA graphs have made |
     """
 
-    def __init__(self, memory: Memory, ring: Ring) -> None:
+    def __init__(self, memory: Memory, ring: Slots) -> None:
         self._ring = ring
         self.tensor = memory.block("board", (REPLAYS + 1,), torch.int64, on_host=False)
         self.address = self.tensor.data_ptr()

@@ -1,16 +1,16 @@
 """What a storage asks of the rows of one part."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rlstore.columns.ring import Ring, Stored
 from rlstore.disk.streams import CHUNK_BYTES, Source, Stream
 from rlstore.schema.arrays import Array, to_numpy, to_tensor
+from rlstore.slots.base import Runs, Slots, Stored
 from rlstore.system.pages import Stretches
 
 
@@ -62,11 +62,11 @@ class Column(Readable):
         """Write distinct slots."""
 
     @abstractmethod
-    def export(self, ring: Ring) -> dict[str, Stream]:
+    def export(self, slots: Slots) -> dict[str, Stream]:
         """The arrays that a checkpoint holds for the stored rows."""
 
     @abstractmethod
-    def restore(self, source: Source, ring: Ring) -> None:
+    def restore(self, source: Source, slots: Slots) -> None:
         """Fill this new column from what `export` gave, or from a live folder."""
 
     @property
@@ -86,7 +86,7 @@ class Column(Readable):
         """Whether `rows` can be written without `make_room`."""
         return True
 
-    def make_room(self, rows: Any, kept: Stored, leaving: Iterable[np.ndarray]) -> None:
+    def make_room(self, rows: Any, kept: Stored, leaving: Runs) -> None:
         """Prepare to write `rows` once the slots `leaving` are given up. No row is changed."""
 
     def stage(self, rows: Any) -> Any:
@@ -97,10 +97,13 @@ class Column(Readable):
         """What `put` takes."""
         return row
 
+    def release(self, slots: np.ndarray) -> None:
+        """Let go of the rows of items that have left, if `make_room` wouldn't find their space."""
+
     def rebind(self) -> None:
         """Pick up arrays that another process has replaced."""
 
-    def check(self, ring: Ring) -> None:
+    def check(self, slots: Slots) -> None:
         """Raise a ValueError if bookkeeping that came from disk is impossible."""
 
 

@@ -5,8 +5,7 @@ import sys
 import warnings
 from collections.abc import Iterable
 
-from rlstore.columns.memory import Memory
-from rlstore.columns.ring import Ring
+from rlstore.memory.base import Memory
 from rlstore.schema.parts import Rows
 from rlstore.system.limits import memory_limit
 
@@ -16,40 +15,37 @@ _MOST_UNSEEN = 4096  # ragged items between two looks, since their sizes can onl
 class Filling:
     """Claims memory for slots before they are first written, many slots at a time.
 
-    Columns take their memory only as they fill. A write must call `admit` first if it would take
-    `ring.next` past `due`. Without a limit, and once the ring is full, no write does.
+    Columns take their memory only as they fill. A write must call `admit` first if it uses a slot
+    at or above `claimed`. Without a limit, and once the storage has been full, no write does.
     """
 
-    def __init__(self, memory: Memory, ring: Ring, item_bytes: int) -> None:
+    def __init__(self, memory: Memory, capacity: int, item_bytes: int) -> None:
         """`item_bytes` is the size of an item without its ragged rows."""
-        self._memory, self._ring, self._item_bytes = memory, ring, item_bytes
-        self._claimed = 0  # slots, which stay in memory when the ring is emptied
+        self._memory, self._capacity, self._item_bytes = memory, capacity, item_bytes
+        self.claimed = 0  # slots, which stay in memory when the storage is emptied
         self._is_first = True
-        self.due: float = 0
 
-    def admit(self, rows: Iterable[object], count: int) -> None:
-        """Refuse to write `count` items if they would pass the limit. `rows` are their parts."""
-        ring = self._ring
-        start = ring.next % ring.capacity
-        stop = min(start + count, ring.capacity)
-        self._claimed = max(self._claimed, ring.filled)
-        if stop > self._claimed:
+    def admit(self, rows: Iterable[object], count: int, filled: int, stop: int) -> None:
+        """Refuse `count` items if they would pass the limit. `rows` are their parts.
+
+        The slots below `filled` are in use now, and those below `stop` will be.
+        """
+        self.claimed = max(self.claimed, filled)
+        if stop > self.claimed:
             ragged = [part.values.nbytes for part in rows if isinstance(part, Rows)]
             each = max(self._item_bytes + sum(ragged) // count, 1)
-            held = self._claimed * self._item_bytes
-            spare = self._memory.claim((stop - self._claimed) * each, held)
+            held = self.claimed * self._item_bytes
+            spare = self._memory.claim((stop - self.claimed) * each, held)
             if self._is_first and spare < math.inf:
                 self._is_first = False
                 self._warn_if_too_large(each)
             guessed = ragged and spare < math.inf
-            most = min(stop, _MOST_UNSEEN) if guessed else ring.capacity
-            self._claimed = stop + int(min(spare / each, most))
-        lap = ring.next - start
-        self.due = lap + self._claimed if self._claimed < ring.capacity else math.inf
+            most = min(stop, _MOST_UNSEEN) if guessed else self._capacity
+            self.claimed = min(stop + int(min(spare / each, most)), self._capacity)
 
     def _warn_if_too_large(self, item_bytes: int) -> None:
-        capacity = self._ring.capacity
-        if self._memory.fits((capacity - self._claimed) * item_bytes):
+        capacity = self._capacity
+        if self._memory.fits((capacity - self.claimed) * item_bytes):
             return
         level, frame = 1, sys._getframe()
         while frame.f_back and frame.f_globals.get("__name__", "").startswith("rlstore."):

@@ -7,7 +7,6 @@ would be in an unbroken stream shares that one's span. Any other is stored, so n
 
 import math
 from collections.abc import Iterator
-from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,12 +14,13 @@ import torch
 from torch import Tensor
 
 from rlstore.columns.column import Located, Readable
-from rlstore.columns.memory import Memory
-from rlstore.columns.packing import Packing, Runs, SharedRows
+from rlstore.columns.packing import Packing, SharedRows
 from rlstore.columns.pool import HEAD, Pool, Staged
 from rlstore.kernels.rows import take_rows
+from rlstore.memory.base import Memory
 from rlstore.schema.judges import Judge
 from rlstore.schema.parts import Part, Rows, beside, runs_of, select, sizes_of
+from rlstore.slots.base import Both, Runs
 from rlstore.system.pages import Stretches
 
 _MOST_MOVED = 0.15
@@ -144,7 +144,7 @@ class FramePool(Pool):
         return Plan(rows[0], rows[1], numbers[ends[: source.size]].reshape(source.shape), borrowed)
 
     def _needing(self, rows: Plan, kept: Runs) -> Runs:
-        return _Both(kept, [np.unique(rows.borrowed // self.spans.shape[1])])
+        return Both(kept, [np.unique(rows.borrowed // self.spans.shape[1])])
 
     def _packing(self, leaving: Runs, kept: Runs, needing: Runs) -> Packing:
         # Frames come in the order of their steps. So all are in use from the newest frame of the
@@ -201,14 +201,6 @@ class Side(Readable):
 
     def footprint(self, slots: np.ndarray) -> Iterator[Stretches]:
         return self._pool.footprint(slots, self._refs)
-
-
-class _Both:
-    def __init__(self, first: Runs, second: Runs) -> None:
-        self._runs = first, second
-
-    def __iter__(self) -> Iterator[np.ndarray]:
-        return chain(*self._runs)
 
 
 def _picked(sides: list[Any], side: np.ndarray, position: np.ndarray) -> Any:

@@ -3,18 +3,19 @@
 import math
 import sys
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from rlstore.columns.column import Column
-from rlstore.columns.memory import Memory
 from rlstore.columns.pool import Pool, pool_streams
-from rlstore.columns.ring import Ring
 from rlstore.disk.streams import CHUNK_BYTES, Source, Stream
+from rlstore.memory.base import Memory
 from rlstore.schema.arrays import numpy_dtype
 from rlstore.schema.parts import Part, Rows, sizes_of, starts_of
+from rlstore.slots.base import Slots
 
 _OVERHEAD = sys.getsizeof(b"")
 
@@ -29,6 +30,11 @@ class ListTable(Column):
         self.dtype = numpy_dtype(part.dtype)
         self.unit_bytes = math.prod(part.shape) * self.dtype.itemsize
         self.rows: list[bytes] = []
+
+    @cached_property
+    def _nothing(self) -> bytes:
+        """The one object in all free slots."""
+        return bytes(0 if self.part.rank else self.unit_bytes)
 
     def stage(self, rows: Any) -> Any:
         if not self.unit_bytes:
@@ -57,8 +63,11 @@ class ListTable(Column):
 
     def _set(self, start: int, objects: list[bytes]) -> None:
         if start > len(self.rows):  # slots that a loaded ring doesn't use
-            self.rows += [bytes(self.unit_bytes)] * (start - len(self.rows))
+            self.rows += [self._nothing] * (start - len(self.rows))
         self.rows[start : start + len(objects)] = objects
+
+    def release(self, slots: np.ndarray) -> None:
+        ListTable.scatter(self, slots, [self._nothing] * len(slots))
 
     def take(self, slots: np.ndarray) -> Any:
         return self._joined(slots, len(slots))
@@ -67,8 +76,8 @@ class ListTable(Column):
         data = bytearray().join(map(self.rows.__getitem__, slots.tolist()))
         return np.ndarray((units, *self.part.shape), self.dtype, data)
 
-    def export(self, ring: Ring) -> dict[str, Stream]:
-        return {self.name: self._stream(self.rows[: ring.filled], ring.filled)}
+    def export(self, slots: Slots) -> dict[str, Stream]:
+        return {self.name: self._stream(self.rows[: slots.filled], slots.filled)}
 
     def _stream(self, rows: list[bytes], units: int) -> Stream:
         """These rows end to end, without a copy of them all."""
@@ -82,15 +91,16 @@ class ListTable(Column):
 
         return Stream((units, *self.part.shape), self.dtype, chunks())
 
-    def restore(self, source: Source, ring: Ring) -> None:
+    def restore(self, source: Source, slots: Slots) -> None:
         rows = source.read(self.name, (None, *self.part.shape), self.dtype)
-        if not ring.filled <= len(rows) <= self.capacity:
+        if not slots.filled <= len(rows) <= self.capacity:
             raise ValueError(f"the array {self.name!r} has the wrong number of rows")
         self.write(0, self.stage(rows))
 
     @property
     def nbytes(self) -> int:
-        return sum(map(len, self.rows)) + _OVERHEAD * len(self.rows) + sys.getsizeof(self.rows)
+        sizes = (len(row) + _OVERHEAD for row in self.rows if row is not self._nothing)
+        return sum(sizes) + sys.getsizeof(self.rows)
 
 
 class ListPool(ListTable):
@@ -133,21 +143,21 @@ class ListPool(ListTable):
     def extents(self, slots: np.ndarray) -> np.ndarray:
         return self._extents.take(slots, 0)
 
-    def export(self, ring: Ring) -> dict[str, Stream]:
-        slots = ring.slots()
-        extents, rows = self.extents(slots), [self.rows[slot] for slot in slots.tolist()]
+    def export(self, slots: Slots) -> dict[str, Stream]:
+        held = slots.by_age()
+        extents, rows = self.extents(held), [self.rows[slot] for slot in held.tolist()]
         values = self._stream(rows, int(sizes_of(extents).sum()))
-        spans = np.zeros((ring.filled, 1, 1 + self.part.rank), np.int64)
-        spans[slots, 0, 0], spans[slots, 0, 1:] = starts_of(sizes_of(extents)), extents
+        spans = np.zeros((slots.filled, 1, 1 + self.part.rank), np.int64)
+        spans[held, 0, 0], spans[held, 0, 1:] = starts_of(sizes_of(extents)), extents
         return pool_streams(self.name, values, Stream.of(spans))
 
-    def restore(self, source: Source, ring: Ring) -> None:
+    def restore(self, source: Source, slots: Slots) -> None:
         memory = Memory()
         capacity = source.shape(f"{self.name}.spans")[0]
         pool = memory.change(lambda: Pool(memory, self.name, capacity, self.part))
-        pool.restore(source, ring)
-        pool.check(ring)
-        self.scatter(ring.slots(), self.stage(pool.take(ring.slots())))
+        pool.restore(source, slots)
+        pool.check(slots)
+        self.scatter(held := slots.by_age(), self.stage(pool.take(held)))
 
     @property
     def nbytes(self) -> int:

@@ -1,7 +1,7 @@
 """Plans to lay a pool's rows end to end. They look at a few slots at a time."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
@@ -11,9 +11,7 @@ from rlstore.columns.column import rows_per_chunk
 from rlstore.kernels.rows import take_spans
 from rlstore.schema.arrays import Array
 from rlstore.schema.parts import sizes_of, starts_of
-
-Runs = Iterable[np.ndarray]
-"""Slots, a few at a time. They can be gone through more than once."""
+from rlstore.slots.base import Runs
 
 
 class Packing(ABC):

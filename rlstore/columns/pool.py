@@ -16,14 +16,14 @@ import torch
 
 from rlstore.atomic import always
 from rlstore.columns.column import Column, Located, fill_from, rows_per_chunk
-from rlstore.columns.memory import Memory
-from rlstore.columns.packing import OwnRows, Packing, Runs
-from rlstore.columns.ring import RUN, Ring, Stored
+from rlstore.columns.packing import OwnRows, Packing
 from rlstore.columns.table import write_around
 from rlstore.disk.streams import Source, Stream
 from rlstore.kernels.rows import take_spans
+from rlstore.memory.base import Memory
 from rlstore.schema.arrays import Array, numpy_dtype, to_numpy
 from rlstore.schema.parts import Part, Rows, sizes_of, starts_of
+from rlstore.slots.base import Both, Runs, Slots, Stored
 from rlstore.system.pages import Stretches, release
 
 HEAD, TAIL = 0, 1
@@ -201,45 +201,44 @@ class Pool(Column):
             tail = int(spans[..., 0].min(where=sizes_of(spans[..., 1:]) > 0, initial=tail))
         return tail
 
-    def export(self, ring: Ring) -> dict[str, Stream]:
-        head, stored = self.ends[HEAD], Stored(ring)
-        packing = self._packing((), stored, stored)
-        seam = -(-ring.first // ring.capacity) * ring.capacity  # the item in slot 0, if any
-        older, newer = Stored(ring, stop=seam), Stored(ring, seam)
+    def export(self, slots: Slots) -> dict[str, Stream]:
+        head, (higher, lower) = self.ends[HEAD], slots.in_rising_runs()
+        packing = self._packing((), Both(higher, lower), Both(higher, lower))
 
         def values() -> Iterator[np.ndarray]:
             rest = (units for _, units in pieces(self.values, packing.base, head))
             for units in chain(packing.units(self.values), rest):
                 yield units if isinstance(units, np.ndarray) else to_numpy(units)
 
-        def spans(runs: Runs, earlier: Runs) -> Iterator[np.ndarray]:
-            for moved in packing.spans(runs, earlier):
-                moved[..., 0] -= packing.start
-                yield moved
+        def spans() -> Iterator[np.ndarray]:
+            done = 0  # slots so far, with zeros for those that are free
+            for runs, earlier in ((lower, higher), (higher, ())):
+                for run, moved in zip(runs, packing.spans(runs, earlier), strict=True):
+                    moved[..., 0] -= packing.start
+                    rows = np.zeros((run[-1] + 1 - done, *self._shape[1:]), np.int64)
+                    rows[run - done], done = moved, run[-1] + 1
+                    yield rows
 
-        unused, row = ring.filled - len(ring), self._shape[1:]
-        zeros = (np.zeros((min(RUN, unused - n), *row), np.int64) for n in range(0, unused, RUN))
-        by_slot = chain(spans(newer, older), zeros, spans(older, ()))
         shape, dtype = (head - packing.start, *self.part.shape), numpy_dtype(self.part.dtype)
-        spans_stream = Stream((ring.filled, *row), self.spans.dtype, by_slot)
+        spans_stream = Stream((slots.filled, *self._shape[1:]), self.spans.dtype, spans())
         return pool_streams(self.name, Stream(shape, dtype, values()), spans_stream)
 
-    def restore(self, source: Source, ring: Ring) -> None:
-        fill_from(source, f"{self.name}.spans", self.spans, ring.filled)
+    def restore(self, source: Source, slots: Slots) -> None:
+        fill_from(source, f"{self.name}.spans", self.spans, slots.filled)
         fill_from(source, f"{self.name}.ends", np.asarray(self.ends), 2)
         size = source.shape(f"{self.name}.values")[0]
         # A checkpoint's rows fill their array, and their addresses mean the same in a larger one.
         packed = self.ends[HEAD] == size
-        values = self._renew(self._size_for(size, len(ring)) if packed else size)
+        values = self._renew(self._size_for(size, len(slots)) if packed else size)
         fill_from(source, f"{self.name}.values", values, 0)
         self.rebind()
 
-    def check(self, ring: Ring) -> None:
+    def check(self, slots: Slots) -> None:
         self._move_in()
         head = self.ends[HEAD]
-        if not (0 <= head < 2**62 and all(map(self._inside, Stored(ring)))):
+        if not (0 <= head < 2**62 and all(map(self._inside, Stored(slots)))):
             raise ValueError(f"the array '{self.name}.spans' points outside its values")
-        self.ends[TAIL] = self._tail(Stored(ring))
+        self.ends[TAIL] = self._tail(Stored(slots))
 
     def _inside(self, slots: np.ndarray) -> bool:
         spans, head = self.spans.take(slots, 0), self.ends[HEAD]

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from rlstore.columns.column import Column, fill_from, stream_of
-from rlstore.columns.memory import Memory
-from rlstore.columns.ring import Ring
 from rlstore.disk.streams import Source, Stream
 from rlstore.kernels.rows import put_rows, take_rows
+from rlstore.memory.base import Memory
 from rlstore.schema.arrays import Array
 from rlstore.schema.parts import Part, beside
+from rlstore.slots.base import Slots
 from rlstore.system.pages import Stretches
 
 
@@ -46,11 +46,11 @@ class Table(Column):
     def upcoming(self, start: int, count: int) -> Iterator[Stretches]:
         yield Stretches(self.array, np.array([start]), count)
 
-    def export(self, ring: Ring) -> dict[str, Stream]:
-        return {self.name: stream_of(self.array, ring.filled)}
+    def export(self, slots: Slots) -> dict[str, Stream]:
+        return {self.name: stream_of(self.array, slots.filled)}
 
-    def restore(self, source: Source, ring: Ring) -> None:
-        fill_from(source, self.name, self.array, ring.filled)
+    def restore(self, source: Source, slots: Slots) -> None:
+        fill_from(source, self.name, self.array, slots.filled)
 
     @property
     def nbytes(self) -> int:
@@ -65,3 +65,8 @@ def write_around(memory: Memory, array: Array, start: int, rows: Array) -> None:
     else:
         memory.write(array, start, rows[:room])
         memory.write(array, 0, rows[room:])
+
+
+def as_table(column: object) -> Table | None:
+    """`column` if it is a plain table, whose array a transfer may use directly."""
+    return column if type(column) is Table else None

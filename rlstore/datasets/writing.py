@@ -155,7 +155,7 @@ class _Episodes:
     def __init__(
         self, contents: Contents | None, excluded: Declared[bool], observations: Any, actions: Any
     ) -> None:
-        if contents is None or not len(contents.ring):
+        if contents is None or not len(contents.slots):
             raise EmptyError("The buffer is empty. Nothing was written.")
         self._contents = contents
         self._specs = specs = _exported(contents.schema.specs, excluded)

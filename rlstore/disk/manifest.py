@@ -4,7 +4,7 @@ import json
 import math
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ import numpy as np
 from rlstore.errors import DiskError, Error
 
 NAME = "manifest.json"
-VERSION = 1
+VERSION = 2  # the newest that can be read
 MAX_BYTES = 16 << 20
 FILE_NAME = re.compile(r"[0-9]{6,18}\.npy")
 LIVE, UNFINISHED = "live", "unfinished"
@@ -47,7 +47,7 @@ class Manifest(NamedTuple):
         }
         body = {
             "format": "rlstore",
-            "version": VERSION,
+            "version": version_of(self.content, self.arrays),
             "kind": self.kind,
             "content": self.content,
             "arrays": arrays,
@@ -56,6 +56,11 @@ class Manifest(NamedTuple):
         if len(data) > MAX_BYTES:
             raise DiskError(f"The manifest would pass the limit of {MAX_BYTES:,} bytes.")
         return data
+
+
+def version_of(content: dict[str, Any], arrays: Container[str]) -> int:
+    """The oldest format version that can hold this."""
+    return 2 if "numbers" in arrays else content.get("version", 1)
 
 
 def checksum(body: dict[str, Any]) -> int:

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from rlstore.arguments import flag, real, whole
 from rlstore.buffer import inputs
-from rlstore.buffer.core import Drawn
+from rlstore.buffer.addressed import labels
+from rlstore.buffer.core import Drawn, Want
 from rlstore.buffer.guard import CLOSED
 from rlstore.buffer.options import Options, Transform, seed_from
 from rlstore.buffer.output import Finisher
@@ -22,13 +23,14 @@ from rlstore.buffer.replay import Path, ReplayBuffer
 from rlstore.buffer.updates import entries_to_update
 from rlstore.distributed import actors, saving
 from rlstore.distributed.fleet import Fleet
-from rlstore.distributed.front import Front
+from rlstore.distributed.front import Front, needs_one_shard
 from rlstore.distributed.ledger import new_id
 from rlstore.distributed.merging import merged
 from rlstore.distributed.reader import Reader
 from rlstore.distributed.shard import Shard, no_rows
-from rlstore.errors import ArgumentError, EmptyError, StateError
+from rlstore.errors import ArgumentError, StateError
 from rlstore.samplers.base import Draw
+from rlstore.schema.keys import Key
 
 MAX_SHARDS = 1024
 MAX_RECIPE = 90_000  # bytes; Ray keeps only small arguments where a restart is sure to find them
@@ -74,7 +76,8 @@ class RayReplayBuffer:
         shards = whole("num_shards", num_shards, 1, MAX_SHARDS)
         timeout = None if timeout is None else real("timeout", timeout, 1e-3)
         own = Options(batch_size, device, pin_memory, prefetch, "td_error", 1, None, False, None)
-        finisher, seed = Finisher(own, None, transform), seed_from(generator)
+        seed = seed_from(generator)
+        Finisher(own, None, transform)  # refuses a bad transform before any actor starts
         options, recipe = actors.checked_options(options), _recipe(make_buffer)
         with ExitStack() as cleanup:
             owner = new_id()
@@ -89,7 +92,11 @@ class RayReplayBuffer:
             own.batch_size = own.batch_size or theirs["batch_size"]
             own.priority_key = tuple(theirs["priority_key"])
             own.n_step, own.gamma = theirs["n_step"], theirs["gamma"]
-            self._start(Front(fleet, described[0], sizes, own, seed), finisher, cleanup)
+            own.eviction, own.max_uses = theirs.get("eviction", "oldest"), theirs.get("max_uses")
+            _check_single(described[0], shards, own)
+            sampler = actors.unpickled(fleet.ask("sampler", {0: ()})[0])()
+            front = Front(fleet, described[0], sizes, own, sampler, seed)
+            self._start(front, Finisher(own, None, transform), cleanup)
 
     def _start(self, front: Front, finisher: Finisher, cleanup: ExitStack) -> None:
         self._front, self._finisher, self._reader = front, finisher, Reader(front, finisher)
@@ -108,7 +115,7 @@ class RayReplayBuffer:
     @property
     def sampler(self) -> Any:
         """One like the shards'. Its `beta` gives the weights of this process's samples."""
-        return self._front.sampler
+        return self._front.sampler.given
 
     @property
     def batch_size(self) -> int | None:
@@ -130,13 +137,32 @@ class RayReplayBuffer:
 
     # Writing.
 
-    def add(self, data: Any) -> int:
-        """Write one item, and return its index."""
-        return int(self._enter().write(inputs.one_item(data))[0])
+    def add(
+        self, data: Any, *, return_generation: bool = False, timeout: float | None = None
+    ) -> Any:
+        """Write one item, and return its index. The other arguments are `ReplayBuffer.extend`'s."""
+        found = self._write(inputs.one_item(data), return_generation, timeout)
+        return tuple(map(int, found)) if return_generation else int(found)
 
-    def extend(self, data: Any) -> Tensor:
+    def extend(
+        self, data: Any, *, return_generation: bool = False, timeout: float | None = None
+    ) -> Any:
         """`ReplayBuffer.extend`. It returns once every shard has stored its part."""
-        return torch.from_numpy(self._enter().write(inputs.many_items(data)))
+        return self._write(inputs.many_items(data), return_generation, timeout)
+
+    def _write(self, items: inputs.Items, generations: bool, timeout: float | None) -> Any:
+        flag("return_generation", generations)
+        seconds = None if timeout is None else real("timeout", timeout)
+        index, generation = map(torch.tensor, self._enter().write(items, seconds))
+        return (index, generation) if generations else index
+
+    def update(self, index: Any, entries: Any, generation: Any = None) -> Tensor:
+        """`ReplayBuffer.update`. Each shard's part is atomic."""
+        return torch.from_numpy(self._enter().update(index, entries, generation))
+
+    def remove(self, index: Any, generation: Any = None) -> Tensor:
+        """`ReplayBuffer.remove`. A batch that was prefetched may still have these items."""
+        return torch.from_numpy(self._enter().remove(index, generation))
 
     def empty(self) -> None:
         """Drop every item. The keys, shapes and dtypes stay fixed."""
@@ -150,12 +176,14 @@ class RayReplayBuffer:
         This process's later calls see the new priorities.
         """
         if (front := self._enter()).prioritized:
-            front.update(index, priority, generation)
+            front.update_priority(index, priority, generation)
 
     def update_tensordict_priority(self, data: Any) -> None:
         """`update_priority` from a sample to which the `priority_key` entry has been added."""
         if (front := self._enter()).prioritized:
-            front.update(*entries_to_update(data, front.options.priority_key, front.prioritized))
+            front.update_priority(
+                *entries_to_update(data, front.options.priority_key, front.prioritized)
+            )
 
     # Reading.
 
@@ -167,18 +195,32 @@ class RayReplayBuffer:
 
     def __getitem__(self, index: Any) -> Any:
         """A copy of the items with these indices, as stored."""
+        return self._read(None, index)
+
+    def slots(self) -> Tensor:
+        """The indices that hold items. Each shard's are oldest first, and the shards take turns."""
+        front = self._enter()
+        owners, slots, _ = front.by_age()
+        return torch.from_numpy(slots + front.offsets[owners])
+
+    def get(self, keys: Any, index: Any = None) -> Any:
+        """`ReplayBuffer.get`."""
+        return self._read(inputs.named(keys), self.slots() if index is None else index)
+
+    def _read(self, keys: tuple[Key, ...] | None, index: Any) -> Any:
         front = self._enter()
         if isinstance(index, slice):
             index = front.sliced(index)
         index = np.asarray(torch.as_tensor(inputs.integers("The index of a buffer", index)).cpu())
         owners, slots = front.located(index.ravel(), stored=True)
-        if (schema := front.schema()) is None:
-            raise EmptyError("Nothing was ever written to the buffer, so it has no keys to show.")
-        payload = list(map(no_rows, schema.parts))
+        schema = front.schema_of(keys)
+        payload, info = list(map(no_rows, schema.parts)), labels(schema, slots, slots)
         if index.size:
-            calls = {shard: (slots[rows],) for shard, rows in front.grouped(owners).items()}
-            payload = merged(front, owners, front.fleet.ask("read", calls)).payload
-        return self._finisher.items(Drawn(schema, payload, Draw(slots, index.shape, {})))[0]
+            calls = {shard: (slots[rows], keys) for shard, rows in front.grouped(owners).items()}
+            drawn = merged(front, owners, front.fleet.ask("read", calls), keys)
+            payload, info = drawn.payload, drawn.draw.info
+        info = {} if keys is None else {name: a.reshape(index.shape) for name, a in info.items()}
+        return self._finisher.items(Drawn(schema, payload, Draw(slots, index.shape, info)))[0]
 
     def can_sample(self, batch_size: int | None = None) -> bool:
         """Whether `sample` would return a batch at once."""
@@ -191,19 +233,21 @@ class RayReplayBuffer:
         batch_size: int | None = None,
         return_info: bool = False,
         *,
+        keys: Any = None,
         timeout: float | None = None,
     ) -> Any:
         """`ReplayBuffer.sample`, with the chances and weights of one buffer of all the items."""
-        count, return_info = (
-            self._enter().options.count(batch_size),
-            flag("return_info", return_info),
-        )
-        batch = self._reader.take(count, None if timeout is None else real("timeout", timeout))
+        options, chosen = self._enter().options, None if keys is None else inputs.named(keys)
+        flag("return_info", return_info)
+        want = Want(options.count(batch_size), chosen, True)
+        batch = self._reader.take(want, None if timeout is None else real("timeout", timeout))
         return batch[:2] if return_info else batch.data
 
     def __iter__(self) -> Iterator[Any]:
         """The batches of a new pass. They never end if the sampler draws with replacement."""
-        return self._batches(self._reader.batches(self._enter().options.count(None)))
+        return self._batches(
+            self._reader.batches(Want(self._enter().options.count(None), None, True))
+        )
 
     def _batches(self, batches: Iterator[Any]) -> Iterator[Any]:
         for batch in batches:
@@ -228,9 +272,8 @@ class RayReplayBuffer:
 
     def __reduce__(self) -> tuple[Any, ...]:
         front = self._enter()
-        sampler = {"type": front.sampler.name, "arguments": front.sampler.arguments()}
-        described = {**front.described, "sampler": sampler}
-        parts = (front.fleet, described, front.sizes.tolist(), front.options)
+        sampler = front.sampler.recipe()
+        parts = (front.fleet, front.described, front.sizes.tolist(), front.options, sampler)
         return _received, (type(self), parts, self._finisher.transform)
 
     def _writer(self) -> "RayReplayBuffer":
@@ -238,7 +281,7 @@ class RayReplayBuffer:
         front = self._enter()
         options = replace(front.options, device=None, pin_memory=False, prefetch=None)
         fleet = Fleet(front.fleet.shards, list(front.fleet.statuses), front.fleet.timeout)
-        parts = (fleet, front.described, front.sizes.tolist(), options)
+        parts = (fleet, front.described, front.sizes.tolist(), options, front.sampler.recipe())
         return _received(RayReplayBuffer, parts, None)
 
     def close(self) -> None:
@@ -274,10 +317,23 @@ def _recipe(make_buffer: Any) -> bytes:
 
 def _received(cls: type[RayReplayBuffer], parts: Any, transform: Any) -> RayReplayBuffer:
     """Each copy is a writer of its own, and has its own random numbers."""
-    buffer, front = cls.__new__(cls), Front(*parts, seed=new_id())  # type: ignore[misc]
+    buffer, front = cls.__new__(cls), Front(*parts[:-1], sampler=parts[-1](), seed=new_id())  # type: ignore[misc]
     front.turn = new_id() % len(front.fleet)
     buffer._start(front, Finisher(front.options, None, transform), ExitStack())
     return buffer
+
+
+def _check_single(described: dict[str, Any], shards: int, options: Options) -> None:
+    if (what := needs_one_shard(described)) and shards > 1:
+        raise ArgumentError(
+            f"With {what}, what happens to an item depends on all the others, so they must be in "
+            "one shard. Pass num_shards=1."
+        )
+    if options.max_uses and options.prefetch:
+        raise ArgumentError(
+            "A shard counts an item's uses as it sends it, so with max_uses, batches that were "
+            "prefetched would be lost with their process. Leave prefetch out."
+        )
 
 
 def _check_alike(described: list[dict[str, Any]]) -> None:
@@ -287,11 +343,12 @@ def _check_alike(described: list[dict[str, Any]]) -> None:
 
     first = arguments(described[0])
     for number, each in enumerate(described):
-        for name, value in arguments(each).items():
-            if value != first[name]:
+        for name in first | (own := arguments(each)):
+            if (value := own.get(name)) != first.get(name):
                 raise ArgumentError(
-                    f"Shard {number} has {name}={value}, but shard 0 has {first[name]}. Shards may "
-                    "differ only in the class of their storage, its max_size and its scratch_dir."
+                    f"Shard {number} has {name}={value}, but shard 0 has {first.get(name)}. "
+                    "Shards may differ only in the class of their storage, its max_size and its "
+                    "scratch_dir."
                 )
     entries = [each["storage"]["entries"] for each in described if each["storage"]["entries"]]
     if any(each != entries[0] for each in entries):

@@ -3,14 +3,13 @@
 import math
 from itertools import accumulate
 from operator import sub
-from typing import Any
 
 import numpy as np
 
-from rlstore.buffer.core import Drawn
+from rlstore.buffer.core import Drawn, Want
 from rlstore.distributed.front import Front
 from rlstore.distributed.merging import merged
-from rlstore.samplers.passes import SamplerWithoutReplacement
+from rlstore.samplers.passes import too_few
 
 _DRIFT_MEMORY = 0.9
 
@@ -40,7 +39,14 @@ class Proportional:
     def end_pass(self) -> None:
         pass
 
-    def draw(self, count: int) -> Drawn | None:
+    def draw(self, want: Want) -> Drawn | None:
+        count = want.size
+        if self._front.single:  # its shard has its own rules, which spare draws would upset
+            piece = self._fleet.ask("take", {0: (want,)})[0]
+            least = self._fleet.statuses[0].least
+            return piece and merged(
+                self._front, np.zeros(piece.draws, np.int64), {0: piece}, want.keys, least
+            )
         fleet, random = self._fleet, self._front.random.host
         uniforms, seeds = random.random(count), random.bit_generator.random_raw(len(fleet)).tolist()
         statuses, pieces = list(fleet.statuses), {}
@@ -49,7 +55,9 @@ class Proportional:
         guess = counts
         asked = {i: min(n + math.ceil(self._spare - 0.1), count) for i, n in enumerate(guess)}
         while asked:
-            calls = {shard: (wanted, seeds[shard]) for shard, wanted in asked.items()}
+            calls = {
+                shard: (want._replace(size=wanted), seeds[shard]) for shard, wanted in asked.items()
+            }
             tickets = fleet.send("draw", calls, {i: n * self._draw_bytes for i, n in asked.items()})
             fleet.settle()
             for shard, outcome in fleet.receive(tickets).items():
@@ -68,7 +76,7 @@ class Proportional:
             return None
         self._draw_bytes = pieces[counts.index(max(counts))].draw_bytes
         least = min(status.least for status in statuses if status.mass > 0)
-        return merged(self._front, owners, pieces, least)
+        return merged(self._front, owners, pieces, want.keys, least)
 
 
 def _owners(masses: list[float], uniforms: np.ndarray) -> tuple[np.ndarray, list[int]]:
@@ -81,7 +89,7 @@ def _owners(masses: list[float], uniforms: np.ndarray) -> tuple[np.ndarray, list
 
 
 class Passes:
-    """Sampling without replacement. The order of a pass is kept here, as items' numbers."""
+    """Sampling without replacement. The order of a pass is kept here."""
 
     def __init__(self, front: Front) -> None:
         self._front, self._fleet = front, front.fleet
@@ -96,63 +104,52 @@ class Passes:
         if not size:
             return self._fleet.ask("shortage", {0: (1,)})[0]
         if self._drop_last and size < count:
-            return (
-                f"The buffer has {size} items, and drop_last=True drops any batch of fewer than "
-                f"{count}. Add more, or lower batch_size."
-            )
+            return too_few(size, count)
         return None
 
     def end_pass(self) -> None:
-        self._owners = self._numbers = np.zeros(0, np.int64)
+        self._order = np.zeros((3, 0), np.int64)
 
-    def draw(self, count: int) -> Drawn | None:
+    def draw(self, want: Want) -> Drawn | None:
         """A batch from this pass, or else from a new one."""
-        drawn = self._next(count)
+        drawn = self._next(want)
         if drawn is None:
             self._begin()
-            drawn = self._next(count)
+            drawn = self._next(want)
         return drawn
 
     def _begin(self) -> None:
-        self._fleet.ask_all("status")
-        numbers = [np.arange(status.first, status.next) for status in list(self._fleet.statuses)]
-        owners = np.arange(len(numbers)).repeat([len(each) for each in numbers])
+        order = self._front.by_age(self._shuffle)
         if self._shuffle:
-            order = self._front.random.host.permutation(len(owners))
-        else:  # the shards in turn, as items are dealt
-            order = np.concatenate([np.arange(len(each)) for each in numbers]).argsort(
-                kind="stable"
-            )
-        self._owners, self._numbers = owners[order], np.concatenate(numbers)[order]
+            order = order[:, self._front.random.host.permutation(order.shape[1])]
+        self._order = order
         self.passes += 1
 
-    def _next(self, count: int) -> Drawn | None:
-        while len(self._owners) >= (count if self._drop_last else 1):
-            owners, numbers = self._owners[:count], self._numbers[:count]
+    def _next(self, want: Want) -> Drawn | None:
+        count = want.size
+        while self._order.shape[1] >= (count if self._drop_last else 1):
+            owners, slots, numbers = self._order[:, :count]
             groups = self._front.grouped(owners)
-            calls = {shard: (numbers[rows],) for shard, rows in groups.items()}
+            calls = {shard: (want, slots[rows], numbers[rows]) for shard, rows in groups.items()}
             nbytes = {shard: len(rows) * self._draw_bytes for shard, rows in groups.items()}
             outcomes = self._fleet.receive(self._fleet.send("fetch", calls, nbytes))
             answers = {shard: answer for shard, (_, answer) in outcomes.items()}
             if all(stored.all() for stored, _ in answers.values()):
                 self._draw_bytes = answers[int(owners[0])][1].draw_bytes
-                self._owners, self._numbers = self._owners[count:], self._numbers[count:]
-                return merged(self._front, owners, {i: piece for i, (_, piece) in answers.items()})
-            self._skip_evicted(groups, answers, count)
+                self._order = self._order[:, count:]
+                pieces = {shard: piece for shard, (_, piece) in answers.items()}
+                return merged(self._front, owners, pieces, want.keys)
+            self._skip_departed(count)
         return None
 
-    def _skip_evicted(self, groups: dict[int, Any], answers: dict[int, Any], count: int) -> None:
-        """Drop what is known to be gone from the next stretch of the pass."""
-        firsts = np.array([status.first for status in self._fleet.statuses])
-        stretch = min(16 * count, len(self._owners))
-        kept = self._numbers[:stretch] >= firsts[self._owners[:stretch]]
-        for shard, rows in groups.items():
-            kept[rows] = answers[shard][0]
-        start = stretch - np.count_nonzero(kept)
-        for order in (self._owners, self._numbers):
-            order[start:stretch] = order[:stretch][kept]
-        self._owners, self._numbers = self._owners[start:], self._numbers[start:]
+    def _skip_departed(self, count: int) -> None:
+        """Drop the items that have left from the next stretch of the pass."""
+        owners, slots, numbers = stretch = self._order[:, : 16 * count]
+        kept = self._front.asked("has", owners, slots, numbers)
+        start = len(kept) - np.count_nonzero(kept)
+        stretch[:, start:] = stretch[:, kept]
+        self._order = self._order[:, start:]
 
 
 def drawer_for(front: Front) -> Proportional | Passes:
-    return (Passes if isinstance(front.sampler, SamplerWithoutReplacement) else Proportional)(front)
+    return (Passes if front.sampler.in_passes else Proportional)(front)

@@ -6,48 +6,64 @@ any shard is called. So a refusal is the same error as locally, and leaves every
 
 import math
 import threading
-from types import SimpleNamespace
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from rlstore.buffer import saving
-from rlstore.buffer.core import Core
-from rlstore.buffer.inputs import Items
+from rlstore.buffer.addressed import NEVER_WRITTEN, encoded
+from rlstore.buffer.inputs import Items, addresses
+from rlstore.buffer.intake import Checked, Intake, unlinkable
 from rlstore.buffer.options import Options
-from rlstore.buffer.updates import read_update, written_priorities
-from rlstore.columns.memory import Memory
+from rlstore.buffer.updates import read_update
 from rlstore.distributed.chunks import chunks_for, cut
 from rlstore.distributed.fleet import Fleet
 from rlstore.distributed.ledger import new_id
 from rlstore.distributed.messages import entries_of, nbytes_of, schema_of
-from rlstore.errors import ArgumentError, Error, RangeError
-from rlstore.schema.gate import Schema
+from rlstore.errors import ArgumentError, EmptyError, Error, RangeError, WaitError
+from rlstore.samplers.base import BaseSampler
+from rlstore.samplers.custom import Custom
+from rlstore.samplers.random import Random
+from rlstore.schema.gate import Rules, Schema
+from rlstore.schema.keys import Key
 from rlstore.schema.parts import Payload, select
-from rlstore.storage.presets import ListStorage
+from rlstore.storage.base import infer_schema
+
+_NAP = 0.005
 
 
 class _Outvoted(Exception):
     """Another writer's first write came first."""
 
 
-class Front(Core):
-    """A `Core` like the shards', over a storage that holds nothing.
+class Front:
+    """One process's side of a `RayReplayBuffer`: it checks items, and deals them to the shards.
 
-    Slot s of shard i has the index `offsets[i] + s`.
+    Slot s of shard i has the index `offsets[i] + s`. `described` is what a shard says of itself.
     """
 
     def __init__(
-        self, fleet: Fleet, described: dict[str, Any], sizes: list[int], options: Options, seed: int
+        self,
+        fleet: Fleet,
+        described: dict[str, Any],
+        sizes: list[int],
+        options: Options,
+        sampler: BaseSampler,
+        seed: int,
     ) -> None:
-        storage = ListStorage(1)
-        storage.adopt(described["storage"])
-        super().__init__(storage, saving._sampler(described), options, seed, Memory())
-        self.memory.change(self.bind)
         self.fleet, self.described, self.sizes = fleet, described, np.array(sizes)
+        self.options, self.sampler, self.prioritized = options, sampler, sampler.priorities
+        self.intake, self.random = Intake(options, sampler), Random(seed, None)
+        self.single = needs_one_shard(described)
+        self.linked = bool(described["storage"]["linked"])
+        self._infer = partial(infer_schema, Rules.restore(described["storage"]), self.linked, None)
         self.offsets = np.concatenate([[0], self.sizes.cumsum()])
         self.turn = 0  # the shard that gets the next item without a stream
         self.entries: str | None = None
+        self._schema: Schema | None = None
         self._writer, self._serial = new_id(), 0
         self._writing = threading.Lock()
 
@@ -58,12 +74,16 @@ class Front(Core):
             found = [entries for entries in self.fleet.ask_all("entries") if entries]
             if found:
                 self._adopt(found[0])
-        return self.storage.contents.schema if self.storage.contents else None
+        return self._schema
+
+    def schema_of(self, keys: tuple[Key, ...] | None) -> Schema:
+        """The schema of these keys, or of all."""
+        if (schema := self.schema()) is None:
+            raise EmptyError(NEVER_WRITTEN)
+        return schema if keys is None else schema.only(keys)[0]
 
     def _adopt(self, entries: str) -> None:
-        held: Any = SimpleNamespace(schema=schema_of(entries), board=None)
-        self.storage.contents = held
-        self.entries = entries
+        self._schema, self.entries = schema_of(entries), entries
 
     def _fix(self, schema: Schema) -> None:
         """Have every shard allocate its columns. The first decides between writers that race."""
@@ -76,26 +96,28 @@ class Front(Core):
 
     # Writing.
 
-    def write(self, items: Items) -> np.ndarray:
-        with self._writing:
-            self.fleet.settle()  # new items take the largest priority so far
-            self.schema()
-            try:
-                return self.extend(items)
-            except _Outvoted:
-                return self.extend(items)
+    def write(self, items: Items, timeout: float | None) -> np.ndarray:
+        """Write items, and return `[2, n]`: the index and the generation of each."""
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        if not len(items.streams):
+            return np.zeros((2, 0), np.int64)
+        while True:
+            with self._writing, suppress(_Outvoted):
+                self.fleet.settle()  # new items take the largest priority so far
+                outcome = self._write(self.intake.take(items, self.schema(), self._infer))
+                if not isinstance(outcome, str):
+                    return outcome
+                if time.monotonic() >= deadline:
+                    raise WaitError(f"Nothing could be written in {timeout:g} s. {outcome}")
+            time.sleep(_NAP)
 
-    def _write(
-        self, schema: Schema, payload: Payload, streams: np.ndarray, order: np.ndarray | None = None
-    ) -> np.ndarray:
-        if order is not None:
-            index = np.empty_like(order)
-            index[order] = self._write(schema, [select(part, order) for part in payload], streams)
-            return index
-        if self.prioritized:
-            written_priorities(self.prioritized, self.options.priority_key, schema, payload)
-        if self.storage.contents is None or schema is not self.storage.contents.schema:
+    def _write(self, items: Checked) -> np.ndarray | str:
+        """`write`, or else why the items must wait."""
+        schema, payload, streams, order, *_ = items
+        if schema is not self._schema:
             self._fix(schema)
+        if order is not None:
+            payload = [select(part, order) for part in payload]
         groups = self.grouped(self._owners(schema, payload, streams))
         self._serial += 1
         head = (self._writer, self._serial, self.entries)
@@ -109,16 +131,16 @@ class Front(Core):
             method, calls = "write_chunks", {i: tuple(cut(c, chunks)) for i, c in calls.items()}
         # A loss that this reveals is raised by the next call: this one has been carried out.
         outcomes = self.fleet.outcomes(self.fleet.send(method, calls))
-        ends = {shard: end for shard, (_, end) in outcomes.items()}
-        _raise_refusal(ends)
-        index = np.empty(len(streams), np.int64)
+        answers = {shard: answer for shard, (_, answer) in outcomes.items()}
+        _raise_refusal(answers)
+        written = np.empty((2, len(streams)), np.int64)
         for shard, rows in groups.items():
-            size = self.sizes[shard]
-            index[rows] = (
-                np.arange(ends[shard] - len(rows), ends[shard]) % size + self.offsets[shard]
-            )
-            index[rows[:-size]] = -1
-        return index
+            if isinstance(answer := answers[shard], str):
+                return answer
+            slots, generations = answer
+            rows = rows if order is None else order[rows]
+            written[:, rows] = slots + self.offsets[shard] * (slots >= 0), generations
+        return written
 
     def _owners(self, schema: Schema, payload: Payload, streams: np.ndarray) -> np.ndarray:
         """The shard of each item: that of its stream, or else each shard in turn."""
@@ -128,7 +150,7 @@ class Front(Core):
             whole = not (spec.dtype.is_floating_point or spec.dtype.is_complex)
             if spec.kind == "dense" and whole and math.prod(n or 0 for n in spec.shape) == 1:
                 return payload[schema.positions["stream",][0]].ravel().astype(np.int64) % shards
-        if self.storage.linked:
+        if self.linked:
             return streams % shards
         turn, self.turn = self.turn, (self.turn + len(streams)) % shards
         return np.arange(turn, turn + len(streams)) % shards
@@ -138,7 +160,7 @@ class Front(Core):
         groups = ((shard, (owners == shard).nonzero()[0]) for shard in range(len(self.fleet)))
         return {shard: rows for shard, rows in groups if len(rows)}
 
-    def update(self, index: Any, priority: Any, generation: Any) -> None:
+    def update_priority(self, index: Any, priority: Any, generation: Any) -> None:
         sampler: Any = self.prioritized
         index, priorities, generations = read_update(sampler, index, priority, generation)
         sampler.check_priorities(priorities)
@@ -148,7 +170,46 @@ class Front(Core):
         for shard, rows in self.grouped(owners).items():
             known = None if generations is None else generations[~skipped][rows]
             calls[shard] = (slots[rows], priorities[rows], known)
-        self.fleet.tell("update", calls)
+        self.fleet.tell("update_priority", calls)
+
+    def update(self, index: Any, entries: Any, generation: Any) -> np.ndarray:
+        """`ReplayBuffer.update`. Each shard does its part whole or not at all."""
+        index, generations = addresses(index, generation)
+        if not index.size or (schema := self.schema()) is None:
+            return self._each("remove", index, generations, lambda _: ())  # it finds no item
+        keys, payload = encoded(self.intake, schema, entries, index.shape)
+        return self._each(
+            "update", index, generations, lambda rows: (keys, [select(p, rows) for p in payload])
+        )
+
+    def remove(self, index: Any, generation: Any) -> np.ndarray:
+        if self.linked:
+            raise unlinkable("remove()")
+        return self._each("remove", *addresses(index, generation), lambda _: ())
+
+    def _each(
+        self,
+        method: str,
+        index: np.ndarray,
+        generations: np.ndarray | None,
+        more: Callable[[np.ndarray], tuple[Any, ...]],
+    ) -> np.ndarray:
+        """Have the shards act on their items of `index`, and return the mask of those found."""
+        named, mask = (index.ravel() != -1).nonzero()[0], np.zeros(index.size, bool)
+        if generations is None:
+            self.fleet.ask_all("status")  # others may have removed items since the last word
+        owners, slots = self.located(index.ravel()[named], stored=generations is None)
+        groups, calls = self.grouped(owners), {}
+        for shard, rows in groups.items():
+            known = None if generations is None else generations.ravel()[named[rows]]
+            calls[shard] = (slots[rows], known, *more(named[rows]))
+        answers = {
+            i: each for i, (_, each) in self.fleet.outcomes(self.fleet.send(method, calls)).items()
+        }
+        _raise_refusal(answers)
+        for shard, rows in groups.items():
+            mask[named[rows]] = answers[shard]
+        return mask.reshape(index.shape)
 
     # Indices.
 
@@ -156,20 +217,36 @@ class Front(Core):
         """The shard and the slot of each index. With `stored`, each must hold an item."""
         owners = self.offsets[1:-1].searchsorted(index, "right")
         slots = index - self.offsets[owners]
-        inside = (index >= 0) & (index < self.offsets[-1])
-        if not (inside & self._held(owners, slots) if stored else inside).all():
-            self.fleet.ask_all("status")  # others may have written since the last word
-            absent = index[~(inside & self._held(owners, slots) if stored else inside)]
-            if len(absent):
-                raise RangeError(
-                    f"Slot {absent[0]} holds no item: the buffer has {self.count()}. Nothing was "
-                    'changed.\nPass a sample\'s "index", or what a write returned.'
-                )
+        absent = (index < 0) | (index >= self.offsets[-1])
+        if absent.any() or (stored and (absent := ~self._held(owners, slots)).any()):
+            raise RangeError(
+                f"Slot {index[absent][0]} holds no item: the buffer has {self.count()}. Nothing "
+                'was changed.\nPass a sample\'s "index", or what a write returned.'
+            )
         return owners, slots
 
     def _held(self, owners: np.ndarray, slots: np.ndarray) -> np.ndarray:
-        firsts, counts = np.array([(s.first, s.size) for s in self.fleet.statuses]).T
-        return (slots - firsts[owners]) % self.sizes[owners] < counts[owners]
+        """Whether each slot holds an item. Shards are asked if their last word doesn't say."""
+        held = slots < np.array([status.dense for status in self.fleet.statuses])[owners]
+        held[~held] = self.asked("holds", owners[~held], slots[~held])
+        return held
+
+    def asked(self, method: str, owners: np.ndarray, *arrays: np.ndarray) -> np.ndarray:
+        """The truth that each item's shard tells of it, given the item's value in each array."""
+        groups, truths = self.grouped(owners), np.zeros(len(owners), bool)
+        calls = {shard: tuple(array[rows] for array in arrays) for shard, rows in groups.items()}
+        for shard, answer in self.fleet.ask(method, calls).items():
+            truths[groups[shard]] = answer
+        return truths
+
+    def by_age(self, any_order: bool = False) -> np.ndarray:
+        """`[3, n]`: each item's shard, slot and number. The shards take turns, as in a write."""
+        found = self.fleet.ask_all("by_age")
+        sizes = [each.shape[1] for each in found]
+        items = np.vstack([np.arange(len(found)).repeat(sizes), np.hstack(found)])
+        if any_order:
+            return items
+        return items[:, np.concatenate(list(map(np.arange, sizes))).argsort(kind="stable")]
 
     def sliced(self, span: slice) -> np.ndarray:
         """The indices in `span` that hold an item."""
@@ -187,8 +264,20 @@ class Front(Core):
         return sum(status.size for status in self.fleet.statuses)
 
 
+def needs_one_shard(described: dict[str, Any]) -> str | None:
+    """What a shard's buffer has that is about all the items at once, if it has any such thing."""
+    if described["sampler"]["type"] == Custom.name:
+        return "a Sampler of your own"
+    found = (
+        f"{name}={described['options'][name]!r}"
+        for name in ("max_uses", "eviction")
+        if name in described["options"]
+    )
+    return next(found, None)
+
+
 def _raise_refusal(ends: dict[int, Any]) -> None:
-    """Only a shard that is out of memory or disk refuses a write, and the others may not be."""
+    """A shard may refuse a write for want of memory or disk, while the others take theirs."""
     refused = [shard for shard, end in ends.items() if isinstance(end, Error)]
     if refused:
         error, stored = ends[refused[0]], sorted(ends.keys() - refused)

@@ -4,8 +4,7 @@ import secrets
 
 import numpy as np
 
-from rlstore.columns.memory import Memory
-from rlstore.columns.ring import Ring
+from rlstore.storage.base import Storage
 
 NAME = "ledger"
 WRITERS = 16_384  # past this many, the one that wrote least recently is forgotten
@@ -21,16 +20,16 @@ def new_id() -> int:
 class Ledger:
     """An array in the storage's folder, if it has one, and so as durable as the items.
 
-    A write is entered before it starts, with the number that `ring.next` will have once it is
+    A write is entered before it starts, with the number that `slots.next` will have once it is
     done. The one store that commits the items thus commits the entry too.
 
     `history` names what the shard has been through. It changes if and only if the shard starts
     without the ledger that `owner`, the whole buffer, left there: that is, if items are lost.
     """
 
-    def __init__(self, memory: Memory, ring: Ring, owner: int) -> None:
-        self._memory, self._ring = memory, ring
-        table = memory.blocks.get(NAME)
+    def __init__(self, storage: Storage, owner: int) -> None:
+        self._storage, self._memory = storage, storage.memory
+        table = self._memory.blocks.get(NAME)
         if table is None or table.shape != (1 + WRITERS, 4) or table[0, _OWNER] != owner:
             self.resumed = False
             self._table = np.zeros((1 + WRITERS, 4), np.int64)
@@ -48,7 +47,7 @@ class Ledger:
             self._table = self._memory.create_copy(NAME, self._table)
 
     def end_of(self, writer: int, serial: int) -> int | None:
-        """`ring.next` after this write, if it has been applied."""
+        """`slots.next` after this write, if it has been applied."""
         row = self._rows.get(writer)
         if row is None or self._table[row, _SERIAL] < serial:
             return None
@@ -56,10 +55,9 @@ class Ledger:
 
     def enter(self, writer: int, serial: int, count: int) -> int:
         """Note a write of `count` items that is about to start, and return its `end_of`."""
-        table, ring = self._table, self._ring
+        table = self._table
         row = self._rows.get(writer) or self._admit(writer)
-        dropped = max(count - ring.capacity, 0)
-        end = ring.next + -dropped % ring.capacity + count  # as `Contents.prepare` numbers them
+        end = self._storage.slots.number_for(count) + count
         # In this order, the entry is right wherever the process dies.
         table[row, _EARLIER] = table[row, _SERIAL]
         table[row, _END] = end
@@ -77,9 +75,9 @@ class Ledger:
     def drop_unfinished(self) -> None:
         """Take back the entry of a write that was refused or cut short."""
         table = self._table[1:]
-        unfinished = table[:, _END] > self._ring.next
+        unfinished = table[:, _END] > self._storage.slots.next
         table[unfinished, _SERIAL] = table[unfinished, _EARLIER]
-        table[unfinished, _END] = self._ring.next
+        table[unfinished, _END] = self._storage.slots.next
 
     def follow_restore(self) -> None:
         """The storage has been replaced with a checkpoint, which has numbers of its own."""

@@ -5,22 +5,27 @@ from typing import Any
 import numpy as np
 
 from rlstore.buffer.core import Drawn
-from rlstore.buffer.nstep import REWARD, Sums, summed_dtype
 from rlstore.distributed.front import Front
 from rlstore.distributed.messages import Piece
 from rlstore.kernels.rows import take_spans
 from rlstore.samplers.base import Draw
-from rlstore.schema.arrays import to_tensor
+from rlstore.schema.keys import Key
 from rlstore.schema.parts import Rows, sizes_of, starts_of, unit_index
 
 
-def merged(front: Front, owners: np.ndarray, pieces: dict[int, Piece], least: float = 0.0) -> Drawn:
+def merged(
+    front: Front,
+    owners: np.ndarray,
+    pieces: dict[int, Piece],
+    keys: tuple[Key, ...] | None,
+    least: float = 0.0,
+) -> Drawn:
     """Draw j of the batch is the next unused one of shard `owners[j]`. A piece may have spare ones.
 
     Keeping to that order makes any part of a batch as good a sample as the whole.
     `least` is the least positive mass in the whole buffer.
     """
-    schema: Any = front.schema()
+    schema = front.schema_of(keys)
     groups = front.grouped(owners)
     used = [pieces[shard] for shard in groups]
     places, lengths = list(groups.values()), np.ones(len(owners), np.int64)
@@ -33,32 +38,32 @@ def merged(front: Front, owners: np.ndarray, pieces: dict[int, Piece], least: fl
     def join(parts: Any) -> Any:
         return (_join_rows if isinstance(parts[0], Rows) else _join)(parts, places, total)
 
+    def join_each(named: list[Any]) -> dict[str, np.ndarray]:
+        return {name: join([each[name] for each in named]) for name in named[0]}
+
     payload = [join(parts) for parts in zip(*(piece.payload for piece in used), strict=True)]
-    info = {name: join([piece.info[name] for piece in used]) for name in used[0].info}
+    info = join_each([piece.info for piece in used])
     slots = info["index"]
     if used[0].lengths is None:
         slots += front.offsets.take(owners)
     else:
         slots += front.offsets.take(owners).repeat(lengths) * (slots >= 0)  # padding stays -1
-    if (masses := info.get("priority_weight")) is not None:
-        sampler: Any = front.prioritized
+    if (sampler := front.prioritized) and (masses := info.get("priority_weight")) is not None:
         ratios = min(least, masses.min()) / masses
         info["priority_weight"] = (ratios**sampler.beta).astype(np.float32)
     shape: tuple[int, ...] = (total,)
     names: list[str | None] | None = None
-    if "episode" in info:
+    if used[0].lengths is not None and not front.sampler.window:
         info["episode"], names = np.arange(len(owners)).repeat(lengths), ["time"]
     elif used[0].lengths is not None:
         shape, names = (len(owners), int(lengths[0])), [None, "time"]
-    info = {name: array.reshape(shape) for name, array in info.items()}
-    sums = None
-    if used[0].steps is not None:
-        reward, dtype = None, schema.fields[REWARD].dtype
-        if used[0].reward is not None:
-            dtype = summed_dtype(dtype)
-            reward = to_tensor(join([piece.reward for piece in used]), dtype)
-        sums = Sums(reward, join([piece.steps for piece in used]))
-    return Drawn(schema, payload, Draw(slots, shape, info, None, names), sums)
+    info = {name: array.reshape(*shape, *array.shape[1:]) for name, array in info.items()}
+    extras = generations = None
+    if used[0].extras is not None:
+        extras = join_each([piece.extras for piece in used])
+    if used[0].generations is not None:
+        generations = join([piece.generations for piece in used]).reshape(shape)
+    return Drawn(schema, payload, Draw(slots, shape, info, None, names), extras, generations)
 
 
 def _own(array: np.ndarray) -> np.ndarray:

@@ -13,15 +13,11 @@ class Status(NamedTuple):
     """How a shard stands after a call. Every answer has one."""
 
     history: int  # see `Ledger`
-    first: int  # the numbers of its items, as in `Ring`
-    next: int
+    size: int
+    dense: int  # each slot below this holds an item
     mass: float  # its share of the draws is in proportion to this
     least: float  # the least positive mass of an item, if it has priorities
     peak: tuple[int, float]  # how often the items were replaced, and the largest mass since
-
-    @property
-    def size(self) -> int:
-        return self.next - self.first
 
 
 class Piece(NamedTuple):
@@ -30,8 +26,8 @@ class Piece(NamedTuple):
     payload: Payload
     info: dict[str, np.ndarray]  # with the shard's own slots, and masses in place of weights
     lengths: np.ndarray | None = None  # the rows of each draw, if it is a slice or an episode
-    steps: np.ndarray | None = None  # these two are `Sums`
-    reward: np.ndarray | None = None
+    extras: dict[str, np.ndarray] | None = None  # what the read stages found
+    generations: np.ndarray | None = None
 
     @property
     def draw_bytes(self) -> float:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
 
+from rlstore.buffer.core import Want
 from rlstore.buffer.output import Finisher
 from rlstore.distributed.drawing import drawer_for
 from rlstore.distributed.front import Front
@@ -23,6 +24,8 @@ class Batch(NamedTuple):
 
 
 class Reader:
+    """One process's draws from the shards."""
+
     def __init__(self, front: Front, finisher: Finisher) -> None:
         self.drawer = drawer_for(front)
         self._front, self._finisher = front, finisher
@@ -30,49 +33,50 @@ class Reader:
         self._thread = ThreadPoolExecutor(1, "rlstore-ray-prefetch")
         self._taking, self._drawing = threading.RLock(), threading.Lock()
 
-    def _draw(self, count: int, ahead: bool = False) -> Batch | None:
+    def _draw(self, want: Want, ahead: bool = False) -> Batch | None:
         with self._drawing:
-            drawn, within = self.drawer.draw(count), self.drawer.passes
+            drawn, within = self.drawer.draw(want), self.drawer.passes
         return drawn and Batch(*self._finisher.sample(drawn, ahead), within)
 
-    def take(self, count: int, timeout: float | None) -> Batch:
-        deadline = -math.inf if timeout is None else time.monotonic() + timeout
-        while (batch := self._next(count)) is None:
+    def take(self, want: Want, timeout: float | None) -> Batch:
+        never = math.inf if self._front.sampler.waits else -math.inf
+        deadline = never if timeout is None else time.monotonic() + timeout
+        while (batch := self._next(want)) is None:
             if time.monotonic() < deadline:
                 time.sleep(_NAP)
-            elif reason := self.drawer.shortage(count):
+            elif reason := self.drawer.shortage(want.size):
                 if timeout is None:
                     raise EmptyError(reason)
                 raise WaitError(f"No batch could be drawn in {timeout:g} s. {reason}")
         return batch
 
-    def _next(self, count: int) -> Batch | None:
+    def _next(self, want: Want) -> Batch | None:
         options = self._front.options
         with self._taking:
-            if count != options.batch_size:
-                return self._draw(count)
-            batch = self._ahead.popleft().result() if self._ahead else self._draw(count)
+            if want.size != options.batch_size or want.keys is not None:
+                return self._draw(want)
+            batch = self._ahead.popleft().result() if self._ahead else self._draw(want)
             while batch and len(self._ahead) < (options.prefetch or 0):
                 draw = self._finisher.on_callers_streams(self._draw)
-                self._ahead.append(self._thread.submit(draw, count, True))
+                self._ahead.append(self._thread.submit(draw, want, True))
             return batch
 
-    def batches(self, count: int) -> Iterator[Any]:
+    def batches(self, want: Want) -> Iterator[Any]:
         """Those of a new pass. Without passes, every batch counts as being of the same one."""
         with self._taking:
             self.restart()
-            first = self.take(count, None)
-        return self._rest(first, count)
+            first = self.take(want, None)
+        return self._rest(first, want)
 
-    def _rest(self, batch: Batch, count: int) -> Iterator[Any]:
+    def _rest(self, batch: Batch, want: Want) -> Iterator[Any]:
         within = batch.within
         while True:
             yield batch.data
             with self._taking:
                 try:
-                    batch = self.take(count, None)
+                    batch = self.take(want, None)
                 except EmptyError:
-                    if within:
+                    if within or self._front.options.max_uses:
                         return
                     raise
                 if batch.within != within:  # it is kept for `sample`

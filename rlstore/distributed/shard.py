@@ -7,14 +7,11 @@ import time
 from typing import Any
 
 import numpy as np
-import torch
 
-from rlstore.buffer import saving
-from rlstore.buffer.core import Core, Drawn
-from rlstore.buffer.nstep import Sums
+from rlstore.buffer import addressed, saving
+from rlstore.buffer.core import Core, Drawn, Want
+from rlstore.buffer.pacing import lack_of_room
 from rlstore.buffer.replay import ReplayBuffer
-from rlstore.columns.memory import Memory
-from rlstore.columns.ring import NEXT
 from rlstore.disk import checkpoint
 from rlstore.distributed import actors
 from rlstore.distributed.chunks import CHUNK_BYTES, MAX_CHUNKS, cut, joined
@@ -22,8 +19,12 @@ from rlstore.distributed.ledger import Ledger
 from rlstore.distributed.messages import Piece, Status, entries_of, schema_of
 from rlstore.errors import ArgumentError, DiskError, Error, StateError
 from rlstore.kernels import fused
-from rlstore.schema.arrays import numpy_dtype, to_numpy
-from rlstore.schema.parts import Part, Payload, Rows
+from rlstore.memory.base import Memory
+from rlstore.samplers.base import Draw, NoBatch
+from rlstore.schema.arrays import numpy_dtype
+from rlstore.schema.keys import Key
+from rlstore.schema.parts import Part, Payload, Rows, select
+from rlstore.slots.base import NEXT, NO_SLOTS
 
 _CALLERS = ("device", "pin_memory", "prefetch")
 _LOCAL = ("shared", "samples_per_insert")
@@ -32,7 +33,7 @@ _PATIENCE = 10.0  # seconds for which a killed process may still hold the lock o
 
 
 class Shard:
-    """Ray runs one call at a time, so nothing here locks."""
+    """The actor that holds one part of a `RayReplayBuffer`. Ray runs one call at a time in it."""
 
     def __init__(self, make_buffer: bytes, number: int, owner: int) -> None:
         self._recipe = make_buffer, number, owner
@@ -53,7 +54,7 @@ class Shard:
         if self._era is None:
             self._era = peak[0]
         if (sampler := core.prioritized) and peak[0] == self._era:
-            sampler._peak[0] = max(sampler._peak[0], peak[1])
+            sampler.peak = peak[1]
         try:
             result = getattr(self, method)(core, *arguments)
         except Error as error:
@@ -83,23 +84,20 @@ class Shard:
                 time.sleep(0.2)
         _check(buffer)
         core = buffer._core
-        self._ledger = Ledger(core.storage.memory, core.ring, owner)
-        if restarted and not self._ledger.resumed and not len(core.ring):
+        self._ledger = Ledger(core.storage, owner)
+        if restarted and not self._ledger.resumed and not len(core.slots):
             # On a far lap, no generation from before the loss matches a new item.
-            core.ring.state[NEXT] = secrets.randbelow(2**61)
+            core.slots.state[NEXT] = secrets.randbelow(2**61)
             core.empty()
         self._buffer = buffer
         return core
 
     def _status(self, core: Core) -> Status:
-        ring, sampler = core.ring, core.sampler
+        slots, sampler = core.slots, core.sampler
         sampler.catch_up()
-        mass, least, peak = float(len(ring)), 1.0, 0.0
-        if tree := getattr(sampler, "tree", None):
-            mass, least = tree.total, tree.least
-        if core.prioritized:
-            peak = float(core.prioritized._peak[0])
-        return Status(self._ledger.history, ring.first, ring.next, mass, least, (self._era, peak))
+        dense = len(slots) if slots.filled == len(slots) else 0
+        peak = core.prioritized.peak if core.prioritized else 0.0
+        return Status(self._ledger.history, len(slots), dense, *sampler.masses(), (self._era, peak))
 
     def status(self, core: Core) -> None:
         """Every answer has it."""
@@ -111,6 +109,9 @@ class Shard:
             "options": core.options.describe(),
         }
 
+    def sampler(self, core: Core) -> bytes:
+        return actors.pickled(core.sampler.recipe(), "The sampler")
+
     def nbytes(self, core: Core) -> int:
         return core.nbytes()
 
@@ -120,7 +121,7 @@ class Shard:
         """The keys, shapes and dtypes. If none are fixed yet, `proposed` are, by an empty write."""
         if core.storage.contents is None and proposed is not None:
             schema = schema_of(proposed)
-            core.storage.write(schema, list(map(no_rows, schema.parts)), np.zeros(0, np.int64))
+            core.write(core.intake.checked(schema, list(map(no_rows, schema.parts)), NO_SLOTS))
         if self._entries is None and core.storage.contents is not None:
             self._entries = entries_of(core.storage.contents.schema)
         return self._entries
@@ -133,34 +134,54 @@ class Shard:
         entries: str,
         payload: Payload,
         streams: np.ndarray,
-    ) -> int:
-        """Write items that the caller has checked, and return one more than the last's number."""
+    ) -> np.ndarray | str:
+        """Write items that the caller has checked, and return their slots and generations.
+
+        If they must wait for room, return why.
+        """
         if (end := self._ledger.end_of(writer, serial)) is not None:
-            return end
+            slots = core.slots.find(np.arange(end - len(streams), end))
+            return np.stack([slots, core.generations.of(slots)])
         if self.entries(core, entries) != entries:
             raise StateError(
                 "This shard's keys, shapes and dtypes aren't those of the others. Nothing was "
                 "written.\nMake a new buffer, and load a checkpoint into it."
             )
+        if reason := lack_of_room(core, len(streams)):
+            return reason
         contents: Any = core.storage.contents
-        end = self._ledger.enter(writer, serial, len(streams))
+        self._ledger.enter(writer, serial, len(streams))
         try:
-            core._write(contents.schema, payload, streams)
+            slots = core.write(core.intake.checked(contents.schema, payload, streams))
         except BaseException:
             self._ledger.drop_unfinished()
             raise
-        return end
+        return np.stack([slots, core.generations.of(slots)])
 
-    def write_chunks(self, core: Core, *chunks: bytes) -> int:
+    def write_chunks(self, core: Core, *chunks: bytes) -> np.ndarray | str:
         return self.write(core, *joined(chunks, self._room))
 
-    def update(
+    def update_priority(
         self, core: Core, slots: np.ndarray, priorities: np.ndarray, generations: np.ndarray | None
     ) -> None:
         """Set checked priorities. An item that has gone since the check is skipped."""
-        sampler: Any = core.prioritized
-        generations = sampler.generations.of(slots) if generations is None else generations
-        core.update(slots, priorities, generations)
+        core.update_priority(slots, priorities, _or_current(core, slots, generations))
+
+    def update(
+        self,
+        core: Core,
+        slots: np.ndarray,
+        generations: np.ndarray | None,
+        keys: tuple[Key, ...],
+        payload: Payload,
+    ) -> np.ndarray:
+        present = core.generations.present(slots, _or_current(core, slots, generations))
+        kept = present.nonzero()[0]
+        addressed.store(core, slots[kept], keys, [select(part, kept) for part in payload])
+        return present
+
+    def remove(self, core: Core, slots: np.ndarray, generations: np.ndarray | None) -> np.ndarray:
+        return addressed.remove(core, slots, _or_current(core, slots, generations))
 
     def empty(self, core: Core) -> None:
         core.empty()
@@ -168,31 +189,51 @@ class Shard:
 
     # Reading.
 
-    def draw(self, core: Core, count: int, seed: int) -> Piece | None:
+    def draw(self, core: Core, want: Want, seed: int) -> Piece | None:
         """Independent draws. With the same seed, a larger count only adds to them."""
-        if not core.ready(count) or not count:
+        if not core.ready(want.size) or not want.size:
             return None
         core.random.host.bit_generator.state = {**_STATE, "state": {"state": seed, "inc": 1}}
-        drawn: Any = core.draw(count, None)
-        return _piece(core, drawn)
+        return self.take(core, want)
+
+    def take(self, core: Core, want: Want) -> Piece | None:
+        """A batch that the caller gets whole, so its uses are counted."""
+        if core.options.max_uses:
+            core.sampler.check(core.slots.capacity, want.size, True)
+        drawn = core.draw(want, None)
+        core.wanted[0] = want.size * isinstance(drawn, NoBatch)
+        return None if isinstance(drawn, NoBatch) else _piece(core, drawn)
 
     def shortage(self, core: Core, count: int) -> str | None:
-        return None if core.ready(count) else core.shortage(count)
+        return core.shortage(count)
 
-    def fetch(self, core: Core, numbers: np.ndarray) -> tuple[np.ndarray, Piece | None]:
-        """Which of the items with these numbers are still stored, and a sample of those."""
-        ring, contents = core.ring, core.storage.contents
-        stored = (numbers >= ring.first) & (numbers < ring.next)
-        if not (stored.any() and contents and core.ready(0)):
-            return np.zeros(len(numbers), bool), None
-        slots = numbers[stored] % ring.capacity
-        if not core.nstep:
-            return stored, Piece(contents.read(slots), {"index": slots})
-        payload, sums = core.nstep.read(contents, core.chains, slots, None)
-        return stored, Piece(payload, {"index": slots}, None, *_sums(sums))
+    def by_age(self, core: Core) -> np.ndarray:
+        """The slots and the numbers of the items, oldest first."""
+        return np.stack([slots := core.slots.by_age(), core.slots.numbers(slots)])
 
-    def read(self, core: Core, slots: np.ndarray) -> Piece:
-        return Piece(core.read(slots).payload, {"index": slots})
+    def holds(self, core: Core, slots: np.ndarray) -> np.ndarray:
+        return core.slots.holds(slots)
+
+    def has(self, core: Core, slots: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+        return core.slots.has(slots, numbers) & (core.slots.numbers(slots) == numbers)
+
+    def fetch(
+        self, core: Core, want: Want, slots: np.ndarray, numbers: np.ndarray
+    ) -> tuple[np.ndarray, Piece | None]:
+        """Which of these items are still stored, and if all are, a sample of them."""
+        stored, contents = self.has(core, slots, numbers), core.storage.contents
+        if not (stored.all() and contents):
+            return stored, None
+        core.ready(1)  # links that have failed are an error
+        chosen = None if want.keys is None else contents.schema.only(want.keys)
+        draw = Draw(slots := slots.copy(), slots.shape, {"index": slots})
+        return stored, _piece(core, core.fetch(contents, draw, want, chosen))
+
+    def read(self, core: Core, slots: np.ndarray, keys: tuple[Key, ...] | None) -> Piece:
+        if keys is None:
+            return Piece(addressed.read(core, slots).payload, {"index": slots})
+        drawn = addressed.get(core, keys, slots)
+        return Piece(drawn.payload, drawn.draw.info)
 
     # Saving.
 
@@ -211,7 +252,7 @@ class Shard:
         def check(source: checkpoint.Checkpoint) -> dict[str, Any]:
             content = saving._content(source)
             core.storage.check_saved(content["storage"])
-            saving._check_sampler(saving._sampler(content), core.sampler)
+            saving.check_sampler(content, core.sampler)
             for name in source.names():
                 source.verify(name)
             return content
@@ -276,21 +317,25 @@ def no_rows(part: Part) -> Any:
     return Rows(values, np.zeros((0, part.rank), np.int64)) if part.rank else values
 
 
+def _or_current(core: Core, slots: np.ndarray, generations: np.ndarray | None) -> np.ndarray:
+    return core.generations.of(slots) if generations is None else generations
+
+
 def _piece(core: Core, drawn: Drawn) -> Piece:
+    """What travels of a batch. Its uses are counted here."""
     draw, lengths = drawn.draw, None
-    info = {name: array.ravel() for name, array in draw.info.items()}
-    if len(draw.shape) == 2:
+    info = {
+        name: array.reshape(len(draw.slots), *array.shape[len(draw.shape) :])
+        for name, array in draw.info.items()
+    }
+    if core.sampler.window:
         lengths = np.full(draw.shape[0], draw.shape[1])
-    elif "episode" in info:
+    elif core.sampler.linked:
         lengths = np.bincount(info["episode"])
     if core.prioritized:
         starts = draw.info["index"].reshape(draw.shape[0], -1)
         info["priority_weight"] = core.prioritized.tree.leaves[starts[:, 0]].repeat(starts.shape[1])
-    return Piece(drawn.payload, info, lengths, *_sums(drawn.sums))
-
-
-def _sums(sums: Sums | None) -> tuple[np.ndarray | None, np.ndarray | None]:
-    if sums is None:
-        return None, None
-    reward: torch.Tensor | None = sums.reward
-    return sums.steps, None if reward is None else to_numpy(reward)
+    if drawn.claim:
+        core.charge(drawn.claim)
+    generations = None if drawn.generations is None else drawn.generations.ravel()
+    return Piece(drawn.payload, info, lengths, drawn.extras, generations)

@@ -65,7 +65,7 @@ def stream_rows(table: np.ndarray, slots: np.ndarray, width: int, out: np.ndarra
         start, to = slots[row] * width, row * width
         if start < 0 or start + width > len(table) or to + width > len(out):
             raise IndexError("a slot lies outside its table")
-        head = min(-(np.int64(out.ctypes.data) + to) % _LINE, width)
+        head = min(int(-(np.int64(out.ctypes.data) + to) % _LINE), width)
         part = (width - head) // (3 * _LINE) * _LINE
         copy_bytes(out, to, table, start, head)
         for at in range(head, head + part, _LINE):

@@ -74,3 +74,9 @@ def fence(context: Any) -> Any:
         call[1].fence("seq_cst")
 
     return types.void(), generate
+
+
+@intrinsic
+def count_bits(context: Any, word: Any) -> Any:
+    """How many bits of an int64 are set."""
+    return types.int64(types.int64), lambda *call: call[1].ctpop(call[3][0])

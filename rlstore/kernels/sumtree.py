@@ -76,59 +76,12 @@ def descend(
 
 
 @compiled
-def _offset(eras: np.ndarray, count: int, number: int) -> int:
-    """The offset of the last of the first `count` eras that starts at or before item `number`."""
-    low = 0
-    while count > 1:
-        half = count // 2
-        low += half if eras[low + half, 0] <= number else 0
-        count -= half
-    return eras[low, 1]
-
-
-@compiled
-def generations(
-    slots: np.ndarray, eras: np.ndarray, count: int, stop: int, capacity: int, out: np.ndarray
-) -> None:
-    """The generation of each slot of a ring whose items end at `stop`, or -1 for slot -1."""
-    newest, end = (stop - 1) // capacity, (stop - 1) % capacity
+def in_range(slots: np.ndarray, priorities: np.ndarray, limit: float, capacity: int) -> bool:
+    """Whether each slot is from -1 up to `capacity`, and each priority from 0 to `limit`."""
+    valid = True
     for i in range(len(slots)):
-        lap = newest if slots[i] <= end else newest - 1
-        out[i] = -1 if slots[i] < 0 else lap + _offset(eras, count, lap * capacity + slots[i])
-
-
-@compiled
-def screen(
-    slots: np.ndarray,
-    priorities: np.ndarray,
-    generations: np.ndarray,
-    eras: np.ndarray,
-    count: int,
-    limit: float,
-    first: int,
-    stop: int,
-    capacity: int,
-    out: np.ndarray,
-) -> int:
-    """Check an update of the items `first..stop`. Return the position of its first fault, or -1.
-
-    `out` gets the slots, with -1 for those whose item is gone. That is a fault if `generations`
-    is empty.
-    """
-    newest, end = (stop - 1) // capacity, (stop - 1) % capacity
-    for i in range(len(slots)):
-        slot = out[i] = slots[i]
-        if not (0.0 <= priorities[i] <= limit and -1 <= slot < capacity):
-            return i
-        lap = newest if slot <= end else newest - 1
-        number = lap * capacity + slot
-        held = number >= first
-        if len(generations):
-            if not (held and generations[i] == lap + _offset(eras, count, number)):
-                out[i] = -1
-        elif slot >= 0 and not held:
-            return i
-    return -1
+        valid &= (0.0 <= priorities[i] <= limit) & (-1 <= slots[i] < capacity)
+    return valid
 
 
 @compiled

@@ -2,16 +2,23 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from enum import Enum
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from rlstore.columns.memory import Memory
-from rlstore.columns.ring import Ring
 from rlstore.disk.streams import Source, Stream
+from rlstore.errors import ArgumentError
+from rlstore.memory.base import Memory
 from rlstore.samplers.chains import Chains
 from rlstore.samplers.random import Random
 from rlstore.schema.arrays import Array
+from rlstore.slots.base import Slots
+from rlstore.storage.base import Storage
+
+if TYPE_CHECKING:
+    from rlstore.samplers.priorities import Prioritized
 
 
 class Draw(NamedTuple):
@@ -24,10 +31,27 @@ class Draw(NamedTuple):
     names: list[str | None] | None = None
 
 
+class NoBatch(Enum):
+    """Why a draw gave nothing."""
+
+    NOT_YET = "too little is stored"
+    END = "the pass is over"
+
+
+class Binding(NamedTuple):
+    """What a buffer gives its sampler."""
+
+    storage: Storage
+    slots: Slots
+    memory: Memory  # for what processes must share. It is being changed, unless they have made it
+    chains: Chains | None  # if the buffer follows links
+    distinct: bool  # whether no item may come twice in a batch
+
+
 class Drawer(ABC):
     """What makes a buffer's draws: its sampler, or that sampler's twin on a card.
 
-    It isn't told of writes, and reads the ring when it is next used. That keeps `add` cheap, and
+    It isn't told of writes, and reads the slots when it is next used. That keeps `add` cheap, and
     serves items that were resumed or that another process wrote.
     """
 
@@ -37,17 +61,13 @@ class Drawer(ABC):
     def catch_up(self) -> None:  # noqa: B027
         """Take note of the writes since the last call."""
 
-    def ready(self, count: int) -> bool:
-        """Whether a batch of `count` can be drawn from a ring that has items."""
-        return True
-
-    def shortage(self, count: int) -> str:
-        """Why this isn't `ready`."""
-        raise NotImplementedError
+    @abstractmethod
+    def shortage(self, count: int) -> Callable[[], str] | None:
+        """None if a batch of `count` can be drawn, given some items. Else what says why not."""
 
     @abstractmethod
-    def draw(self, count: int, random: Random) -> Draw | None:
-        """Draw a batch, or return None at the end of a pass."""
+    def draw(self, count: int, random: Random) -> Draw | NoBatch:
+        """Draw a batch."""
 
     def set_masses(self, slots: np.ndarray, masses: np.ndarray) -> None:
         """For a sampler with priorities: set these masses in order. Slot -1 is skipped."""
@@ -58,21 +78,63 @@ class Drawer(ABC):
         return {}
 
 
-class Sampler(Drawer):
-    """A rule for which items a batch gets, with the arguments that the user gave it."""
+class BaseSampler(Drawer):
+    """A rule for which items a batch gets. A user's `Sampler` is wrapped in one."""
 
     name: str  # as checkpoints record it
     adds: tuple[str, ...] = ("index",)  # the keys of `Draw.info`
     linked = False  # whether it follows the links between steps
-    ring: Ring
-    bound = False
+    waits = False  # whether `sample` waits for items, and needs `max_uses` to get past them
+    in_passes = False  # whether it draws each item once in a pass, rather than independently
+    window: int | None = None  # the steps in one draw, if it draws slices
+    bound = distinct = False
+    slots: Slots
 
-    def check(self, capacity: int, batch_size: int | None) -> None:
+    @property
+    def priorities(self) -> "Prioritized | None":
+        """This sampler, if it has priorities."""
+        return None
+
+    @property
+    def given(self) -> object:
+        """The object that the user gave."""
+        return self
+
+    def check(self, capacity: int, batch_size: int | None, distinct: bool) -> None:
         """Refuse a buffer from which this could never draw."""
+        if distinct and (batch_size or 0) > capacity:
+            raise ArgumentError(
+                f"With max_uses, no item comes twice in a batch, so a storage of {capacity} never "
+                f"fills one of {batch_size}. Lower batch_size, or raise max_size."
+            )
 
-    def bind(self, ring: Ring, memory: Memory, chains: Chains | None) -> None:
-        """Serve `ring`. What processes must share is kept in `memory`, which is being changed."""
-        self.ring, self.bound = ring, True
+    def bind(self, binding: Binding) -> None:
+        """Serve a buffer. It is called again when the buffer's slots are replaced."""
+        self.slots, self.distinct, self.bound = binding.slots, binding.distinct, True
+
+    # Drawing.
+
+    def shortage(self, count: int) -> Callable[[], str] | None:
+        if not self.distinct or len(self.slots) >= count:
+            return None
+        return lambda: (
+            f"The buffer has {len(self.slots)} items, and with max_uses a batch needs {count} "
+            "different ones. Add more, or lower batch_size."
+        )
+
+    def would_draw(self, count: int, random: Random) -> bool:
+        """Whether `draw` would give a batch, when there is no `shortage`. Nothing changes."""
+        return True
+
+    def draw_distinct(self, count: int, random: Random, promised: np.ndarray) -> Draw | NoBatch:
+        """`draw`, with no slot twice. It need not leave out those `promised` to earlier batches."""
+        return self.draw(count, random)
+
+    def masses(self) -> tuple[float, float]:
+        """The sum of the masses by which this draws, and the least positive one."""
+        return float(len(self.slots)), 1.0
+
+    # Passes.
 
     def begin_pass(self, random: Random) -> None:
         """Start a pass, if this sampler makes them."""
@@ -80,14 +142,19 @@ class Sampler(Drawer):
     def end_pass(self) -> None:
         pass
 
-    position = 0
-    """How far the pass has come. Setting it back undoes draws."""
+    position: Any = 0
+    """How far the draws have come. Setting it back undoes them."""
 
     passes = 0
     """How many passes have begun."""
 
+    # Items that leave, and checkpoints.
+
+    def release(self, slots: np.ndarray) -> None:
+        """The items in these slots have left, and no write has replaced them."""
+
     def reset(self) -> None:
-        """Forget everything: the ring was emptied."""
+        """Forget everything: the storage was emptied."""
         self.end_pass()
 
     def recover(self) -> None:
@@ -97,10 +164,20 @@ class Sampler(Drawer):
         """The arguments that make a sampler like this one."""
         return {}
 
-    def read(self, source: Source, ring: Ring) -> Callable[[], None]:
-        """Read and check the saved state. The result takes it over, once the ring is restored."""
+    def recipe(self) -> Callable[[], "BaseSampler"]:
+        """What makes a sampler like this one in another process."""
+        return partial(type(self), **self.arguments())
+
+    def read(self, source: Source, slots: Slots) -> Callable[[], None]:
+        """Read and check the saved state. The result takes it over, once `slots` are restored."""
         return self.reset
 
     def __repr__(self) -> str:
         arguments = ", ".join(f"{name}={value!r}" for name, value in self.arguments().items())
         return f"{type(self).__name__}({arguments})"
+
+
+def first_others(slots: np.ndarray, count: int, promised: np.ndarray) -> Draw | NoBatch:
+    """A draw of the first `count` of `slots` that aren't `promised`, if there are so many."""
+    slots = slots[~np.isin(slots, promised)][:count] if len(promised) else slots
+    return Draw(slots, (count,), {"index": slots}) if len(slots) == count else NoBatch.NOT_YET

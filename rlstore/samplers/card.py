@@ -3,6 +3,7 @@
 Each starts from what its sampler knows, which is all that was saved, and then keeps its own state.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,21 +14,21 @@ from rlstore.disk.streams import Stream
 from rlstore.kernels.fused import capturing, sumtree
 from rlstore.kernels.fused.launch import launch
 from rlstore.kernels.rows import upload
-from rlstore.samplers.base import Draw, Drawer, Sampler
+from rlstore.samplers.base import BaseSampler, Draw, Drawer, NoBatch
 from rlstore.samplers.card_tree import CardTree
 from rlstore.samplers.chains import changed
 from rlstore.samplers.priorities import VANISHED
 from rlstore.samplers.prioritized import PrioritizedSampler
 from rlstore.samplers.random import Random
-from rlstore.samplers.slices import PrioritizedSliceSampler, SliceSampler
+from rlstore.samplers.slices import SliceSampler
 from rlstore.transfer.base import Undrawn
 
 
 class _OnCard(Drawer):
     def __init__(self, sampler: Any, board: Board) -> None:
-        self._sampler, self._ring, self._board = sampler, sampler.ring, board
+        self._sampler, self._ring, self._board = sampler, sampler.slots, board
 
-    def shortage(self, count: int) -> str:
+    def shortage(self, count: int) -> Callable[[], str] | None:
         return self._sampler.shortage(count)
 
 
@@ -43,7 +44,7 @@ class CardUniform(_OnCard):
         board, counter = self._board, 0
         if capturing():
             board.captured = True
-            key, counter = random.name(), board.tensor[REPLAYS:].add_(1).data_ptr()
+            key, counter = random.name, board.tensor[REPLAYS:].add_(1).data_ptr()
         else:
             key = random.host.bit_generator.random_raw()
         lottery = (board.address, self._ring.capacity, key - 2**63, 0, counter)
@@ -54,12 +55,9 @@ class CardUniform(_OnCard):
 class CardPasses(_OnCard):
     """The order is the host's. A batch's slots are uploaded once, for the read and the sample."""
 
-    def ready(self, count: int) -> bool:
-        return self._sampler.ready(count)
-
-    def draw(self, count: int, random: Random) -> Draw | None:
-        if (draw := self._sampler.draw(count, random)) is None:
-            return None
+    def draw(self, count: int, random: Random) -> Draw | NoBatch:
+        if isinstance(draw := self._sampler.draw(count, random), NoBatch):
+            return draw
         index = upload(draw.slots, self._board.tensor.device)
         return Draw(index, draw.shape, {"index": index})
 
@@ -68,18 +66,21 @@ class CardPasses(_OnCard):
 
 
 class _OnTree(_OnCard):
-    def __init__(self, sampler: Sampler, board: Board, gated: bool) -> None:
+    def __init__(self, sampler: BaseSampler, board: Board, gated: bool) -> None:
         super().__init__(sampler, board)
         self._tree = CardTree(self._ring, board, gated)
         self.nbytes = self._tree.nbytes
 
     def _adopt(self, known: range, masses: np.ndarray) -> None:
         """Take over the masses of the stored items that are numbered in `known`."""
-        if len(slots := self._ring.slots(known.start, known.stop)):
+        if len(slots := self._ring.by_age(known.start, known.stop)):
             self._tree.assign(slots, masses[slots])
 
-    def ready(self, count: int) -> bool:
-        return self._tree.has_mass()
+    def shortage(self, count: int) -> Callable[[], str] | None:
+        return None if self._tree.has_mass() else self._why_no_mass
+
+    def _why_no_mass(self) -> str:
+        return VANISHED
 
     def set_masses(self, slots: np.ndarray, masses: np.ndarray) -> None:
         self._tree.assign(slots, masses)
@@ -109,7 +110,7 @@ class CardSlices(_OnTree):
     """`links` is the storage's column, and `after` the way forward: see `fused.linking`."""
 
     def __init__(self, sampler: SliceSampler, board: Board, links: Tensor, after: Tensor) -> None:
-        self._weighted = sampler if isinstance(sampler, PrioritizedSliceSampler) else None
+        self._weighted = sampler.priorities
         super().__init__(sampler, board, gated=bool(self._weighted))
         self._links, self._after, self._padded = links, after, "step_mask" in sampler.adds
         self._seen, self._given_to = range(0), 0
@@ -136,11 +137,11 @@ class CardSlices(_OnTree):
             self._tree.renew(gone, starts, 1.0)
         self._seen = stored
 
-    def shortage(self, count: int) -> str:
+    def _why_no_mass(self) -> str:
         if self._weighted and self._tree.has_windows():
             return VANISHED
         self._sampler.chains.catch_up()
-        return SliceSampler.shortage(self._sampler, count)
+        return SliceSampler.why_no_window(self._sampler)
 
     def draw(self, count: int, random: Random) -> Draw:
         uniforms, shape = random.host.random(count), (count, self._sampler.slice_len)

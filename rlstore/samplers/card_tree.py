@@ -5,12 +5,12 @@ import torch
 from torch import Tensor
 
 from rlstore.columns.board import POSITIVE, Board
-from rlstore.columns.ring import Ring
 from rlstore.kernels.fused import sumtree
 from rlstore.kernels.fused.launch import launch
 from rlstore.kernels.rows import upload, uploads
 from rlstore.samplers.priorities import Prioritized
 from rlstore.schema.parts import on_host
+from rlstore.slots.base import Slots
 
 _ONE_PROGRAM = (1, 1, 1)
 _NONE = range(0)
@@ -22,7 +22,7 @@ class CardTree:
     A `gated` tree keeps the mass that a slot is given apart from whether a window starts there.
     """
 
-    def __init__(self, ring: Ring, board: Board, gated: bool) -> None:
+    def __init__(self, ring: Slots, board: Board, gated: bool) -> None:
         self._ring, self._board, self._device = ring, board, board.tensor.device
         capacity = ring.capacity
         shifts = range(4, capacity.bit_length() + 4, 4)
@@ -73,12 +73,12 @@ class CardTree:
         """Set masses in order. Negative slots are skipped."""
         slots, last = np.unique(slots[::-1], return_index=True)
         masses, board = masses[::-1][last], self._board
-        board.positive -= len(masses) - (positive := np.count_nonzero(masses[slots >= 0] > 0))
+        board.positive -= len(masses) - (positive := int(np.count_nonzero(masses[slots >= 0])))
         chosen, values = uploads([slots, masses], self._device)
         arguments = *self._changed, _slots(chosen), values
         launch(sumtree.assign, _ONE_PROGRAM, self._device, *arguments, warps=8)
         if not self._gated:
-            board.positive = max(board.positive, int(positive))
+            board.positive = max(board.positive, positive)
 
     def draw(
         self,

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from rlstore import kernels
-from rlstore.columns.memory import Memory
-from rlstore.columns.ring import BACK, Ring
+from rlstore.memory.base import Memory
+from rlstore.slots.ring import BACK, Ring
 
 _FIRST, _NEXT, _SOUND = range(3)
 _NO_LINKS = np.zeros((0, 3), np.int64)
@@ -107,7 +107,7 @@ class Chains:
     def longest(self) -> int:
         """The number of steps in the longest stored chain."""
         ring = self.ring
-        slots = ring.slots()
+        slots = ring.by_age()
         back = self.links()[slots, BACK]
         heads = slots[(back <= 0) | (back > np.arange(len(slots)))]
         return int(self.lengths(heads).max(initial=0))

@@ -20,7 +20,7 @@ class EpisodeSampler(WindowSampler):
     def _windows(self, change: Change) -> np.ndarray:
         return self.chains.episodes(change.new)
 
-    def shortage(self, count: int) -> str:
+    def why_no_window(self) -> str:
         return (
             "No episode is stored whole, from its first step to one that is done: the longest "
             f"part of one has {self.chains.longest()} steps.\nAdd more, or raise max_size. "

@@ -13,11 +13,14 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from rlstore import kernels
-from rlstore.columns.memory import Memory
-from rlstore.columns.ring import Ring
 from rlstore.disk.streams import Source, Stream
+from rlstore.errors import RangeError
+from rlstore.memory.base import Memory
+from rlstore.schema.arrays import Array
+from rlstore.schema.parts import beside
+from rlstore.slots.base import Slots
 
 NAME = "eras"
 MOST_ERAS = 256
@@ -31,60 +34,79 @@ Eras = list[list[int]]  # for each, oldest first: the number of its first item, 
 
 
 class Generations:
-    """The eras of a ring, in `memory`. `read` gives the bytes of the items in some slots.
+    """The eras of a buffer, in `memory`. `read` gives the bytes of the items in some slots.
 
     The newest era is open until its first items are hashed, which `settle` does.
     """
 
     def __init__(
-        self, ring: Ring, memory: Memory, seed: int, read: Callable[[np.ndarray], Iterable[bytes]]
+        self, slots: Slots, memory: Memory, seed: int, read: Callable[[np.ndarray], Iterable[bytes]]
     ) -> None:
-        self._ring, self._read = ring, read
+        self._slots, self._read = slots, read
         self._array = memory.block(NAME, (_HEADER + 2 * MOST_ERAS,), torch.int64)
         self._header, self._table = self._array[:_HEADER].data, self._array[_HEADER:].reshape(-1, 2)
         if not self._header[_COUNT]:
             self._storing([[0, _hashed(seed)]], True)()
 
-    def of(self, slots: np.ndarray) -> np.ndarray:
-        """The generation of the item in each of the flat `slots`, and -1 for slot -1."""
-        out, ring = np.empty_like(slots), self._ring
-        kernels.sumtree.generations(slots, *self.table(), ring.next, ring.capacity, out)
-        self._header[_USED] = 1
-        return out
+    def of(self, slots: Array) -> Array:
+        """The generation of the item in each of `slots`, and -1 for slot -1. It is beside them."""
+        eras = self.in_use()
+        if len(eras) == 1:
+            offsets = eras.item(1)
+        else:
+            starts, each = beside(np.array(eras.T, order="C"), slots)
+            find = torch.searchsorted if isinstance(slots, Tensor) else np.searchsorted
+            offsets = each[find(starts[1:], self._slots.numbers(slots), side="right")]
+        return (self._slots.laps(slots) + offsets) | (slots >> 63)
+
+    def present(self, slots: np.ndarray, generations: np.ndarray | None) -> np.ndarray:
+        """Which of `slots` to act on: those that aren't -1, and that hold these `generations`.
+
+        A slot that doesn't exist is refused. Without `generations`, so is one that holds no item.
+        """
+        stored = self._slots
+        refused = (slots < -1) | (slots >= stored.capacity)
+        if not refused.any():
+            held = stored.holds(slots) & (slots >= 0)
+            if generations is not None:
+                return held & (self.of(slots) == generations)
+            if not (refused := ~held & (slots >= 0)).any():
+                return held
+        raise RangeError(
+            f"Slot {slots[refused].flat[0]} holds no item: the buffer has {len(stored)}. Nothing "
+            'was changed.\nPass a sample\'s "index", or what a write returned. With its generation '
+            "too, an item that has left is skipped."
+        )
 
     def in_use(self) -> np.ndarray:
-        """The eras, for a caller that hands out generations itself."""
-        table, count = self.table()
-        self._header[_USED] = 1
-        return table[:count]
-
-    def table(self) -> tuple[np.ndarray, int]:
-        """An array whose first rows are the eras, and their number."""
+        """The eras, for a caller that hands out generations."""
         if self._header[_OPEN]:
             self.settle()
-        return self._table, self._header[_COUNT]
+        self._header[_USED] = 1
+        return self._table[: self._header[_COUNT]]
 
     def settle(self) -> None:
         """Fix the offset of the newest era, if it is open and has items."""
         if not self._header[_OPEN]:
             return
-        ring, eras = self._ring, self._eras()
-        slots = ring.slots(max(eras[-1][0], ring.next - HASHED_ITEMS))
-        if len(slots):
+        stored, eras = self._slots, self._eras()
+        slots = stored.at(np.arange(max(len(stored) - HASHED_ITEMS, 0), len(stored)))
+        if len(slots := slots[stored.numbers(slots) >= eras[-1][0]]):
             eras[-1][1] = _hashed(eras[-1][1], *self._read(slots))
             self._storing(eras, False)()
 
     def branching(self, salt: int | None = None) -> Callable[[], None]:
         """A step that begins an era. With a `salt`, it is one that no copy will have."""
         self.settle()
-        return self._branching(self._eras(), bool(self._header[_OPEN]), self._ring, salt)
+        return self._branching(self._eras(), bool(self._header[_OPEN]), self._slots, salt)
 
     def _branching(
-        self, eras: Eras, is_open: bool, ring: Ring, salt: int | None
+        self, eras: Eras, is_open: bool, slots: Slots, salt: int | None
     ) -> Callable[[], None]:
         offset = eras[-1][1] if salt is None else _hashed(eras[-1][1], salt)
-        eras = [*(eras[:-1] if is_open else eras), [ring.next, offset]]
-        while len(eras) > 1 and eras[1][0] <= ring.first:
+        eras = [*(eras[:-1] if is_open else eras), [slots.next, offset]]
+        oldest = slots.numbers(slots.at(np.arange(1))).item() if len(slots) else slots.next
+        while len(eras) > 1 and eras[1][0] <= oldest:
             del eras[0]
         if len(eras) <= MOST_ERAS:
             return self._storing(eras, True)
@@ -95,19 +117,19 @@ class Generations:
         self.branching()()
         return {NAME: Stream.of(np.array(self._eras(), np.int64))}
 
-    def read(self, source: Source, ring: Ring) -> Callable[[], None]:
-        """Read and check the saved eras, whose items `ring` holds. The result takes them over."""
+    def read(self, source: Source, slots: Slots) -> Callable[[], None]:
+        """Read and check the saved eras, whose items `slots` hold. The result takes them over."""
         own = self._eras()[-1][1]
         if NAME not in source.names():  # a live folder, or a checkpoint of 0.1
-            return self._storing([[0, _hashed(own, ring.next)]], True)
+            return self._storing([[0, _hashed(own, slots.next)]], True)
         saved = source.read(NAME, (None, 2), np.int64)
         starts, offsets = saved.T
-        ordered = (np.diff(starts, prepend=0, append=ring.next) >= 0).all()
+        ordered = (np.diff(starts, prepend=0, append=slots.next) >= 0).all()
         if not (0 < len(saved) <= MOST_ERAS and ordered and (offsets // OFFSETS == 0).all()):
             raise ValueError(f"the array {NAME!r} is impossible")
-        eras, is_open = saved.tolist(), bool(starts[-1] == ring.next)
+        eras, is_open = saved.tolist(), bool(starts[-1] == slots.next)
         if self._header[_USED]:  # this buffer may have given the numbers that follow to other items
-            return self._branching(eras, is_open, ring, own)
+            return self._branching(eras, is_open, slots, own)
         return self._storing(eras, is_open)
 
     def _eras(self) -> Eras:

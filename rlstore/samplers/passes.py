@@ -1,20 +1,21 @@
 """Sampling without replacement."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from rlstore.arguments import flag
 from rlstore.atomic import publish
-from rlstore.columns.ring import Ring
 from rlstore.disk.streams import Source, Stream
 from rlstore.errors import ArgumentError
-from rlstore.samplers.base import Draw, Sampler
+from rlstore.samplers.base import BaseSampler, Draw, NoBatch
 from rlstore.samplers.random import Random
+from rlstore.slots.base import NO_SLOTS, Slots
 
 
-class SamplerWithoutReplacement(Sampler):
+class SamplerWithoutReplacement(BaseSampler):
     """Goes through the buffer in passes.
 
     A pass covers the items present at its start and still stored, each once.
@@ -24,61 +25,58 @@ class SamplerWithoutReplacement(Sampler):
         shuffle: if False, go from the oldest item to the newest.
     """
 
-    name = "SamplerWithoutReplacement"
+    name, in_passes = "SamplerWithoutReplacement", True
 
     def __init__(self, drop_last: bool = False, shuffle: bool = True) -> None:
         self._drop_last, self._shuffle = flag("drop_last", drop_last), flag("shuffle", shuffle)
         self.end_pass()
 
-    def check(self, capacity: int, batch_size: int | None) -> None:
+    def check(self, capacity: int, batch_size: int | None, distinct: bool) -> None:
         if self._drop_last and (batch_size or 0) > capacity:
             raise ArgumentError(
                 f"With drop_last=True, a storage of {capacity} items never fills a batch of "
                 f"{batch_size}. Lower batch_size, or raise max_size."
             )
 
-    def ready(self, count: int) -> bool:
-        return not self._drop_last or len(self.ring) >= count
-
-    def shortage(self, count: int) -> str:
-        return (
-            f"The buffer has {len(self.ring)} items, and drop_last=True drops any batch of "
-            f"fewer than {count}. Add more, or lower batch_size."
-        )
+    def shortage(self, count: int) -> Callable[[], str] | None:
+        if not self._drop_last or len(self.slots) >= count:
+            return None
+        return partial(too_few, len(self.slots), count)
 
     def begin_pass(self, random: Random) -> None:
         publish(self._begin, random.host, random.host.bit_generator.state, self.passes + 1)
 
     def _begin(self, generator: np.random.Generator, state: Any, number: int) -> None:
-        order, generator.bit_generator.state = np.arange(self.ring.first, self.ring.next), state
+        places, generator.bit_generator.state = self.slots.by_age(), state
         if self._shuffle:
-            generator.shuffle(order)
-        self._follow(order)
+            generator.shuffle(places)
+        self._follow(self.slots.numbers(places), places, self.slots.departed)
         self.passes = number
 
     def end_pass(self) -> None:
-        self._follow(np.zeros(0, np.int64))
+        self._follow(NO_SLOTS, NO_SLOTS, -1)
 
-    def _follow(self, order: np.ndarray) -> None:
-        # The order has the numbers of items, not slots, so an overwritten one is seen to be gone.
-        span = (int(order.min()), int(order.max())) if len(order) else (0, 0)
-        self._order, self.position, self._span = order, 0, span
+    def _follow(self, order: np.ndarray, places: np.ndarray, departed: int) -> None:
+        """Go through the items with the numbers `order`, which were in the slots `places`.
 
-    def draw(self, count: int, random: Random) -> Draw | None:
-        first, stop = self.ring.first, self.ring.next
-        numbers = self._order[self.position : self.position + count]
-        used, window = len(numbers), count
-        while not first <= self._span[0] <= self._span[1] < stop:
+        All of them are still there for as long as the slots' count is `departed`.
+        """
+        self._order, self._places, self._departed, self.position = order, places, departed, 0
+
+    def draw(self, count: int, random: Random) -> Draw | NoBatch:
+        start, window = self.position, count
+        slots = self._places[start : start + count].copy()
+        used = len(slots)
+        while self._departed != self.slots.departed:
             window *= 2
-            ahead = self._order[self.position : self.position + window]
-            found = np.flatnonzero((ahead >= first) & (ahead < stop))[:count]
+            ahead = self._places[start : start + window]
+            found = self.slots.has(ahead, self._order[start : start + window]).nonzero()[0][:count]
             if len(found) == count or len(ahead) < window:
-                numbers, used = ahead[found], int(found.max(initial=-1)) + 1
+                slots, used = ahead[found], int(found.max(initial=-1)) + 1
                 break
-        if len(numbers) < (count if self._drop_last else 1):
-            return None
+        if len(slots) < (count if self._drop_last else 1):
+            return NoBatch.END
         self.position += used
-        slots = numbers % self.ring.capacity
         return Draw(slots, slots.shape, {"index": slots})
 
     def arguments(self) -> dict[str, Any]:
@@ -87,6 +85,14 @@ class SamplerWithoutReplacement(Sampler):
     def export(self) -> dict[str, Stream]:
         return {"pass": Stream.of(self._order[self.position :])}
 
-    def read(self, source: Source, ring: Ring) -> Callable[[], None]:
+    def read(self, source: Source, slots: Slots) -> Callable[[], None]:
         order = source.read("pass", (None,), np.int64)
-        return lambda: self._follow(order)
+        order = order[(order >= 0) & (order < slots.next)]
+        return partial(self._follow, order, slots.find(order), -1)
+
+
+def too_few(size: int, count: int) -> str:
+    return (
+        f"The buffer has {size} items, and drop_last=True drops any batch of fewer than {count}. "
+        "Add more, or lower batch_size."
+    )

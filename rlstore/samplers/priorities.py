@@ -10,21 +10,23 @@ import torch
 from rlstore import kernels
 from rlstore.arguments import real
 from rlstore.atomic import publish
-from rlstore.columns.memory import Memory
-from rlstore.columns.ring import Ring
 from rlstore.disk.streams import Source, Stream
-from rlstore.errors import ArgumentError, RangeError
-from rlstore.samplers.base import Drawer, Sampler
+from rlstore.errors import ArgumentError
+from rlstore.memory.base import Memory
+from rlstore.samplers.base import BaseSampler, Drawer
 from rlstore.samplers.generations import Generations
 from rlstore.samplers.tree import MassTree
+from rlstore.slots.base import Slots
 
 MAX_MASS = 1e290  # so that the sum over any storage stays finite
 VANISHED = "Every stored priority is 0. Set a positive one, or make eps positive."
-_NO_GENERATIONS = np.zeros(0, np.int64)
 
 
-class Prioritized(Sampler):
-    """A slot's mass is `q = (priority + eps) ** alpha`."""
+class Prioritized(BaseSampler):
+    """A sampler that draws slots in proportion to their masses.
+
+    A slot's mass is `q = (priority + eps) ** alpha`.
+    """
 
     adds: tuple[str, ...] = ("index", "priority_weight", "index_generation")
     tree: MassTree
@@ -42,6 +44,22 @@ class Prioritized(Sampler):
         )
         self._limit = MAX_MASS ** (1 / max(self._alpha, 1)) - self._eps
         self._first_mass = (1 + self._eps) ** self._alpha
+
+    @property
+    def priorities(self) -> "Prioritized":
+        return self
+
+    def masses(self) -> tuple[float, float]:
+        return self.tree.total, self.tree.least
+
+    @property
+    def peak(self) -> float:
+        """The largest mass so far, or 0. It can be raised."""
+        return self._peak.item()
+
+    @peak.setter
+    def peak(self, mass: float) -> None:
+        self._peak[0] = max(self.peak, mass)
 
     @property
     def alpha(self) -> float:
@@ -97,17 +115,12 @@ class Prioritized(Sampler):
         self, slots: np.ndarray, priorities: np.ndarray, generations: np.ndarray | None
     ) -> np.ndarray:
         """Check a flat update, and return its slots, with -1 for those whose item is gone."""
-        ring, fresh = self.ring, np.empty(len(slots), np.int64)
-        known = _NO_GENERATIONS if generations is None else generations
-        eras, stored = self.generations.table(), (ring.first, ring.next, ring.capacity)
-        fault = kernels.sumtree.screen(slots, priorities, known, *eras, self._limit, *stored, fresh)
-        if fault >= 0:
+        stored = self.slots
+        if not kernels.sumtree.in_range(slots, priorities, self._limit, stored.capacity):
             self.check_priorities(priorities)
-            raise RangeError(
-                f"Slot {slots[fault]} holds no item: the buffer has {len(ring)}. "
-                'Nothing was changed.\nPass a sample\'s "index", or what a write returned.'
-            )
-        return fresh
+        elif generations is None and len(stored) == stored.capacity:
+            return slots
+        return np.where(self.generations.present(slots, generations), slots, -1)
 
     def assign(self, drawer: Drawer, slots: np.ndarray, priorities: np.ndarray) -> None:
         """Give checked priorities to `drawer`, which is this or its twin. Slot -1 is skipped."""
@@ -115,6 +128,24 @@ class Prioritized(Sampler):
             masses = (priorities + self._eps) ** self._alpha
             drawer.catch_up()
             publish(self._store, drawer, slots, masses)
+
+    def inherit(
+        self, drawer: Drawer, masses: np.ndarray, peak: float, alpha: float, eps: float
+    ) -> None:
+        """Give the first slots the priorities that had these `masses` under `alpha` and `eps`.
+
+        A negative mass stands for none. With an alpha of 0, the masses tell nothing.
+        """
+        slots = (masses >= 0).nonzero()[0]
+        masses = np.append(masses[slots], peak)
+        if (alpha, eps) != (self._alpha, self._eps):
+            if not alpha:
+                return
+            priorities = (masses ** (1 / alpha) - eps).clip(0, self._limit)
+            masses = (priorities + self._eps) ** self._alpha
+        drawer.catch_up()
+        self._store(drawer, slots, masses[:-1])
+        self.peak = masses[-1]
 
     def _store(self, drawer: Drawer, slots: np.ndarray, masses: np.ndarray) -> None:
         drawer.set_masses(slots, masses)
@@ -137,13 +168,13 @@ class Prioritized(Sampler):
 
     def exported(self, masses: np.ndarray) -> dict[str, Stream]:
         """The arrays that a checkpoint holds, if the slots have these masses."""
-        arrays = {"masses": masses[: self.ring.filled], "peak": self._peak}
+        arrays = {"masses": masses[: self.slots.filled], "peak": self._peak}
         return {name: Stream.of(array) for name, array in arrays.items()}
 
     def _read(
-        self, source: Source, ring: Ring, least: float, adopt: Callable[[np.ndarray], None]
+        self, source: Source, slots: Slots, least: float, adopt: Callable[[np.ndarray], None]
     ) -> Callable[[], None]:
-        masses = source.read("masses", (ring.filled,), np.float64)
+        masses = source.read("masses", (slots.filled,), np.float64)
         peak = source.read("peak", (1,), np.float64)
         if not all(((a >= least) & (a <= 2 * MAX_MASS)).all() for a in (masses, peak)):
             raise ValueError("its priorities are impossible")

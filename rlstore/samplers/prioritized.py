@@ -7,16 +7,14 @@ import numpy as np
 import torch
 
 from rlstore.arguments import flag, whole
-from rlstore.atomic import publish
-from rlstore.columns.memory import Memory
-from rlstore.columns.ring import Ring
+from rlstore.atomic import always, publish
 from rlstore.disk.streams import Source
 from rlstore.errors import ArgumentError
-from rlstore.samplers.base import Draw
-from rlstore.samplers.chains import Chains
+from rlstore.samplers.base import Binding, Draw, NoBatch
 from rlstore.samplers.priorities import VANISHED, Prioritized
 from rlstore.samplers.random import Random
 from rlstore.samplers.tree import MassTree
+from rlstore.slots.base import FIRST, NEXT, Slots
 
 
 class PrioritizedSampler(Prioritized):
@@ -50,34 +48,35 @@ class PrioritizedSampler(Prioritized):
         self._max_capacity = None if max_capacity is None else whole("max_capacity", max_capacity)
         self._within = flag("max_priority_within_buffer", max_priority_within_buffer)
 
-    def check(self, capacity: int, batch_size: int | None) -> None:
+    def check(self, capacity: int, batch_size: int | None, distinct: bool) -> None:
         if self._max_capacity is not None and self._max_capacity < capacity:
             raise ArgumentError(
                 f"max_capacity is {self._max_capacity}, but the storage holds {capacity} items. "
                 "Leave max_capacity out."
             )
+        super().check(capacity, batch_size, distinct)
 
-    def bind(self, ring: Ring, memory: Memory, chains: Chains | None) -> None:
-        self.tree = MassTree(memory, ring.capacity)
-        self._bind_peak(memory)
+    def bind(self, binding: Binding) -> None:
+        self.tree = MassTree(binding.memory, binding.slots.capacity)
+        self._bind_peak(binding.memory)
         # The range of item numbers that have a mass.
-        self._seen = memoryview(memory.block("seen", (2,), torch.int64))
-        super().bind(ring, memory, chains)
+        self._seen = binding.memory.block("seen", (2,), torch.int64).data
+        super().bind(binding)
 
     def catch_up(self) -> None:
-        ring, seen = self.ring, self._seen
-        first, stop = ring.first, ring.next
-        if seen[1] != stop or seen[0] != first:
-            publish(self._admit, first, stop, self._new_mass())
+        state, seen = self.slots.state, self._seen
+        if seen[1] != state[NEXT] or seen[0] != state[FIRST]:
+            publish(self._admit, self._new_mass())
 
-    def _admit(self, first: int, stop: int, mass: float) -> None:
-        ring, seen = self.ring, self._seen
-        if len(ring) < ring.capacity and seen[0] < first:  # items left that none replaced
-            gone = np.arange(seen[0], min(first, seen[1])) % ring.capacity
-            self.tree.assign(gone, np.zeros(len(gone)))
-        slots = ring.slots(seen[1])
-        self.tree.assign(slots, np.full(len(slots), mass))
-        seen[1], seen[0] = stop, first
+    def _admit(self, mass: float) -> None:
+        slots, seen = self.slots, self._seen
+        self.release(slots.vacated(*seen))
+        new = slots.by_age(seen[1])
+        self.tree.assign(new, np.full(len(new), mass))
+        seen[1], seen[0] = slots.next, slots.first
+
+    def release(self, slots: np.ndarray) -> None:
+        self.tree.assign(slots, np.zeros(len(slots)))
 
     def new_mass_rule(self) -> tuple[float, bool]:
         return (self._first_mass, True) if self._within else super().new_mass_rule()
@@ -88,35 +87,72 @@ class PrioritizedSampler(Prioritized):
     def set_masses(self, slots: np.ndarray, masses: np.ndarray) -> None:
         self.tree.assign(slots, masses)
 
-    def ready(self, count: int) -> bool:
-        return self.tree.total > 0
-
-    def shortage(self, count: int) -> str:
-        return VANISHED
+    def shortage(self, count: int) -> Callable[[], str] | None:
+        if not self.tree.total > 0:
+            return lambda: VANISHED
+        if not self.distinct:
+            return None
+        if not (self._eps**self._alpha) and np.count_nonzero(self.tree.leaves) < count <= len(
+            self.slots
+        ):
+            return lambda: (
+                f"With max_uses a batch needs {count} different items, and fewer have a priority "
+                "above 0. Set more, or make eps positive."
+            )
+        return super().shortage(count)
 
     def draw(self, count: int, random: Random) -> Draw:
-        slots = self.tree.draw(random.host.random(count))
-        info = {
-            "index": slots,
-            "priority_weight": self._weights(slots),
-            "index_generation": self.generations.of(slots),
-        }
-        return Draw(slots, (count,), info)
+        return self._with_info(self.tree.draw(random.host.random(count)))
+
+    def _with_info(self, slots: np.ndarray) -> Draw:
+        weights, generations = self._weights(slots), self.generations.of(slots)
+        info = {"index": slots, "priority_weight": weights, "index_generation": generations}
+        return Draw(slots, slots.shape, info)
+
+    def draw_distinct(self, count: int, random: Random, promised: np.ndarray) -> Draw | NoBatch:
+        """Each item is drawn in proportion to its mass, among those not yet drawn."""
+        tree, hidden = self.tree, []
+
+        def hide(slots: np.ndarray) -> None:
+            hidden.append((slots, tree.leaves[slots]))
+            self.release(slots)
+
+        def drawn() -> np.ndarray:
+            found, new = promised[:0], promised
+            while len(found) < count:
+                hide(new)
+                if not tree.total > 0:
+                    break
+                new = tree.draw(random.host.random(count - len(found)))
+                new = new[np.sort(np.unique(new, return_index=True)[1])]
+                found = np.concatenate([found, new])
+            return found
+
+        def show() -> None:
+            for each in hidden:
+                tree.assign(*each)
+
+        slots = always(drawn, show)
+        return self._with_info(slots) if len(slots) == count else NoBatch.NOT_YET
 
     def reset(self) -> None:
         self._peak[:] = 0
-        self._seen[0] = self._seen[1] = self.ring.first
+        self._seen[0] = self._seen[1] = self.slots.first
         self.tree.replace(np.zeros(0))
 
     def recover(self) -> None:
-        self.tree.replace(self.tree.leaves[: self.ring.capacity].copy())
+        slots = np.arange(self.slots.capacity)
+        masses = self.tree.leaves[slots]
+        if self._eps**self._alpha:  # a mass of 0 was then hidden by `draw_distinct`
+            masses[masses == 0] = self._new_mass()
+        self.tree.replace(masses * self.slots.holds(slots))
 
     def arguments(self) -> dict[str, Any]:
         return {**super().arguments(), "max_priority_within_buffer": self._within}
 
-    def read(self, source: Source, ring: Ring) -> Callable[[], None]:
+    def read(self, source: Source, slots: Slots) -> Callable[[], None]:
         def adopt(masses: np.ndarray) -> None:
-            self.tree.replace(masses * ring.holds(np.arange(len(masses))))
-            self._seen[0], self._seen[1] = ring.first, ring.next
+            self.tree.replace(masses * slots.holds(np.arange(len(masses))))
+            self._seen[0], self._seen[1] = slots.first, slots.next
 
-        return self._read(source, ring, 0.0, adopt)
+        return self._read(source, slots, 0.0, adopt)

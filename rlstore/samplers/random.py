@@ -18,8 +18,8 @@ class Random:
             self._generator = torch.Generator(self.device)
             self._generator.manual_seed(int(np.random.PCG64([seed, 0, 1]).random_raw()))
 
-    def integers(self, high: int, count: int) -> Array:
-        if self.device is None:
+    def integers(self, high: int, count: int, on_host: bool) -> Array:
+        if on_host or self.device is None:
             # A third of the time of `integers`. The product never rounds up to `high`, and no
             # value's chance is off by more than 2**-53.
             numbers = self.host.random(count)
@@ -27,6 +27,7 @@ class Random:
             return numbers.astype(np.int64)
         return torch.randint(high, (count,), device=self.device, generator=self._generator)
 
+    @property
     def name(self) -> int:
         """64 bits that tell this stream from others, wherever it stands."""
         return int(self.host.bit_generator.state["state"]["inc"]) >> 64

@@ -7,15 +7,14 @@ import numpy as np
 import torch
 
 from rlstore.arguments import flag, whole
-from rlstore.columns.memory import Memory
-from rlstore.columns.ring import Ring
 from rlstore.disk.streams import Source
 from rlstore.errors import ArgumentError
-from rlstore.samplers.base import Draw
-from rlstore.samplers.chains import Chains, Change
+from rlstore.samplers.base import Binding, Draw
+from rlstore.samplers.chains import Change
 from rlstore.samplers.priorities import VANISHED, Prioritized
 from rlstore.samplers.random import Random
 from rlstore.samplers.windows import STREAM_HINT, WindowSampler
+from rlstore.slots.base import Slots
 
 MAX_SLICE = 10_000_000
 _UNSET = -1.0
@@ -42,22 +41,26 @@ class SliceSampler(WindowSampler):
     def slice_len(self) -> int:
         return self._slice_len
 
-    def check(self, capacity: int, batch_size: int | None) -> None:
+    @property
+    def window(self) -> int:  # type: ignore[override]
+        return self._slice_len
+
+    def check(self, capacity: int, batch_size: int | None, distinct: bool) -> None:
         if self._strict and self._slice_len > capacity:
             raise ArgumentError(
                 f"A storage of {capacity} items never holds a slice of {self._slice_len} steps. "
                 "Lower slice_len, or raise max_size."
             )
 
-    def bind(self, ring: Ring, memory: Memory, chains: Chains | None) -> None:
-        self._reach = memory.block("reach", (ring.capacity,), torch.int64)
-        super().bind(ring, memory, chains)
+    def bind(self, binding: Binding) -> None:
+        self._reach = binding.memory.block("reach", (binding.slots.capacity,), torch.int64)
+        super().bind(binding)
 
     def _windows(self, change: Change) -> np.ndarray:
         slots = self.chains.windows(change.new, self._slice_len - 1, self._reach)
         return slots if self._strict else np.concatenate([slots, change.heads % self.ring.capacity])
 
-    def shortage(self, count: int) -> str:
+    def why_no_window(self) -> str:
         return (
             f"No episode has {self._slice_len} consecutive steps stored: the longest has "
             f"{self.chains.longest()}.\nAdd more, lower slice_len, or pass strict_length=False. "
@@ -105,8 +108,9 @@ class PrioritizedSliceSampler(Prioritized, SliceSampler):
         Prioritized.__init__(self, alpha, beta, eps, reduction)
         SliceSampler.__init__(self, slice_len=slice_len, strict_length=strict_length)
 
-    def bind(self, ring: Ring, memory: Memory, chains: Chains | None) -> None:
-        super().bind(ring, memory, chains)
+    def bind(self, binding: Binding) -> None:
+        super().bind(binding)
+        ring, memory = self.ring, binding.memory
         self._bind_peak(memory)
         # A step can get its priority before its window is complete, so these are kept apart.
         self._given = memory.block("given", (ring.capacity,), torch.float64)
@@ -114,7 +118,7 @@ class PrioritizedSliceSampler(Prioritized, SliceSampler):
         self._given_to = memoryview(memory.block("given.to", (1,), torch.int64))
 
     def _masses(self, change: Change, gone: np.ndarray, opened: np.ndarray) -> np.ndarray:
-        self._given[self.ring.slots(self._given_to[0])] = _UNSET
+        self._given[self.ring.by_age(self._given_to[0])] = _UNSET
         self._given_to[0] = self.ring.next
         self._open[slice(None) if change.anew else gone] = False
         self._open[opened] = True
@@ -131,14 +135,14 @@ class PrioritizedSliceSampler(Prioritized, SliceSampler):
         self._given[slots] = masses = masses[backwards[last]]
         self.tree.assign(np.where(self._open[slots], slots, -1), masses)
 
-    def shortage(self, count: int) -> str:
-        return VANISHED if self._open.any() else SliceSampler.shortage(self, count)
+    def why_no_window(self) -> str:
+        return VANISHED if self._open.any() else SliceSampler.why_no_window(self)
 
     def draw(self, count: int, random: Random) -> Draw:
         draw = SliceSampler.draw(self, count, random)
         index = draw.info["index"]
         weights = self._weights(index[:, :1]).repeat(index.shape[1], 1)
-        generations = self.generations.of(index.ravel()).reshape(index.shape)
+        generations = self.generations.of(index)
         draw.info.update(priority_weight=weights, index_generation=generations)
         return draw
 
@@ -149,9 +153,9 @@ class PrioritizedSliceSampler(Prioritized, SliceSampler):
     def arguments(self) -> dict[str, Any]:
         return {**SliceSampler.arguments(self), **Prioritized.arguments(self)}
 
-    def read(self, source: Source, ring: Ring) -> Callable[[], None]:
+    def read(self, source: Source, slots: Slots) -> Callable[[], None]:
         def adopt(masses: np.ndarray) -> None:
             self._given[: len(masses)] = masses
-            self._given_to[0] = ring.next
+            self._given_to[0] = slots.next
 
-        return self._read(source, ring, _UNSET, adopt)
+        return self._read(source, slots, _UNSET, adopt)

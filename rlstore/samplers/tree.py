@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from rlstore import kernels
-from rlstore.columns.memory import Memory
+from rlstore.memory.base import Memory
 
 FANOUT = 16
 _SUM, _LEAST, _MOST = range(3)

@@ -1,18 +1,22 @@
 """Uniform sampling with replacement."""
 
-from rlstore.samplers.base import Draw, Sampler
+import numpy as np
+
+from rlstore.samplers.base import BaseSampler, Draw, NoBatch, first_others
 from rlstore.samplers.random import Random
 
 
-class RandomSampler(Sampler):
+class RandomSampler(BaseSampler):
     """Draws each item of a batch independently, with equal chances."""
 
     name = "RandomSampler"
 
     def draw(self, count: int, random: Random) -> Draw:
-        ring = self.ring
-        size, oldest = len(ring), ring.first % ring.capacity
-        slots = random.integers(size, count)
-        if oldest and size < ring.capacity:  # a write was cut short, and left a gap
-            slots = (slots + oldest) % ring.capacity
-        return Draw(slots, (count,), {"index": slots})
+        slots = self.slots
+        drawn = slots.any_at(random.integers(len(slots), count, on_host=not slots.in_turn))
+        return Draw(drawn, (count,), {"index": drawn})
+
+    def draw_distinct(self, count: int, random: Random, promised: np.ndarray) -> Draw | NoBatch:
+        size = len(self.slots)
+        integers = random.host.choice(size, min(count + len(promised), size), replace=False)
+        return first_others(self.slots.any_at(integers), count, promised)

@@ -1,13 +1,12 @@
 """What the samplers of consecutive steps have in common: a tree of the places to start from."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 
 import numpy as np
 
-from rlstore.columns.memory import Memory
-from rlstore.columns.ring import Ring
-from rlstore.samplers.base import Sampler
-from rlstore.samplers.chains import Chains, Change
+from rlstore.samplers.base import BaseSampler, Binding
+from rlstore.samplers.chains import Change
 from rlstore.samplers.tree import MassTree
 
 STREAM_HINT = (
@@ -16,22 +15,31 @@ STREAM_HINT = (
 )
 
 
-class WindowSampler(Sampler):
-    """A slot has mass while a window starts there, so a draw never has to be tried again."""
+class WindowSampler(BaseSampler):
+    """A sampler of runs of linked steps.
+
+    A slot has mass while a window starts there, so a draw never has to be tried again.
+    """
 
     linked = True
 
-    def bind(self, ring: Ring, memory: Memory, chains: Chains | None) -> None:
-        assert chains is not None
-        self.chains = chains
-        self.tree = MassTree(memory, ring.capacity)
-        super().bind(ring, memory, chains)
+    def bind(self, binding: Binding) -> None:
+        assert binding.chains is not None
+        self.chains, self.ring = binding.chains, binding.chains.ring
+        self.tree = MassTree(binding.memory, self.ring.capacity)
+        super().bind(binding)
 
     def catch_up(self) -> None:
         self.chains.catch_up(self._react)
 
-    def ready(self, count: int) -> bool:
-        return self.tree.total > 0
+    def shortage(self, count: int) -> Callable[[], str] | None:
+        return None if self.tree.total > 0 else self.why_no_window
+
+    @abstractmethod
+    def why_no_window(self) -> str: ...
+
+    def masses(self) -> tuple[float, float]:
+        return self.tree.total, self.tree.least
 
     def _react(self, change: Change) -> None:
         if change.anew:

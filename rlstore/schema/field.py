@@ -80,6 +80,11 @@ class Field(ABC):
         self.device = device
 
     @classmethod
+    def claims(cls, key: Key, leaf: Leaf) -> bool:
+        """Whether a first write stores `leaf` as this kind, and not as the kind that it came as."""
+        return False
+
+    @classmethod
     @abstractmethod
     def infer(cls, key: Key, leaf: Leaf, dims: tuple[int, ...] | None) -> Spec:
         """The spec that a first write fixes. `dims` is the key's `ragged=` declaration."""

@@ -39,6 +39,7 @@ KINDS: dict[str, type[Field]] = {
 }
 
 Leaves = dict[Key, Leaf]
+_MOST_SUBSETS = 256
 
 
 def read_leaves(data: Any, ndim: int, ignored: Collection[str] = ()) -> Leaves:
@@ -94,6 +95,7 @@ class Rules:
     def _infer(self, key: Key, leaf: Leaf) -> Spec:
         dims, dtype = self.ragged.get(key), self._dtype(key)
         kind = "ragged" if leaf.kind == "dense" and dims is not None else leaf.kind
+        kind = next((name for name, field in KINDS.items() if field.claims(key, leaf)), kind)
         try:
             spec = KINDS[kind].infer(key, leaf, dims)
         except Error as error:
@@ -147,8 +149,32 @@ class Schema:
         stop = 0
         for key, field in self.fields.items():
             self.positions[key] = range(stop, stop := stop + len(field.parts))
+        self._device = device
+        self._subsets: dict[tuple[Key, ...], tuple[Schema, tuple[int, ...]]] = {}
         self._bare = self.fields.get(())
         self._tree = {} if self._bare else nest(self.fields)
+
+    def only(self, keys: tuple[Key, ...]) -> tuple["Schema", tuple[int, ...]]:
+        """The schema of the entries at or beneath `keys`, and the positions here of its parts."""
+        if keys not in self._subsets:
+            for key in keys:
+                if key not in self.fields and not (
+                    key and any(k[: len(key)] == key for k in self.fields)
+                ):
+                    raise EntryError(
+                        f"The buffer has no key {show(key)}. Nothing was changed.\n"
+                        + (
+                            "Its items are bare values."
+                            if self._bare
+                            else f"It has {listed(self.fields)}."
+                        )
+                    )
+            specs = [s for s in self.specs if any(s.key[: len(key)] == key for key in keys)]
+            parts = tuple(position for spec in specs for position in self.positions[spec.key])
+            if len(self._subsets) >= _MOST_SUBSETS:
+                self._subsets.clear()
+            self._subsets[keys] = Schema(specs, self._device), parts
+        return self._subsets[keys]
 
     def encode(self, leaves: Leaves) -> Payload:
         """The payload of a batch."""

@@ -33,7 +33,7 @@ class Rows(NamedTuple):
     """Rows end to end. Row i has `prod(extents[i])` units."""
 
     values: Array  # [units, *Part.shape]
-    extents: np.ndarray  # int64 [n, Part.rank], always on the host
+    extents: Array  # int64 [n, Part.rank], on the host in any payload
 
 
 Payload = list[Any]

@@ -1,1 +1,1 @@
-"""Where items live: a ring of slots, with a column for each part of each entry."""
+"""Where items live: slots, and a column for each part of each entry."""

@@ -10,17 +10,20 @@ import torch
 from rlstore.arguments import whole
 from rlstore.atomic import publish
 from rlstore.columns.column import Column
-from rlstore.columns.memory import Memory
 from rlstore.columns.pool import Pool
-from rlstore.columns.ring import BASE, FIRST, LOADS, STATE_SIZE, STREAM, Ring
 from rlstore.columns.table import Table
 from rlstore.devices import CPU
 from rlstore.disk.manifest import distrusted
 from rlstore.disk.streams import Source, Stream
 from rlstore.errors import ArgumentError, StateError
 from rlstore.kernels import fused
+from rlstore.memory.base import Memory
 from rlstore.schema.gate import Leaves, Rules, Schema, restore_specs
 from rlstore.schema.parts import Part, Payload, Rows, all_on_host
+from rlstore.slots.base import LOADS, STATE_SIZE, Placement, Slots
+from rlstore.slots.ring import STREAM, Ring
+from rlstore.slots.roster import NAME as ROSTER
+from rlstore.slots.roster import Roster
 from rlstore.storage import journal
 from rlstore.storage.contents import Contents, Write, bytes_needed, check_sizes
 from rlstore.storage.repeats import Repeats, matched
@@ -30,17 +33,18 @@ _HASHED_VALUES = 1 << 16
 
 
 class Storage:
-    """A ring of `max_size` slots over some memory. It takes no lock: its buffer does."""
+    """`max_size` slots and their columns, over some memory. It takes no lock: its buffer does."""
 
     name: str  # of the preset, as checkpoints record it
 
     def __init__(self, max_size: int, rules: Rules, repeats: Repeats) -> None:
         self._max_size = whole("max_size", max_size, 1, MAX_SIZE)
-        self.ring = Ring(self._max_size)
+        self.slots: Slots = Ring(self._max_size)
         self.memory = Memory()
         self.contents: Contents | None = None
         self.linked = bool(repeats)
-        # A saved storage's take the place of the first two, once it is loaded.
+        # Loading replaces the rules in force with the saved ones. `_declared` keeps what the user
+        # asked for, to check later loads against.
         self._rules, self._repeats = self._declared = rules, repeats
         self._loads = 0  # `LOADS`, when `contents` was made
         self._owner: weakref.ref[Any] | None = None
@@ -62,7 +66,7 @@ class Storage:
         return self.contents.linker.table()
 
     def __len__(self) -> int:
-        return len(self.ring)
+        return len(self.slots)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.max_size})"
@@ -87,39 +91,52 @@ class Storage:
 
     def attach(self, owner: object, linked: bool, shared: bool) -> None:
         if shared:
-            self.memory = self.memory.shared()
-            self._keep_ring()
+            from rlstore.memory.sharing import shared_memory
+
+            self.memory = shared_memory(self.memory)
+            self._find_slots()
         self.linked |= linked
         self._owner = weakref.ref(owner)
 
-    def schema_for(self, leaves: Leaves) -> Schema:
-        """The schema, or before the first write the one that `leaves` would fix."""
-        if self.contents is not None:
-            return self.contents.schema
-        specs = self._rules.infer(leaves)
-        return Schema(matched(specs) if self.linked else specs, self.memory.device)
+    def infer(self, leaves: Leaves) -> Schema:
+        """The schema that a first write of `leaves` would fix."""
+        return infer_schema(self._rules, self.linked, self.memory.device, leaves)
 
     def write(
-        self, schema: Schema, payload: Payload, streams: np.ndarray, order: np.ndarray | None = None
-    ) -> int:
-        """Write an item for each of `streams`, and return the slot of the first one kept."""
-        if self.contents is not None:
-            return publish(self.contents.write, self.contents.prepare(payload, streams, order))
-        self._before_change()
+        self,
+        schema: Schema,
+        payload: Payload,
+        streams: np.ndarray,
+        order: np.ndarray | None,
+        placement: Placement,
+    ) -> None:
+        """Write items where `placement` says. `Contents.prepare` has the other arguments."""
+        if contents := self.contents:
+            return publish(contents.write, contents.prepare(payload, streams, order, placement))
 
         def prepare() -> tuple[Contents, Write]:
-            contents = self._contents(schema, self.ring, self._repeats, self.linked, new=True)
+            contents = self._contents(schema, self.slots, self._repeats, self.linked, new=True)
             self.memory.document = {"storage": self._describe(schema)}
-            return contents, contents.prepare(payload, streams, order)
+            return contents, contents.prepare(payload, streams, order, placement)
 
         def adopt(prepared: tuple[Contents, Write]) -> None:
             self.contents = prepared[0]
             self.contents.write(prepared[1])
 
-        return self.memory.change(prepare, adopt)[1].number % self.max_size
+        self.memory.change(prepare, adopt)
 
-    def _before_change(self) -> None:
-        """Call this before the first write, or a load."""
+    def make_roster(self) -> None:
+        """Replace the ring with a roster of the same items, so that any of them can leave."""
+
+        def adopt(roster: Roster) -> None:
+            self.slots = roster
+            if self.contents:
+                self.contents.slots = roster
+
+        self.memory.change(lambda: Roster.of(self.slots, self.memory), adopt)
+
+    def before_change(self) -> None:
+        """Call this before the first write, or a load. It may replace `slots`."""
         self.memory.renew()
         if self.contents is None:
             self.refresh()
@@ -131,18 +148,26 @@ class Storage:
         self.memory.check_room(nbytes)
 
     def _contents(
-        self, schema: Schema, ring: Ring, repeats: Repeats, linked: bool, new: bool
+        self, schema: Schema, slots: Slots, repeats: Repeats, linked: bool, new: bool
     ) -> Contents:
         groups = repeats.groups(schema.specs)
         if new:
             self._check_room(bytes_needed(schema, groups, self.max_size))
-        return Contents(self.memory, ring, schema, self._make_column, groups, linked)
+        return Contents(self.memory, slots, schema, self._make_column, groups, linked)
 
-    def _keep_ring(self) -> None:
-        """Move the ring's counters into memory that others can see."""
-        if "ring" not in self.memory.blocks and (self.contents or self.memory.document is None):
-            self.memory.create_copy("ring", np.array(self.ring.state))
-        self.ring.bind(self.memory.block("ring", (STATE_SIZE,), torch.int64))
+    def _find_slots(self) -> None:
+        """Take up the slots in memory that others can see, or first move the counters there."""
+        memory = self.memory
+        if "ring" not in memory.blocks and (self.contents or memory.document is None):
+            memory.create_copy("ring", np.array(self.slots.state))
+        state = memory.block("ring", (STATE_SIZE,), torch.int64)
+        if self.slots.state.obj is not state or self.slots.in_turn == (ROSTER in memory.blocks):
+            if ROSTER in memory.blocks:
+                self.slots = Roster(self.max_size, state, memory)
+            elif self.slots.in_turn:
+                self.slots.bind(state)
+            else:
+                self.slots = Ring(self.max_size, state)
 
     def refresh(self) -> None:
         """Take over what another process has left in durable memory."""
@@ -150,22 +175,25 @@ class Storage:
             return
         self.memory.refresh()
         state = self.memory.blocks.get("ring")
-        if self.contents and self.ring.state.obj is state and self.ring.state[LOADS] == self._loads:
+        same = self.slots.state.obj is state and self.slots.in_turn != (
+            ROSTER in self.memory.blocks
+        )
+        if self.contents and same and self.slots.state[LOADS] == self._loads:
             for column in self.contents.columns:
                 column.rebind()
             return
         self._loads = -1  # if what follows is cut short, the next call starts it again
-        self._keep_ring()
+        self._find_slots()
         self.contents = None
         if self.memory.document is not None:
-            self.contents = self._opened(self.memory.document["storage"], self.ring, None)
+            self.contents = self._opened(self.memory.document["storage"], self.slots, None)
             self.adopt(self.memory.document["storage"])
-        self._loads = self.ring.state[LOADS]
+        self._loads = self.slots.state[LOADS]
 
     def recover(self) -> None:
         """`refresh`, after a writer may have died at any point."""
         self.refresh()
-        _check_ring(self.ring, self.contents)
+        _check_slots(self.slots, self.contents)
         if self.contents is not None:
             self.contents.recover(self.memory.blocks.get(journal.NAME))
 
@@ -184,7 +212,7 @@ class Storage:
         }
 
     def _opened(
-        self, described: Mapping[str, Any], ring: Ring, source: Source | None
+        self, described: Mapping[str, Any], slots: Slots, source: Source | None
     ) -> Contents | None:
         """The columns that `memory` has, or new ones that `source` can be read into."""
         if described["entries"] is None:
@@ -194,7 +222,7 @@ class Storage:
             repeats = Repeats.restore(described)
             if source is not None:
                 check_sizes(schema, repeats.groups(schema.specs), source)
-        return self._contents(schema, ring, repeats, described["linked"], source is not None)
+        return self._contents(schema, slots, repeats, described["linked"], source is not None)
 
     def adopt(self, described: Mapping[str, Any]) -> None:
         """Take over the arguments of a saved storage."""
@@ -206,7 +234,8 @@ class Storage:
         if described["max_size"] != self.max_size:
             raise ArgumentError(
                 f"The saved storage has max_size={described['max_size']!r}, but this one has "
-                f"{self.max_size}. Give it the same max_size."
+                f"{self.max_size}. Give it the same max_size, or use "
+                "rlstore.load(path, max_size=...)."
             )
         saved, (rules, repeats) = Repeats.restore(described), self._declared
         if repeats and repeats.describe() != saved.describe():
@@ -221,40 +250,38 @@ class Storage:
         """The arrays that a checkpoint holds."""
         board = self.contents and self.contents.board
         arrays = board.export() if board else {}  # which brings the ring's counts up to date
-        state = np.array(self.ring.state)
-        state[LOADS] = 0
-        arrays["ring"] = Stream.of(state)
+        arrays |= self.slots.export()
         if self.contents is not None:
             for column in self.contents.columns:
-                arrays |= column.export(self.ring)
+                arrays |= column.export(self.slots)
             if self.contents.linker:
                 arrays["tails"] = Stream.of(self.contents.linker.tails())
         return arrays
 
-    def restore(self, source: Source, ring: Ring, check: Callable[[Contents], None]) -> None:
-        """Replace everything with a copy of `source`, or else change nothing."""
+    def restore(self, source: Source, saved: Slots, check: Callable[[Contents], None]) -> None:
+        """Replace everything with a copy of `source`, whose slots are `saved`, or else nothing."""
         described, memory = source.content["storage"], self.memory
-        self._before_change()
+        self.before_change()
         memory.claim(source.nbytes)
-        loads = self.ring.state[LOADS] + 1
+        loads = self.slots.state[LOADS] + 1
 
-        def prepare() -> Contents | None:
-            memory.blocks, ring.state[LOADS] = {}, loads
-            ring.bind(memory.create_copy("ring", np.array(ring.state)))
-            contents = self._opened(described, ring, source)
-            _check_ring(ring, contents)
+        def prepare() -> tuple[Slots, Contents | None]:
+            memory.blocks, saved.state[LOADS] = {}, loads
+            slots = saved.copy_to(memory)
+            contents = self._opened(described, slots, source)
             if contents is not None:
                 check(contents)
                 _fill(contents, source)
                 Rules.restore(described)
+            elif len(slots):
+                raise ValueError("it has items but no entries")
             here = {"type": self.name, "device": str(self.device)}
             memory.document = {"storage": {**described, **here}} if contents else None
-            return contents
+            return slots, contents
 
-        def adopt(contents: Contents | None) -> None:
-            self.contents, self._loads = contents, loads
-            self.ring.bind(memory.blocks["ring"])
-            if contents is not None:
+        def adopt(prepared: tuple[Slots, Contents | None]) -> None:
+            (self.slots, self.contents), self._loads = prepared, loads
+            if self.contents is not None:
                 self.adopt(described)
 
         memory.change(prepare, adopt)
@@ -277,41 +304,51 @@ class Storage:
         if self.contents is None:
             return 0
         linker = self.contents.linker
-        return sum(c.nbytes for c in self.contents.columns) + (linker.nbytes if linker else 0)
+        return sum(
+            part.nbytes for part in (*self.contents.columns, self.slots, linker) if part is not None
+        )
 
     def release(self) -> None:
         """Give up the memory. A `scratch_dir` keeps its items, and can be resumed."""
         self.contents = None
-        self.ring.bind(np.zeros(STATE_SIZE, np.int64))
+        self.slots = Ring(self.max_size)
         self.memory.close()
 
     def __getstate__(self) -> dict[str, Any]:
         if not self.memory.is_shared:
             raise StateError("A storage can't be copied alone. Pickle or save its buffer.")
-        return {**vars(self), "ring": None, "contents": None, "_owner": None}
+        return {**vars(self), "slots": None, "contents": None, "_owner": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self.ring = Ring(self.max_size)
+        self.slots = Ring(self.max_size)
 
 
-def saved_ring(source: Source, capacity: int) -> Ring:
-    ring = Ring(capacity)
-    ring.bind(source.read("ring", (STATE_SIZE,), np.int64))
-    _check_ring(ring, True)
+def infer_schema(rules: Rules, linked: bool, device: torch.device | None, leaves: Leaves) -> Schema:
+    """The schema that a first write of `leaves` fixes."""
+    specs = rules.infer(leaves)
+    return Schema(matched(specs) if linked else specs, device)
+
+
+def saved_slots(source: Source, capacity: int) -> Slots:
+    """The checked slots of a checkpoint or of a live folder."""
+    state = source.read("ring", (STATE_SIZE,), np.int64)
+    if ROSTER in source.names():
+        return Roster.read(source, capacity, state)
+    ring = Ring(capacity, state)
+    ring.recover()
     return ring
 
 
-def _check_ring(ring: Ring, contents: object) -> None:
-    ring.repair()
-    most = ring.capacity if contents else 0
-    if not (0 <= ring.state[BASE] <= ring.state[FIRST] < 2**62 and len(ring) <= most):
-        raise ValueError("the counters in the array 'ring' are impossible")
+def _check_slots(slots: Slots, contents: Contents | None) -> None:
+    slots.recover()
+    if len(slots) and contents is None:
+        raise ValueError("it has items but no entries")
 
 
 def _fill(contents: Contents, source: Source) -> None:
     for column in contents.columns:
-        column.restore(source, contents.ring)
+        column.restore(source, contents.slots)
     names = source.names()
     contents.recover(
         source.read(journal.NAME, (None,), np.uint8) if journal.NAME in names else None
@@ -322,7 +359,7 @@ def _fill(contents: Contents, source: Source) -> None:
         tails = source.read("tails", (None, 2), np.int64) if "tails" in names else None
         if (
             tails is not None
-            and not ((tails[:, 1] >= 0) & (tails[:, 1] < contents.ring.next)).all()
+            and not ((tails[:, 1] >= 0) & (tails[:, 1] < contents.slots.next)).all()
         ):
             raise ValueError("the array 'tails' names a step that was never written")
         contents.linker.resume(tails)

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from rlstore.columns.board import TRIED, Board
-from rlstore.columns.memory import Memory
-from rlstore.columns.ring import DONE, STREAM, Ring
 from rlstore.columns.table import Table
 from rlstore.kernels.fused import capturing, linking
 from rlstore.kernels.fused.launch import launch
 from rlstore.kernels.fused.moves import strided_rows
 from rlstore.kernels.rows import upload
+from rlstore.memory.base import Memory
 from rlstore.schema.parts import Payload, on_host
+from rlstore.slots.ring import DONE, STREAM, Ring
 from rlstore.storage.links import MIN_COUNTED, MIN_TRIED, Ask, Basis, Linked, Linker
 
 _CELLS = linking.CELLS.value
@@ -85,7 +85,7 @@ class CardLinker(Linker):
         ring = self.ring
         if not len(self._mirror):
             self._mirror = np.zeros((ring.capacity, 3), np.int64)
-        if len(slots := ring.slots(self._mirrored)):
+        if len(slots := ring.by_age(self._mirrored)):
             self._mirror[slots] = on_host(self.links.index_select(0, upload(slots, self._device)))
         self._mirrored = ring.next
         return self._mirror
@@ -93,7 +93,7 @@ class CardLinker(Linker):
     def tails(self) -> np.ndarray:
         ring, (entries, streams) = self.ring, on_host(self._tails).T
         left = (entries > 0) & (entries // 2 <= ring.first)
-        rows = self.table()[ring.slots()]
+        rows = self.table()[ring.by_age()]
         entries = np.append(entries[left], 2 * np.arange(ring.first, ring.next) + 2 + rows[:, DONE])
         streams, last = np.unique(np.append(streams[left], rows[:, STREAM])[::-1], True)
         entries = entries[::-1][last]
@@ -107,7 +107,7 @@ class CardLinker(Linker):
             cells[streams.astype(np.uint64) % _CELLS] = np.stack([2 * numbers + 2, streams], 1)
         self._tails.copy_(upload(cells, self._device))
         rows = self.links.new_zeros((len(ring), 4))
-        rows[:, :3] = self.links.index_select(0, upload(ring.slots(), self._device))
+        rows[:, :3] = self.links.index_select(0, upload(ring.by_age(), self._device))
         self.commit(Linked(rows, ring.first, rows))
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from itertools import compress
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -13,49 +14,52 @@ from rlstore.columns.board import Board
 from rlstore.columns.column import Column, Readable
 from rlstore.columns.filling import Filling
 from rlstore.columns.frames import FramePool, Side
-from rlstore.columns.memory import Memory
-from rlstore.columns.ring import NEXT, Ring, Stored
 from rlstore.columns.table import Table
 from rlstore.disk.streams import Source
 from rlstore.errors import UnsupportedError
 from rlstore.kernels import fused
+from rlstore.memory.base import Memory
 from rlstore.schema.gate import Schema
 from rlstore.schema.keys import show
-from rlstore.schema.parts import Part, Payload, as_batch, blank, last_rows, same_rows, uploaded
+from rlstore.schema.parts import Part, Payload, blank, last_rows, same_rows, uploaded
+from rlstore.slots.base import NEXT, Placement, Slots, Stored
+from rlstore.slots.ring import Ring
 from rlstore.storage import journal, links
 from rlstore.storage.host_linker import HostLinker
 from rlstore.storage.repeats import Group
 from rlstore.transfer import has_kernels, transfer_for
-from rlstore.transfer.base import NO_NOTE, Slots, Transfer
+from rlstore.transfer.base import NO_NOTE, Index, Transfer
 
 MakeColumn = Callable[[Memory, str, int, Part], Column]
-_ONE_STREAM = np.zeros(1, np.int64)
+_MOST_TRANSFERS = 256
 
 
 class Write(NamedTuple):
     """A write that can no longer be refused."""
 
     rows: list[Any]  # for each column, staged
-    count: int  # type: ignore[assignment]
-    number: int  # of the first item
+    placement: Placement
     linked: links.Linked | None
 
 
 class Contents:
-    """Every write first makes sure that it can finish, so a refusal changes nothing."""
+    """The columns of a storage, and the writes and reads of their rows.
+
+    Every write first makes sure that it can finish, so a refusal changes nothing.
+    """
 
     def __init__(
         self,
         memory: Memory,
-        ring: Ring,
+        slots: Slots,
         schema: Schema,
         make_column: MakeColumn,
         groups: Sequence[Group],
         linked: bool,
     ) -> None:
-        self.memory, self.ring, self.schema = memory, ring, schema
+        self.memory, self.slots, self.schema = memory, slots, schema
         basis = links.Basis(schema) if linked else None
-        parts, capacity = schema.parts, ring.capacity
+        parts, capacity = schema.parts, slots.capacity
         sides: dict[int, Readable] = {}
         self.owners: dict[int, Column] = {}  # the column of each part
 
@@ -75,19 +79,19 @@ class Contents:
         self.parts = [sides.get(p, self.owners[p]) for p in range(len(parts))]  # what reads each
         self.columns = [self.owners[p] for p in self._plain] + [pool for _, pool in self._frames]
 
-        self.board = Board(memory, ring) if self._fits_a_board(basis) else None
+        self.board = Board(memory, slots) if self._fits_a_board(basis) else None
+        self.links: Table | None = None
         self.linker = self._linker(basis) if basis else None
         self._pools = [(i, column) for i, column in enumerate(self.columns) if column.grows]
         self._staging = [(i, column) for i, column in enumerate(self.columns) if column.stages]
-        self._filling = Filling(memory, ring, bytes_needed(schema, groups, 1))
+        self._filling = Filling(memory, capacity, bytes_needed(schema, groups, 1))
         # What links were made from, or what other steps share, can't be assigned.
         self._assignable = [p for p in self._plain if not (basis and p in basis.frozen)]
         self._under_next = [k[:1] == ("next",) for k, ps in schema.positions.items() for _ in ps]
 
         self._reader = transfer_for(memory, self.parts)
         self._writer = transfer_for(memory, self.columns)
-        self._assigner = transfer_for(memory, [self.owners[p] for p in self._assignable])
-        self._readers: dict[tuple[int, ...], Transfer[Readable]] = {}
+        self._transfers: dict[tuple[int, ...], Transfer[Any]] = {}
 
     def _fits_a_board(self, basis: links.Basis | None) -> bool:
         """Whether kernels can find and link every row with no help from the host."""
@@ -104,83 +108,106 @@ class Contents:
         return real and fused.usable(links_agree, device)
 
     def _linker(self, basis: links.Basis) -> links.Linker:
-        memory, ring, parts = self.memory, self.ring, cast("list[Table]", self.parts)
+        memory, ring, parts = self.memory, self.slots, cast("list[Table]", self.parts)
+        if not isinstance(ring, Ring):
+            raise ValueError("its steps are linked, but have left out of turn")
         table = Table(memory, "links", ring.capacity, Part((3,), torch.int64, 0, not self.board))
         self.columns.append(table)
+        self.links = table
         if not self.board:
             return HostLinker(basis, ring, table.array, memory, parts)
         from rlstore.storage.card_linker import CardLinker
 
         return CardLinker(basis, ring, table.array, memory, parts, self.board)
 
+    def _transfer(self, positions: tuple[int, ...]) -> Transfer[Any]:
+        if positions not in self._transfers:
+            if len(self._transfers) >= _MOST_TRANSFERS:
+                self._transfers.clear()
+            self._transfers[positions] = transfer_for(
+                self.memory, [self.parts[p] for p in positions]
+            )
+        return self._transfers[positions]
+
     def read(
-        self, slots: Slots, next_slots: Slots | None = None, padding: np.ndarray | None = None
+        self,
+        slots: Index,
+        next_slots: Index | None = None,
+        padding: np.ndarray | None = None,
+        positions: tuple[int, ...] | None = None,
     ) -> Payload:
         """Fresh copies of the parts at `slots`; those under "next" from `next_slots` if given.
 
-        Where the mask `padding` is set, the rows are zeros or empty.
+        Where the mask `padding` is set, the rows are zeros or empty. `positions` chooses parts.
         """
+        reader = self._reader if positions is None else self._transfer(positions)
         if next_slots is None:
-            return self._reader.gather(slots, padding)
-        return self._reader.gather([next_slots if n else slots for n in self._under_next], padding)
+            return reader.gather(slots, padding)
+        under = self._under_next if positions is None else [self._under_next[p] for p in positions]
+        return reader.gather([next_slots if each else slots for each in under], padding)
 
-    def read_parts(self, positions: Iterable[int], slots: Slots) -> Payload:
+    def read_parts(self, positions: Iterable[int], slots: Index) -> Payload:
         """`read`, for only the parts at these positions of a payload."""
-        chosen = tuple(positions)
-        if chosen not in self._readers:
-            self._readers[chosen] = transfer_for(self.memory, [self.parts[p] for p in chosen])
-        return self._readers[chosen].gather(slots)
+        return self._transfer(tuple(positions)).gather(slots)
+
+    @property
+    def takes_one(self) -> bool:
+        """Whether `put` can serve."""
+        return self.slots.in_turn and self.linker is None and self.memory.device is None
 
     def put(self, payload: Payload) -> int:
-        """Write one item, and return its slot."""
-        ring = self.ring
-        if self.linker or self.memory.device is not None:
-            batch = list(map(as_batch, payload, self.schema.parts))
-            return publish(self.write, self.prepare(batch, _ONE_STREAM))
+        """Write one item to a ring on the host, and return its slot. It is `write`, made fast."""
+        ring = self.slots
         number = ring.state[NEXT]
-        if self._pools or number >= self._filling.due:
-            self._make_room(payload, 1)
+        slot = number % ring.capacity
+        if slot >= self._filling.claimed:
+            self._filling.admit(payload, 1, ring.filled, slot + 1)
+        for position, pool in self._pools:
+            if not pool.fits(payload[position]):
+                pool.make_room(payload[position], *ring.displaced(ring.place(1)))
         for position, column in self._staging:
             payload[position] = column.stage_one(payload[position])
         try:  # `publish`, without the cost of its call
-            return self._put(number, payload)
+            self._put(ring, number, payload)
         except BaseException:
-            publish(self._put, number, payload)
+            publish(self._put, ring, number, payload)
             raise
+        return slot
 
-    def _put(self, number: int, item: Payload) -> int:
-        ring = self.ring
+    def _put(self, ring: Any, number: int, item: Payload) -> None:
         if ring.state[NEXT] == number:
             self._writer.put(ring.evict(1), item)
             ring.state[NEXT] = number + 1
-        return number % ring.capacity
 
     def prepare(
-        self, payload: Payload, streams: np.ndarray, order: np.ndarray | None = None
+        self, payload: Payload, streams: np.ndarray, order: np.ndarray | None, placement: Placement
     ) -> Write:
-        """Link a batch and make room for it. Of too many items, only the last are kept.
+        """Link a batch and make room for those of its items that `placement` keeps.
 
         With `order`, the items are written in that order, and `streams` is in it already.
         """
-        ring, payload = self.ring, self._placed(payload)
+        payload, count = self._placed(payload), len(placement.slots)
+        dropped = len(streams) - count
+        if dropped and not placement.in_a_row:
+            order = (np.arange(len(streams)) if order is None else order)[placement.offered >= 0]
         if order is not None:
             payload = self._reader.pick(payload, order)
-        dropped = max(len(streams) - ring.capacity, 0)
-        count = len(streams) - dropped
-        # Dropped items get numbers too, on laps of their own, so that links to them are dead.
-        number = ring.next + -dropped % ring.capacity
         rows = kept = [last_rows(part, count) for part in payload] if dropped else payload
         linked = None
         if self.linker:
             repeats = partial(self._repeats, kept, dropped)
-            linked = self.linker.link(payload, number, streams, repeats)
+            linked = self.linker.link(payload, placement.number, streams, repeats)
             rows = [kept[position] for position in self._plain]
             rows += [pool.plan(*found) for pool, found in repeats(linked)]
             rows.append(linked.rows[dropped:] if dropped else linked.rows)
-        self._make_room(rows, count)
+        if count and self._filling.claimed < self.slots.capacity:
+            self._filling.admit(rows, count, self.slots.filled, int(placement.slots.max()) + 1)
+        for position, pool in self._pools:
+            if not pool.fits(rows[position]):
+                pool.make_room(rows[position], *self.slots.displaced(placement))
         if self._staging:
             rows = [column.stage(part) for column, part in zip(self.columns, rows, strict=True)]
-        return Write(rows, count, number + dropped, linked)
+        return Write(rows, placement, linked)
 
     def _repeats(
         self, kept: Payload, dropped: int, linked: links.Linked
@@ -188,7 +215,7 @@ class Contents:
         """Each pool of frames, and what it finds among the steps that follow the `dropped`."""
         if not self._frames:
             return []
-        earlier, stored = links.predecessors(linked.rows, linked.number, self.ring.capacity)
+        earlier, stored = links.predecessors(linked.rows, linked.number, self.slots.capacity)
         before = earlier[dropped:] - dropped, stored[dropped:]
         return [
             (pool, pool.repeats([kept[side] for side in sides], *before, linked.judge))
@@ -199,53 +226,61 @@ class Contents:
         device = self.memory.device
         return payload if device is None else uploaded(payload, self.schema.parts, device)
 
-    def write(self, write: Write) -> int:
-        """Carry out a prepared write, and return its first slot. This is a step for `publish`."""
-        ring, stop = self.ring, write.number + write.count
-        if ring.next != stop:
-            if write.number != ring.next:
-                ring.skip_to(write.number)
-            start = ring.evict(write.count)
-            note = (self.board.address, ring.first, stop) if self.board else NO_NOTE
-            self._writer.write(start, write.rows, write.count, note)
-            ring.commit(write.count)
-        if self.linker and write.linked:
-            self.linker.commit(write.linked)
-        return write.number % ring.capacity
+    def write(self, write: Write) -> None:
+        """Carry out a prepared write. This is a step for `publish`."""
+        slots, (rows, placement, linked) = self.slots, write
+        if slots.state[NEXT] != (stop := placement.stop):
+            slots.vacate(placement)
+            if placement.in_a_row:
+                note = (self.board.address, slots.first, stop) if self.board else NO_NOTE
+                self._writer.write(placement.slots.item(0), rows, len(placement.slots), note)
+            elif len(placement.slots):
+                self._writer.scatter(placement.slots, rows)
+            slots.fill(placement)
+        if self.linker and linked:
+            self.linker.commit(linked)
 
-    def _make_room(self, rows: list[Any], count: int) -> None:
-        if self.ring.state[NEXT] + count > self._filling.due:
-            self._filling.admit(rows, count)
-        for position, pool in self._pools:
-            if not pool.fits(rows[position]):
-                oldest = self.ring.next + count - self.ring.capacity
-                kept, leaving = Stored(self.ring, oldest), Stored(self.ring, stop=oldest)
-                pool.make_room(rows[position], kept, leaving)
+    def release(self, slots: np.ndarray) -> None:
+        """The items in these slots have left."""
+        for _, column in self._staging:
+            column.release(slots)
 
-    def assign(self, slots: np.ndarray, payload: Payload) -> None:
-        """Replace the stored items at `slots`. Among duplicates the last wins."""
-        payload = self._placed(payload)
+    def assign(
+        self, slots: np.ndarray, payload: Payload, positions: tuple[int, ...] | None = None
+    ) -> None:
+        """Replace stored items, or their parts at `positions`. Among duplicates the last wins."""
+        positions = tuple(range(len(self.parts))) if positions is None else positions
+        if device := self.memory.device:
+            payload = uploaded(payload, [self.schema.parts[p] for p in positions], device)
         _, last = np.unique(slots[::-1], return_index=True)
         if len(last) < len(slots):
             kept = len(slots) - 1 - last
             slots, payload = slots[kept], self._reader.pick(payload, kept)
-        for key, positions in self.schema.positions.items():
-            for position in set(positions).difference(self._assignable):
-                if not same_rows(payload[position], *self.read_parts([position], slots)).all():
-                    raise UnsupportedError(
-                        f"{show(key)} can't be changed by assignment: this buffer's steps are "
-                        "linked or deduplicated by it. Nothing was written.\n"
-                        "Keep its stored value, or write the changed episode anew."
-                    )
-        payload = [payload[position] for position in self._assignable]
+        rows = dict(zip(positions, payload, strict=True))
+        for position in rows.keys() - self._assignable:
+            if not same_rows(rows.pop(position), *self.read_parts([position], slots)).all():
+                key = next(key for key, own in self.schema.positions.items() if position in own)
+                raise UnsupportedError(
+                    f"{show(key)} can't be changed: this buffer's steps are linked or "
+                    "deduplicated by it. Nothing was written.\n"
+                    "Keep its stored value, or write the changed episode anew."
+                )
+        record = None
         if self.memory.durable:
-            journal.reserve(self.memory, slots, payload)
-        publish(self._replace, slots, payload, self._staged_at(slots, payload))
+            record = np.array([p in rows for p in self._assignable], bool), slots, [*rows.values()]
+            journal.reserve(self.memory, *record)
+        publish(self._replace, record, tuple(rows), slots, self._staged_at(slots, rows))
 
-    def _replace(self, slots: np.ndarray, payload: Payload, staged: Payload) -> None:
-        if self.memory.durable:
-            journal.record(self.memory, slots, payload)
-        self._assigner.scatter(slots, staged)
+    def _replace(
+        self,
+        record: tuple[np.ndarray, np.ndarray, Payload] | None,
+        positions: tuple[int, ...],
+        slots: np.ndarray,
+        staged: Payload,
+    ) -> None:
+        if record:
+            journal.record(self.memory, *record)
+        self._transfer(positions).scatter(slots, staged)
         journal.clear(self.memory)
 
     def recover(self, record: np.ndarray | None) -> None:
@@ -253,26 +288,26 @@ class Contents:
         pending = journal.pending(record, [self.schema.parts[p] for p in self._assignable])
         if pending is None:
             return self._check()
-        slots, payload = pending
-        for position, rows in zip(self._assignable, payload, strict=True):
+        given, slots, payload = pending
+        rows = dict(zip(compress(self._assignable, given), payload, strict=True))
+        for position, part in rows.items():
             if (column := self.owners[position]).grows:  # its spans may be half written
-                column.scatter(slots, column.stage(blank(rows, np.ones(len(slots), bool))))
+                column.scatter(slots, column.stage(blank(part, np.ones(len(slots), bool))))
         self._check()
-        self._assigner.scatter(slots, self._staged_at(slots, payload))
-        journal.clear(self.memory)
+        self._replace(None, tuple(rows), slots, self._staged_at(slots, rows))
 
     def _check(self) -> None:
         for column in self.columns:
-            column.check(self.ring)
+            column.check(self.slots)
 
-    def _staged_at(self, slots: np.ndarray, payload: Payload) -> Payload:
-        """Make room for new rows in the assignable columns at `slots`, and stage them."""
+    def _staged_at(self, slots: np.ndarray, rows: dict[int, Any]) -> Payload:
+        """Make room at `slots` for new rows of the parts at some positions, and stage them."""
         staged = []
-        for position, rows in zip(self._assignable, payload, strict=True):
+        for position, part in rows.items():
             column = self.owners[position]
-            if not column.fits(rows):
-                column.make_room(rows, Stored(self.ring, but=slots), [slots])
-            staged.append(column.stage(rows))
+            if not column.fits(part):
+                column.make_room(part, Stored(self.slots, but=slots), [slots])
+            staged.append(column.stage(part))
         return staged
 
 

@@ -8,12 +8,13 @@ import numpy as np
 
 from rlstore import kernels
 from rlstore.columns.column import Readable
-from rlstore.columns.memory import Memory
-from rlstore.columns.ring import BACK, DONE, FAILED, STREAM, TRIED, Ring
 from rlstore.columns.table import Table
 from rlstore.kernels.rows import as_bytes
+from rlstore.memory.base import Memory
 from rlstore.schema.judges import AT_ONCE, Judge, Rehearsal
 from rlstore.schema.parts import Payload, select
+from rlstore.slots.base import FAILED, TRIED
+from rlstore.slots.ring import BACK, DONE, STREAM, Ring
 from rlstore.storage.links import BROKEN, MIN_COUNTED, Ask, Basis, Linked, Linker
 from rlstore.transfer import transfer_for
 
@@ -151,7 +152,7 @@ class HostLinker(Linker):
         if self._cells is None:
             self._cells = _cells(self._saved, 0)
         for start in range(max(self._seen, ring.first), ring.next, 1 << 16):
-            rows = self._links[ring.slots(start, start + (1 << 16))]
+            rows = self._links[ring.by_age(start, start + (1 << 16))]
             numbers = np.where(rows[:, DONE], loops.CLOSED, np.arange(start, start + len(rows)))
             size, tails = 0, np.stack([rows[:, STREAM], numbers], 1)
             while not loops.set_tails(self._cells, tails):

@@ -1,16 +1,18 @@
-"""Makes `rb[i] = item` whole or absent in memory that outlives its writer.
+"""Makes an assignment or an update whole or absent in memory that outlives its writer.
 
 The new rows go to the array "journal" first. While its first 8 bytes, their number, aren't zero,
-whoever opens the memory writes them to their slots again.
+whoever opens the memory writes them to their slots again. If the rows have only some of the parts
+that can be assigned, that number is negative, and a flag for each such part follows the header.
 """
 
 import math
 from collections.abc import Sequence
+from itertools import compress
 
 import numpy as np
 import torch
 
-from rlstore.columns.memory import Memory
+from rlstore.memory.base import Memory
 from rlstore.schema.arrays import numpy_dtype
 from rlstore.schema.parts import Part, Payload, Rows, sizes_of
 
@@ -18,23 +20,24 @@ NAME = "journal"
 _ALIGN = 16
 
 
-def reserve(memory: Memory, slots: np.ndarray, payload: Payload) -> None:
+def reserve(memory: Memory, given: np.ndarray, slots: np.ndarray, payload: Payload) -> None:
     """Make the journal large enough for `record`."""
-    needed = _ALIGN + sum(_padded(array.nbytes) for array in _arrays(slots, payload))
+    needed = _ALIGN + sum(_padded(array.nbytes) for array in _arrays(given, slots, payload))
     if NAME not in memory.blocks or len(memory.blocks[NAME]) < needed:
         memory.create(NAME, (2 * needed,), torch.uint8)
 
 
-def record(memory: Memory, slots: np.ndarray, payload: Payload) -> None:
+def record(memory: Memory, given: np.ndarray, slots: np.ndarray, payload: Payload) -> None:
+    """Note new rows for `slots`. The mask `given` says which of the assignable parts they have."""
     journal, offset = memory.blocks[NAME], _ALIGN
-    for array in _arrays(slots, payload):
+    for array in _arrays(given, slots, payload):
         np.ndarray(array.shape, array.dtype, journal, offset)[...] = array
         offset += _padded(array.nbytes)
-    _count(journal)[0] = len(slots)
+    _count(journal)[0] = len(slots) if given.all() else -len(slots)
 
 
-def _arrays(slots: np.ndarray, payload: Payload) -> list[np.ndarray]:
-    arrays = [slots]
+def _arrays(given: np.ndarray, slots: np.ndarray, payload: Payload) -> list[np.ndarray]:
+    arrays = [slots] if given.all() else [given, slots]
     for part in payload:
         arrays += [part.extents, part.values] if isinstance(part, Rows) else [part]
     return arrays
@@ -45,8 +48,10 @@ def clear(memory: Memory) -> None:
         _count(memory.blocks[NAME])[0] = 0
 
 
-def pending(journal: np.ndarray | None, parts: Sequence[Part]) -> tuple[np.ndarray, Payload] | None:
-    """The slots and payload of an assignment that may not have finished."""
+def pending(
+    journal: np.ndarray | None, parts: Sequence[Part]
+) -> tuple[np.ndarray, np.ndarray, Payload] | None:
+    """The arguments of a `record` whose rows may not all have been written."""
     count = 0 if journal is None else _count(journal)[0]
     if journal is None or not count:
         return None
@@ -58,9 +63,10 @@ def pending(journal: np.ndarray | None, parts: Sequence[Part]) -> tuple[np.ndarr
         offset += _padded(math.prod(shape) * dtype.itemsize)
         return array
 
-    slots = read((count,), torch.int64)
+    given = np.ones(len(parts), bool) if count > 0 else read((len(parts),), torch.bool)
+    slots = read((count := abs(count),), torch.int64)
     payload: Payload = []
-    for part in parts:
+    for part in compress(parts, given):
         if not part.rank:
             payload.append(read((count, *part.shape), part.dtype))
             continue
@@ -68,7 +74,7 @@ def pending(journal: np.ndarray | None, parts: Sequence[Part]) -> tuple[np.ndarr
         if (extents < 0).any():
             raise ValueError("the journal has a negative size")
         payload.append(Rows(read((int(sizes_of(extents).sum()), *part.shape), part.dtype), extents))
-    return slots, payload
+    return given, slots, payload
 
 
 def _count(journal: np.ndarray) -> memoryview:

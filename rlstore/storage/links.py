@@ -13,14 +13,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from rlstore.columns.ring import BACK, FAILED, TRIED, Ring
-from rlstore.errors import DtypeError, EntryError, ShapeError
+from rlstore.errors import DtypeError, EntryError, ShapeError, StateError
 from rlstore.schema.arrays import Array, dtype_name
 from rlstore.schema.field import Spec
 from rlstore.schema.gate import Schema
 from rlstore.schema.judges import AT_ONCE, Judge
 from rlstore.schema.keys import Key, show
 from rlstore.schema.parts import Payload
+from rlstore.slots.base import FAILED, TRIED
+from rlstore.slots.ring import BACK, Ring
 
 START = 0  # the step begins an episode
 BROKEN = -1  # what came before it is unknown
@@ -130,13 +131,13 @@ class Linker(ABC):
         """How many links were tried of late, and how many of those failed."""
         return self.ring.state[TRIED], self.ring.state[FAILED]
 
-    def fault(self) -> str | None:
-        """Why the links can't be trusted, if most have failed."""
+    def check(self) -> None:
+        """Refuse to go on if most links have failed."""
         tried, failed = self.counts()
         if tried < MIN_TRIED or 2 * failed <= tried:
-            return None
+            return
         names = list(dict.fromkeys(key[:1] for key in self.basis.guarded)) or [("observation",)]
-        return (
+        raise StateError(
             f"{failed} of the last {tried} steps don't continue the step before them: their "
             f"{' or '.join(map(show, names))} isn't that step's "
             f"{' or '.join(show(('next', *name)) for name in names)}.\n"

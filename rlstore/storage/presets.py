@@ -9,10 +9,10 @@ import torch
 from rlstore.arguments import flag
 from rlstore.columns.column import Column
 from rlstore.columns.lists import ListPool, ListTable
-from rlstore.columns.memory import DeviceMemory, Memory
 from rlstore.devices import CPU, as_device
 from rlstore.errors import ArgumentError
 from rlstore.kernels import fused
+from rlstore.memory.base import DeviceMemory, Memory
 from rlstore.schema.gate import Rules
 from rlstore.schema.parts import Part
 from rlstore.storage.base import Storage
@@ -121,16 +121,16 @@ class LazyMemmapStorage(Storage):
         if resume and scratch_dir is None:
             raise ArgumentError("resume=True needs the scratch_dir to resume from.")
         if scratch_dir is None:
-            from rlstore.columns.arena import Arena
+            from rlstore.memory.arena import Arena
 
             self.memory = Arena(on_disk=True)
         else:
             self._open(scratch_dir, resume)
 
     def _open(self, scratch_dir: object, resume: bool) -> None:
-        from rlstore.columns.live import LiveFolder
         from rlstore.disk.folder import as_path
         from rlstore.disk.manifest import NAME, distrusted, malformed
+        from rlstore.memory.live import LiveFolder
 
         path = as_path("scratch_dir", scratch_dir)
         self.memory = LiveFolder.open(path, resume)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlstore.columns.memory import DeviceMemory
+from rlstore.memory.base import DeviceMemory
 from rlstore.schema.gate import Rules, read_leaves
 from rlstore.storage.base import Storage
 from rlstore.storage.repeats import Repeats
@@ -36,13 +36,33 @@ def batches() -> Iterator[dict[str, Any]]:
         yield {"observation": now, "stream": streams * 65521 % 131043, "next": following}
 
 
+def _unlabelled() -> Iterator[dict[str, Any]]:
+    """The same steps with no "stream", an `is_init`, and observations of other widths."""
+    for batch in batches():
+        for level in (batch, batch["next"]):
+            seen = level["observation"]
+            level["observation"] = {
+                "wide": seen.astype("f8"),
+                "odd": seen.repeat(3, 1).astype("u1"),
+            }
+        batch["is_init"] = np.roll(batch["next"]["done"], 5)
+        yield {key: value for key, value in batch.items() if key != "stream"}
+
+
 def links_agree(device: torch.device) -> bool:
     """Whether the same writes give the same links, tails and counts."""
-    found = []
-    for storage in storages(device):
-        storage.linked = True
-        for batch in batches():
-            schema = storage.schema_for(leaves := read_leaves(batch, 1))
-            storage.write(schema, schema.encode(leaves), np.zeros_like(batch["stream"]))
-        found.append({name: array.collect() for name, array in storage.export().items()})
-    return all(np.array_equal(array, found[1][name]) for name, array in found[0].items())
+    for writes in (batches, _unlabelled):
+        ours, theirs = (_written(storage, writes()) for storage in storages(device))
+        if not all(np.array_equal(array, theirs[name]) for name, array in ours.items()):
+            return False
+    return True
+
+
+def _written(storage: Storage, writes: Iterator[dict[str, Any]]) -> dict[str, np.ndarray]:
+    storage.linked = True
+    for batch in writes:
+        schema = storage.infer(leaves := read_leaves(batch, 1))
+        streams = np.arange(len(batch["next"]["done"])) % 3
+        placement = storage.slots.place(len(streams))
+        storage.write(schema, schema.encode(leaves), streams, None, placement)
+    return {name: array.collect() for name, array in storage.export().items()}

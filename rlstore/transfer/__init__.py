@@ -6,8 +6,8 @@ from typing import TypeVar
 import torch
 
 from rlstore.columns.column import Readable
-from rlstore.columns.memory import Memory
 from rlstore.kernels import fused
+from rlstore.memory.base import Memory
 from rlstore.transfer.base import Transfer
 from rlstore.transfer.host import HostTransfer
 from rlstore.transfer.operations import TorchTransfer

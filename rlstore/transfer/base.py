@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from rlstore.columns.column import Column, Readable
-from rlstore.columns.memory import Memory
+from rlstore.memory.base import Memory
 from rlstore.schema.parts import Payload, blank, select
 
 C = TypeVar("C", bound=Readable, covariant=True)
@@ -16,11 +16,11 @@ C = TypeVar("C", bound=Readable, covariant=True)
 class Undrawn(NamedTuple):
     """A uniform draw that the kernel which first needs its slots will make, on the card."""
 
-    index: Tensor  # int64 [n], where that kernel leaves the slots
+    out: Tensor  # int64 [n], where that kernel leaves the slots
     lottery: tuple[int, ...]  # see `kernels.fused.uniform`
 
 
-Slots = np.ndarray | Tensor | Undrawn
+Index = np.ndarray | Tensor | Undrawn
 """Flat slots that hold items. On a card with kernels, slot -1 in a tensor reads as zeros."""
 
 Note = tuple[int, int, int]
@@ -38,7 +38,7 @@ class Transfer(Generic[C]):
     def __init__(self, memory: Memory, columns: Sequence[C]) -> None:
         self.memory, self.columns = memory, list(columns)
 
-    def gather(self, slots: Slots | list[Slots], padding: np.ndarray | None = None) -> Payload:
+    def gather(self, slots: Index | list[Index], padding: np.ndarray | None = None) -> Payload:
         """Fresh copies of the rows at `slots`. A list has the slots of each column.
 
         Where the mask `padding` is set, the rows are zeros or empty.

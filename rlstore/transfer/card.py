@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from rlstore.columns.column import Column, Located
-from rlstore.columns.memory import DeviceMemory, Memory
-from rlstore.columns.table import Table
+from rlstore.columns.table import as_table
 from rlstore.kernels.fused import moves
 from rlstore.kernels.fused.moves import Moves, span_table, strided_rows
 from rlstore.kernels.rows import upload, uploads
+from rlstore.memory.base import DeviceMemory, Memory
 from rlstore.schema.parts import Payload, Rows, blank, on_host, select, sizes_of
-from rlstore.transfer.base import NO_NOTE, C, Note, Slots, Transfer, Undrawn
+from rlstore.transfer.base import NO_NOTE, C, Index, Note, Transfer, Undrawn
 
 
 class CardTransfer(Transfer[C]):
@@ -27,14 +27,15 @@ class CardTransfer(Transfer[C]):
         assert isinstance(memory, DeviceMemory)
         self._memory, self._device = memory, memory.device
         self._tables = [
-            _OnCard(c.array) if type(c) is Table and not c.found_on_host else None for c in columns
+            _OnCard(table.array) if (table := as_table(c)) and not c.found_on_host else None
+            for c in columns
         ]
 
-    def gather(self, slots: Slots | list[Slots], padding: np.ndarray | None = None) -> Payload:
+    def gather(self, slots: Index | list[Index], padding: np.ndarray | None = None) -> Payload:
         plan, payload = Moves(), []
         if type(slots) is Undrawn:
-            count = len(slots.index)
-            plan.add(moves.SLOTS, 0, slots.index.data_ptr(), count, 8)
+            count = len(slots.out)
+            plan.add(moves.SLOTS, 0, slots.out.data_ptr(), count, 8)
             payload = [table.read(plan, moves.DRAWN, count, 0) for table in self._tables if table]
             plan.run(self._device, lottery=slots.lottery)
             return payload
@@ -149,10 +150,10 @@ def _pooled(
 ) -> Callable[[], Any]:
     """The step that plans the read of a pool's rows."""
     pool, starts = _OnCard(found.values), found.spans[..., 0] % len(found.values)
-    if found.shape is not None:  # frames of one size
+    if (shape := found.shape) is not None:  # frames of one size
         frames = starts if padding is None else np.where(padding[:, None], -1, starts)
         index = sent.add(frames.ravel())
-        return lambda: pool.read_at(plan, frames.size, index).view(len(frames), *found.shape)
+        return lambda: pool.read_at(plan, frames.size, index).view(len(frames), *shape)
     extents = found.spans[:, 0, 1:] * (1 if padding is None else ~padding[:, None])
     sizes = sizes_of(extents)
     table = sent.add(span_table(starts[:, 0], sizes, pool.capacity))

@@ -11,9 +11,9 @@ import torch
 
 from rlstore import kernels
 from rlstore.columns.column import Column
-from rlstore.columns.memory import Memory
-from rlstore.columns.table import Table
+from rlstore.columns.table import as_table
 from rlstore.kernels.rows import as_bytes
+from rlstore.memory.base import Memory
 from rlstore.schema.parts import Payload
 from rlstore.transfer.base import NO_NOTE, C, Note, Transfer
 from rlstore.transfer.threads import Job, spread
@@ -34,7 +34,7 @@ class HostTransfer(Transfer[C]):
 
     def __init__(self, memory: Memory, columns: Sequence[C]) -> None:
         super().__init__(memory, columns)
-        self._tables = [_Rows(c.array) if type(c) is Table else None for c in columns]
+        self._tables = [_Rows(table.array) if (table := as_table(c)) else None for c in columns]
         self._width = sum(table.width for table in self._tables if table)
         self._takes: list[Callable[[np.ndarray], Any]] = [
             partial(table.array.take, axis=0) if table else column.take
@@ -45,7 +45,7 @@ class HostTransfer(Transfer[C]):
 
     def _gather(self, slots: Any) -> Payload:
         shared = type(slots) is not list
-        count = len(slots if shared else slots[0])
+        count = len(slots if shared or not slots else slots[0])
         self._gathered += _LATER // 3 if count * self._width >= HUGE else count
         if self._gathered > self._due:
             self._consider_compiling()

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rlstore.columns.memory import Memory
+from rlstore.memory.base import Memory
 from rlstore.schema.parts import Payload
 from rlstore.system import pages
 from rlstore.transfer.base import NO_NOTE, C, Note

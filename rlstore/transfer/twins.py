@@ -3,11 +3,11 @@
 import numpy as np
 import torch
 
-from rlstore.columns.memory import DeviceMemory
 from rlstore.columns.pool import Pool
 from rlstore.columns.table import Table
 from rlstore.kernels.fused import moves
 from rlstore.kernels.fused.uniform import expected_slots
+from rlstore.memory.base import DeviceMemory
 from rlstore.schema.parts import Part, Payload, Rows, same_rows, uploaded
 from rlstore.transfer.base import Undrawn
 from rlstore.transfer.card import CardTransfer

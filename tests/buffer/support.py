@@ -6,7 +6,7 @@ from tensordict import TensorDictBase
 from tensordict.utils import is_non_tensor
 
 import rlstore
-from rlstore.columns.memory import DeviceMemory
+from rlstore.memory.base import DeviceMemory
 
 STORAGES = ["list", "tensor", "memmap", "device"]
 COLUMNS = STORAGES[1:]

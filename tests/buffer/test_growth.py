@@ -21,8 +21,8 @@ def small(monkeypatch):
     monkeypatch.setattr("rlstore.system.pages.OWN_PAGES", 1)
     monkeypatch.setattr("rlstore.columns.column.CHUNK_BYTES", 20_000)
     monkeypatch.setattr("rlstore.columns.lists.CHUNK_BYTES", 20_000)
-    monkeypatch.setattr("rlstore.columns.ring.RUN", 5)
-    monkeypatch.setattr(pool, "RUN", 5)
+    monkeypatch.setattr("rlstore.slots.base.RUN", 5)
+    monkeypatch.setattr("rlstore.slots.roster.RUN", 5)
     monkeypatch.setattr("rlstore.schema.parts._RUN_BYTES", 8000)
 
 

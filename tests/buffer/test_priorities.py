@@ -5,7 +5,7 @@ from tensordict import TensorDict
 
 import rlstore
 from rlstore import PrioritizedSampler
-from rlstore.columns.memory import Memory
+from rlstore.memory.base import Memory
 from rlstore.samplers.tree import MassTree
 from tests.buffer.support import assert_frequencies, buffer
 

@@ -6,9 +6,9 @@ import torch
 
 import rlstore
 from rlstore import errors
-from rlstore.columns.ring import Ring
 from rlstore.distributed import LostShardError, ledger
 from rlstore.distributed.shard import Shard
+from rlstore.slots.ring import Ring
 from tests.buffer.support import RAGGED, assert_whole, item, numbers, snapshot, step
 from tests.distributed.stand_ins import Killed, shards_of
 
@@ -27,7 +27,7 @@ def die_once(monkeypatch, owner, name, after):
 
 @pytest.mark.parametrize("after", [False, True])
 @pytest.mark.parametrize(
-    "point", [(ledger.Ledger, "enter"), (Ring, "evict"), (Ring, "commit"), (Shard, "write")]
+    "point", [(ledger.Ledger, "enter"), (Ring, "evict"), (Ring, "fill"), (Shard, "write")]
 )
 @pytest.mark.parametrize("count", [2, 7])
 def test_a_write_is_applied_once_wherever_the_shard_dies(

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from rlstore.columns.ring import BACK
+from rlstore.slots.ring import BACK
 from rlstore.storage.links import BROKEN
 from tests.buffer.support import buffer
 from tests.fused.support import TARGETS, card, compile_all

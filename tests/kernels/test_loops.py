@@ -8,7 +8,7 @@ import torch
 
 import rlstore
 from rlstore import kernels
-from rlstore.columns.memory import Memory
+from rlstore.memory.base import Memory
 from rlstore.samplers.tree import MassTree
 from rlstore.transfer import host, threads
 from tests.buffer.support import RAGGED, assert_whole, buffer, item

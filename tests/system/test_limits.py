@@ -201,7 +201,7 @@ def test_a_memmap_is_under_the_limit_only_on_a_tmpfs(machine, tmp_path, monkeypa
 def test_small_adds_seldom_look(machine, monkeypatch, ragged, most):
     machine.group("job", limit=4000 * MB)
     looks = []
-    monkeypatch.setattr("rlstore.columns.memory.memory_left", lambda _: looks.append(1) or 4e9)
+    monkeypatch.setattr("rlstore.memory.base.memory_left", lambda _: looks.append(1) or 4e9)
     rb = buffer(size=3000, ragged=ragged)
     for _ in range(4000):
         rb.add({"x": torch.ones(3)})

@@ -11,7 +11,6 @@ import torch
 from rlstore.atomic import always, publish
 from rlstore.errors import CapacityError
 from rlstore.schema.arrays import Array, numpy_dtype
-from rlstore.system import require_posix
 from rlstore.system.limits import machine_bytes, memory_left, memory_limit
 from rlstore.system.pages import private_zeros
 
@@ -136,13 +135,6 @@ class Memory:
 
     def renew(self) -> None:
         """Start again if this memory was taken away before it had a document."""
-
-    def shared(self) -> "Memory":
-        """Memory of this kind that processes can share: this one, or a new and empty one."""
-        from rlstore.columns.arena import Arena
-
-        require_posix("A shared buffer", "Leave shared=True out, and use threads or Ray.")
-        return Arena(on_disk=False).shared()
 
     def let_go(self) -> None:
         """Let others open this memory anew: the processes that share it won't use it again."""

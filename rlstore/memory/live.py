@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlstore.columns.mapped import MappedMemory, claim_file
-from rlstore.columns.memory import Memory, Shape
 from rlstore.disk.folder import Folder, disk_errors
 from rlstore.disk.manifest import LIVE, Manifest, Record
 from rlstore.errors import DiskError
+from rlstore.memory.base import Memory, Shape
+from rlstore.memory.mapped import MappedMemory, claim_file
 from rlstore.schema.arrays import Array, numpy_dtype
 from rlstore.system.files import Handle, fill_holes, reserve
 from rlstore.system.pages import map_array

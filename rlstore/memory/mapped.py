@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from rlstore.columns.memory import Memory, claim_ram
 from rlstore.errors import StateError
+from rlstore.memory.base import Memory, claim_ram
 from rlstore.schema.arrays import Array
 from rlstore.system.limits import is_in_ram, memory_limit
 from rlstore.system.pages import read_ahead
@@ -32,6 +32,8 @@ class MappedMemory(Memory, ABC):
         self._places: dict[int, tuple[Any, np.ndarray]] = {}  # by the id of the array
 
     def shared(self) -> Memory:
+        """This memory, from now on with every change published to other processes."""
+
         def share() -> None:
             self.is_shared = self.durable = True
 

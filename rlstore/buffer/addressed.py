@@ -1,0 +1,113 @@
+"""The calls that name stored items by their slots: to read, change or remove them."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from rlstore.buffer import inputs
+from rlstore.buffer.core import Core, Drawn, uncapturable
+from rlstore.buffer.intake import Intake
+from rlstore.errors import EmptyError
+from rlstore.kernels.fused import capturing
+from rlstore.samplers.base import Draw
+from rlstore.schema.gate import Leaves, Schema
+from rlstore.schema.keys import Key
+from rlstore.schema.parts import Payload, select
+from rlstore.storage.contents import Contents
+
+GENERATION = "index_generation"
+NEVER_WRITTEN = "Nothing was ever written to the buffer, so it has no keys to show."
+
+
+def _contents(core: Core) -> Contents:
+    if capturing():
+        raise uncapturable("Indexing a buffer")
+    if core.storage.contents is None:
+        raise EmptyError(NEVER_WRITTEN)
+    return core.storage.contents
+
+
+def read(core: Core, index: object) -> Drawn:
+    """The whole items in the slots `index`, as they are stored."""
+    slots, contents = inputs.slots_at(index, core.slots), _contents(core)
+    return Drawn(contents.schema, contents.read(slots.ravel()), Draw(slots, slots.shape, {}))
+
+
+def by_age(core: Core) -> tuple[Drawn, np.ndarray] | None:
+    """Every item, oldest first, and its stream."""
+    slots = core.slots.by_age()
+    return (read(core, slots), core.storage.streams(slots)) if len(slots) else None
+
+
+def get(core: Core, keys: Sequence[Key], index: object) -> Drawn:
+    """Some entries of the items in the slots `index`, or of all, and their `labels`."""
+    slots = core.slots.by_age() if index is None else np.array(inputs.slots_at(index, core.slots))
+    contents = _contents(core)
+    schema, parts = contents.schema.only(tuple(keys))
+    draw = Draw(slots, slots.shape, labels(schema, slots, np.asarray(core.generations.of(slots))))
+    return Drawn(schema, contents.read_parts(parts, slots.ravel()), draw)
+
+
+def labels(schema: Schema, slots: np.ndarray, generations: np.ndarray) -> dict[str, np.ndarray]:
+    """What `get` adds to the entries of `schema`. A stored key keeps its meaning."""
+    stored = any(key[:1] == (GENERATION,) for key in schema.fields)
+    return {"index": slots} if stored else {"index": slots, GENERATION: generations}
+
+
+def assign(core: Core, index: object, data: object) -> None:
+    """Replace whole items."""
+    core.refuse_capture()
+    slots, contents = inputs.slots_at(index, core.slots), core.storage.contents
+    leaves = inputs.replacements(data, slots.shape, core.intake.reserved)
+    if contents is not None and slots.size:
+        store(core, slots.ravel(), None, contents.schema.encode(leaves))
+
+
+def update(core: Core, index: object, entries: object, generation: object) -> np.ndarray:
+    """Replace some entries of the items that are still there, and return a mask of those."""
+    core.refuse_capture()
+    slots, generations = inputs.addresses(index, generation)
+    present = core.generations.present(slots, generations)
+    if slots.size and (contents := core.storage.contents):
+        keys, payload = encoded(core.intake, contents.schema, entries, slots.shape)
+        kept = present.ravel().nonzero()[0]
+        if len(kept) < slots.size:
+            payload = [select(part, kept) for part in payload]
+        store(core, slots.ravel()[kept], keys, payload)
+    return present
+
+
+def encoded(
+    intake: Intake, stored: Schema, entries: object, shape: tuple[int, ...]
+) -> tuple[tuple[Key, ...], Payload]:
+    """The keys that an update of items in `shape` gives, and their checked values."""
+    named = any(key[:1] == (GENERATION,) for key in stored.fields)
+    ignored = intake.reserved if named else (*intake.reserved, GENERATION)
+    leaves: Leaves = inputs.replacements(entries, shape, ignored)
+    keys = tuple(key for key, leaf in leaves.items() if key in stored.fields or not leaf.absent)
+    schema, _ = stored.only(keys)
+    for stage in intake.stages:
+        stage.check_update(entries, schema)
+    intake.rule.scores(schema, payload := schema.encode(leaves))
+    return keys, payload
+
+
+def store(core: Core, slots: np.ndarray, keys: tuple[Key, ...] | None, payload: Payload) -> None:
+    """Write the checked values of `keys`, or of all keys, to slots that hold items."""
+    if len(slots) and (contents := core.storage.contents):
+        schema, parts = (contents.schema, None) if keys is None else contents.schema.only(keys)
+        core.rule.scores(schema, payload)
+        core.changing(slots, partial(contents.assign, slots, payload, parts))
+
+
+def remove(core: Core, index: object, generation: object) -> np.ndarray:
+    """Free the slots whose items are still there, and return a mask of those."""
+    core.refuse_capture()
+    if core.storage.linked:
+        core.roster()
+    slots, generations = inputs.addresses(index, generation)
+    present = core.generations.present(slots, generations)
+    if present.any():
+        core.remove(np.unique(slots[present]))
+    return present

@@ -1,0 +1,106 @@
+"""What a buffer's options and sampler ask of new items, wherever those will be stored."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from rlstore.buffer import inputs
+from rlstore.buffer.nstep import NStep
+from rlstore.buffer.options import Options
+from rlstore.buffer.stages import Stage
+from rlstore.buffer.updates import written_priorities
+from rlstore.errors import ArgumentError, EntryError
+from rlstore.samplers.base import BaseSampler
+from rlstore.schema.gate import Leaves, Schema
+from rlstore.schema.parts import Payload
+from rlstore.storage.eviction import RULES
+
+STAGES: list[Callable[[Options], Stage | None]] = [NStep.asked_for]
+
+
+def stages_for(options: Options) -> list[Stage]:
+    return [stage for make in STAGES if (stage := make(options))]
+
+
+class Checked(NamedTuple):
+    """Items that a storage can only refuse for want of room."""
+
+    schema: Schema
+    payload: Payload
+    streams: np.ndarray  # as in `inputs.Items`
+    order: np.ndarray | None
+    priorities: np.ndarray | None  # that they bring for the sampler
+    scores: np.ndarray | None  # for the eviction rule
+
+
+class Intake:
+    """The parts that a buffer's arguments call for, and their checks of a write."""
+
+    def __init__(self, options: Options, sampler: BaseSampler) -> None:
+        self.stages = stages_for(options)
+        self.rule = RULES[options.eviction](options.priority_key)
+        self.reserved = sum((stage.adds for stage in self.stages), sampler.adds)
+        self.linked = sampler.linked or any(stage.linked for stage in self.stages)
+        self.in_turn = self.rule.in_turn and not (self.rule.waits or options.max_uses)
+        self._priorities, self._key = sampler.priorities, options.priority_key
+
+    def check_links(self, linked: bool) -> None:
+        """Refuse linked steps if items can leave out of turn."""
+        if linked and not self.in_turn:
+            raise unlinkable('max_uses, or an eviction other than "oldest",')
+
+    def check_stored(self, schema: Schema, linked: bool) -> None:
+        """Refuse items that were written for a buffer with other needs."""
+        if self.linked and not linked:
+            raise ArgumentError(
+                "These items were written without links, which slices, episodes and n_step need. "
+                "To link them, pass what rlstore.load(path) returns to this buffer's extend()."
+            )
+        self.check_links(linked)
+        for key in schema.fields:
+            if key and key[0] in self.reserved:
+                raise ArgumentError(
+                    f'The stored items have the key "{key[0]}", which this buffer adds to its '
+                    "samples. Open them with the sampler that they were written with."
+                )
+        self._check_schema(schema)
+
+    def _check_schema(self, schema: Schema) -> None:
+        self.rule.check(schema)
+        for stage in self.stages:
+            stage.check(schema)
+
+    def take(
+        self, items: inputs.Items, schema: Schema | None, infer: Callable[[Leaves], Schema]
+    ) -> Checked:
+        """Check a batch against `schema`, or before the first write the one that `infer` gives."""
+        source, streams, order = items
+        if schema and type(source) is inputs.Plain and (payload := schema.encode_plain(*source)):
+            return self.checked(schema, payload, streams, order)
+        leaves = items.leaves
+        for key in leaves:
+            if key and key[0] in self.reserved:
+                raise EntryError(
+                    f'"{key[0]}" is reserved: this buffer adds it to its samples. Nothing was '
+                    f'written.\nRename it, or leave it out with .exclude("{key[0]}").'
+                )
+        if schema is None:
+            self._check_schema(schema := infer(leaves))
+        return self.checked(schema, schema.encode(leaves), streams, order)
+
+    def checked(
+        self, schema: Schema, payload: Payload, streams: np.ndarray, order: np.ndarray | None = None
+    ) -> Checked:
+        """Check the values of items that are encoded already."""
+        sampler, scores = self._priorities, self.rule.scores(schema, payload)
+        priorities = written_priorities(sampler, self._key, schema, payload) if sampler else None
+        return Checked(schema, payload, streams, order, priorities, scores)
+
+
+def unlinkable(what: str) -> ArgumentError:
+    return ArgumentError(
+        f"{what} would take steps out of the middle of their episodes, and this buffer links its "
+        "steps, for slices, episodes, n_step, dedupe or frame_stack.\nLeave one of the two out, or "
+        "store each whole episode as one item, with add()."
+    )

@@ -1,0 +1,1 @@
+"""Where arrays live: on the heap, on a device, or in mapped files."""

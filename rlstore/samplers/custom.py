@@ -1,0 +1,224 @@
+"""Users' own samplers: what they subclass, what they see, and the wrapper that checks them."""
+
+import copy
+import io
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from functools import partial
+from pickle import PickleError
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+
+from rlstore.atomic import always
+from rlstore.disk.streams import Source, Stream
+from rlstore.errors import ArgumentError, DtypeError, EntryError, RangeError, ShapeError, StateError
+from rlstore.samplers.base import BaseSampler, Binding, Draw, NoBatch
+from rlstore.samplers.random import Random
+from rlstore.schema.arrays import NATIVE, to_tensor
+from rlstore.schema.field import Output
+from rlstore.schema.keys import as_key, show
+from rlstore.schema.parts import on_host
+from rlstore.slots.base import Slots
+from rlstore.storage.contents import Contents
+
+_STATE = "sampler.state"
+
+
+class Items:
+    """The stored items, oldest first, as a `Sampler` sees them during one `draw`."""
+
+    def __init__(self, contents: Contents) -> None:
+        self._contents: Contents | None = contents
+
+    def _open(self) -> Contents:
+        if self._contents is None:
+            raise StateError("These items are those of an earlier draw. Use the ones passed now.")
+        return self._contents
+
+    def __len__(self) -> int:
+        return len(self._open().slots)
+
+    def get(self, key: str | tuple[str, ...], positions: ArrayLike | None = None) -> np.ndarray:
+        """A copy of a dense or text entry, for the items at `positions` or else for all."""
+        contents, name = self._open(), as_key(key)
+        schema, parts = contents.schema.only((name,))
+        if name not in schema.fields or schema.fields[name].spec.kind not in ("dense", "text"):
+            raise DtypeError(
+                f"A sampler can read one entry with one shape, or text, but {show(name)} is "
+                "neither.\nStore what it needs, such as a length, under a key of its own."
+            )
+        field, slots = schema.fields[name], contents.slots
+        wanted = np.arange(len(slots)) if positions is None else _checked(positions, len(slots))
+        (part,) = contents.read_parts(parts, slots.at(wanted.ravel()))
+        if field.spec.kind == "text":
+            entry = field.decode(
+                iter([part]), torch.Size([wanted.size]), Output(torch.device("cpu"))
+            )
+            return np.array(entry.tolist(), object).reshape(wanted.shape)
+        values = on_host(part if field.dtype in NATIVE else to_tensor(part, field.dtype).float())
+        return values.reshape((*wanted.shape, *values.shape[1:]))
+
+
+class Sampler(ABC):
+    """The base of your own sampler. The buffer calls `draw` with its lock held.
+
+    A subclass that has state also defines `state_dict()` and `load_state_dict(state)`. The state
+    may hold numbers, strings, arrays and tensors, in lists and dicts.
+    """
+
+    @abstractmethod
+    def draw(
+        self, items: Items, n: int, rng: np.random.Generator
+    ) -> ArrayLike | tuple[ArrayLike, Mapping[str, ArrayLike]] | None:
+        """The positions of n of `items`, 0 being the oldest; or None if it is too early to draw.
+
+        It may return `(positions, info)`: each array of that dict is then added to the sample.
+        There is at least one item. Take random numbers from `rng`, which a checkpoint keeps.
+        """
+
+
+class Custom(BaseSampler):
+    """Runs a user's `Sampler`, and checks all that it returns."""
+
+    name = "Sampler"
+
+    def __init__(self, sampler: Sampler) -> None:
+        self._sampler: Any = sampler
+        self._has_state = hasattr(sampler, "state_dict")
+        if self._has_state != hasattr(sampler, "load_state_dict"):
+            raise ArgumentError(
+                f"{self!r} has only one of state_dict and load_state_dict. Define both, or neither."
+            )
+
+    @property
+    def given(self) -> object:
+        return self._sampler
+
+    def bind(self, binding: Binding) -> None:
+        super().bind(binding)
+        self._storage = binding.storage
+
+    @property
+    def position(self) -> Any:
+        return copy.deepcopy(self._sampler.state_dict()) if self._has_state else None
+
+    @position.setter
+    def position(self, state: Any) -> None:
+        if self._has_state:
+            self._sampler.load_state_dict(state)
+
+    def would_draw(self, count: int, random: Random) -> bool:
+        undo = self._undoing(random)
+        return type(always(partial(self.draw, count, random), undo)) is Draw
+
+    def _undoing(self, random: Random) -> Callable[[], None]:
+        numbers, state = random.position(), self.position
+
+        def undo() -> None:
+            random.rewind(numbers)
+            self.position = state
+
+        return undo
+
+    def draw(self, count: int, random: Random) -> Draw | NoBatch:
+        contents = self._storage.contents
+        assert contents is not None
+        items, undo = Items(contents), self._undoing(random)
+        try:
+            found = self._sampler.draw(items, count, random.host)
+            return NoBatch.NOT_YET if found is None else self._as_draw(found, count, contents)
+        except BaseException as error:
+            undo()
+            error.add_note(f"This came from the draw of {self!r}. The buffer hasn't changed.")
+            raise
+        finally:
+            items._contents = None
+
+    def _as_draw(self, found: Any, count: int, contents: Contents) -> Draw:
+        paired = type(found) is tuple and len(found) == 2 and isinstance(found[1], Mapping)
+        positions = _checked(found[0] if paired else found, len(self.slots))
+        if positions.shape != (count,):
+            raise ShapeError(
+                f"A sampler that is asked for {count} items must return {count} positions, but "
+                f"these have shape {positions.shape}.\nReturn None if it is too early to draw."
+            )
+        if self.distinct and len(np.unique(positions)) < count:
+            raise ArgumentError(
+                "With max_uses, no item may come twice in a batch, but the sampler returned a "
+                "position twice.\nDraw without replacement, as rng.choice(..., replace=False) does."
+            )
+        slots, taken = self.slots.at(positions), {key[0] for key in contents.schema.fields if key}
+        info = {"index": slots}
+        for name, values in (found[1] if paired else {}).items():
+            if not isinstance(name, str) or name in (*taken, "index", "index_generation"):
+                raise EntryError(
+                    f"A sampler's info can't have the name {name!r}: it must be a string that the "
+                    "items and the sample don't use."
+                )
+            info[name] = array = np.array(on_host(values), order="C")
+            if array.dtype not in NATIVE.values() or array.shape[:1] != (count,):
+                raise ShapeError(
+                    f"A sampler's info must have numbers for each of its {count} items, but "
+                    f'"{name}" is {array.dtype} {array.shape}.'
+                )
+        return Draw(slots, (count,), info)
+
+    def arguments(self) -> dict[str, Any]:
+        return {"class": type(self._sampler).__name__}
+
+    def recipe(self) -> Callable[[], BaseSampler]:
+        return partial(Custom, self._sampler)
+
+    def export(self) -> dict[str, Stream]:
+        if not self._has_state:
+            return {}
+        try:
+            torch.save(self._sampler.state_dict(), file := io.BytesIO())
+            _unpacked(file.getvalue())
+        except (PickleError, TypeError, AttributeError) as error:
+            raise DtypeError(
+                f"The state_dict() of {self!r} can't be saved.\nKeep to numbers, strings, arrays "
+                "and tensors, in lists and dicts."
+            ) from error
+        return {_STATE: Stream.of(np.frombuffer(file.getvalue(), np.uint8))}
+
+    def read(self, source: Source, slots: Slots) -> Callable[[], None]:
+        if not (self._has_state and _STATE in source.names()):
+            return self.reset
+        try:
+            state = _unpacked(source.read(_STATE, (None,), np.uint8).tobytes())
+        except (PickleError, RuntimeError) as error:
+            raise ValueError("its sampler's state is malformed") from error
+        own = self.position  # a state that the sampler refuses must change nothing
+        always(
+            partial(self._sampler.load_state_dict, copy.deepcopy(state)), partial(self._set, own)
+        )
+        return partial(self._set, state)
+
+    def _set(self, state: Any) -> None:
+        self.position = state
+
+    def __repr__(self) -> str:
+        return type(self._sampler).__name__
+
+
+def _checked(positions: Any, size: int) -> np.ndarray:
+    array = np.asarray(on_host(positions))
+    if array.size and array.dtype.kind not in "iu":
+        raise DtypeError(f"Positions must be integers, but these are {array.dtype}.")
+    if (outside := (array < 0) | (array >= size)).any():
+        raise RangeError(
+            f"Position {array[outside].flat[0]} holds no item: they run from 0, the oldest, to "
+            f"{size - 1}."
+        )
+    return array.astype(np.int64)
+
+
+def _unpacked(data: bytes) -> Any:
+    """Undo `torch.save`, for plain data and NumPy arrays alone: a checkpoint can't run code."""
+    makers = [np.zeros(0).__reduce__()[0], np.int8().__reduce__()[0], np.ndarray, np.dtype]
+    with torch.serialization.safe_globals([*makers, *map(type, NATIVE.values())]):  # type: ignore[list-item]
+        return torch.load(io.BytesIO(data), weights_only=True)
