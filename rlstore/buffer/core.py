@@ -13,7 +13,7 @@ from rlstore.buffer.intake import Checked, Intake, unlinkable
 from rlstore.buffer.options import Options
 from rlstore.buffer.stages import Extras, Request
 from rlstore.disk.streams import Arrays
-from rlstore.errors import CapacityError, EntryError, StateError
+from rlstore.errors import CapacityError, StateError
 from rlstore.kernels.fused import capturing
 from rlstore.memory.base import Memory
 from rlstore.samplers.base import BaseSampler, Binding, Draw, Drawer, NoBatch
@@ -195,11 +195,7 @@ class Core:
         contents = self.storage.contents
         if contents is not None and not (self._on_card and capturing()):
             schema = contents.schema
-            try:
-                payload = schema.encode_one(item)
-            except EntryError:
-                pass  # the long way explains a reserved key, and takes a Workspace
-            else:
+            if payload := schema.encode_quickly(item, ()):
                 plain = self.prioritized is None or self.options.priority_key not in schema.fields
                 if plain and contents.takes_one and self.intake.in_turn:
                     return contents.put(payload)

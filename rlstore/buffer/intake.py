@@ -76,7 +76,7 @@ class Intake:
     ) -> Checked:
         """Check a batch against `schema`, or before the first write the one that `infer` gives."""
         source, streams, order = items
-        if schema and type(source) is inputs.Plain and (payload := schema.encode_plain(*source)):
+        if schema and type(source) is inputs.Plain and (payload := schema.encode_quickly(*source)):
             return self.checked(schema, payload, streams, order)
         leaves = items.leaves
         for key in leaves:

@@ -1,6 +1,6 @@
 """Conversion between tensors and NumPy arrays, which are several times cheaper to call."""
 
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -27,7 +27,7 @@ def numpy_dtype(dtype: torch.dtype) -> np.dtype:
     return NATIVE[dtype if dtype in NATIVE else _BITS[dtype.itemsize]]
 
 
-def torch_dtype(dtype: Any) -> torch.dtype:
+def torch_dtype(dtype: object) -> torch.dtype:
     """Read a torch or NumPy dtype that a user gave."""
     if isinstance(dtype, torch.dtype):
         if dtype in NATIVE or dtype.is_floating_point:
@@ -39,6 +39,11 @@ def torch_dtype(dtype: Any) -> torch.dtype:
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def is_plain(value: object) -> TypeGuard[Tensor]:
+    """Whether `value` is an ordinary dense tensor: not sparse, nested or a subclass."""
+    return type(value) is Tensor and value.layout is torch.strided and not value.is_nested
 
 
 def to_numpy(tensor: Tensor) -> np.ndarray:

@@ -42,31 +42,20 @@ class DenseField(Field):
         )
         payload.append(self._array(flat_batch(values, leaf.batch), self.dtype))
 
-    def encode_one(self, value: Any, payload: Payload) -> None:
-        # Values that plainly fit skip torch, which would cost ten times the write.
-        kind = type(value)
-        if kind is np.ndarray:
-            fits = value.shape == self.shape and (
-                value.dtype is self._native or self._rounds(value)
-            )
-        elif kind is Tensor:
-            if (part := self.as_it_is(value, ())) is not None:
-                payload.append(part)
-                return
-            fits = False
-        else:
-            span = self._scalars.get(kind)
-            fits = span is not None and (span is _ALL or span[0] <= value <= span[1])
-        if fits:
-            payload.append(value)
-        else:
-            super().encode_one(value, payload)
-
-    def as_it_is(self, value: Any, batch: tuple[int, ...]) -> Array | None:
+    def as_it_is(self, value: object, batch: tuple[int, ...]) -> Array | None:
+        # Values that already fit skip torch, which would cost ten times the write.
         array: Array
-        if type(value) is np.ndarray and value.dtype is self._native:
+        if type(value) is np.ndarray:
+            # The write of a single item rounds its floats as it assigns them.
+            if value.dtype is not self._native and (batch or not self._rounds(value)):
+                return None
             array = value
-        elif type(value) is not Tensor or value.dtype is not self.dtype:
+        elif type(value) is not Tensor:
+            span = self._scalars.get(type(value))
+            if batch or span is None:
+                return None
+            return value if span is _ALL or span[0] <= value <= span[1] else None
+        elif value.dtype is not self.dtype:
             return None
         elif self._viewed and value.is_cpu:
             try:
@@ -77,6 +66,8 @@ class DenseField(Field):
             array = self._array(value, self.dtype)
         else:
             return None
+        if not batch:
+            return array if array.shape == self.shape else None
         if array.shape != batch + self.shape:
             return None
         return array if len(batch) < 2 else array.reshape(math.prod(batch), *self.shape)

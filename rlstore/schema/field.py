@@ -13,8 +13,8 @@ from rlstore.errors import DtypeError, ShapeError
 from rlstore.schema.arrays import Array, to_numpy, to_tensor
 from rlstore.schema.cast import exact_cast
 from rlstore.schema.keys import Key, declaration
-from rlstore.schema.leaves import Leaf, as_leaf
-from rlstore.schema.parts import Part, Payload, with_extents_on_host
+from rlstore.schema.leaves import Leaf
+from rlstore.schema.parts import Part, Payload, Rows
 
 
 class Spec(NamedTuple):
@@ -100,15 +100,12 @@ class Field(ABC):
     def decode(self, parts: Iterator[Any], batch: torch.Size, output: Output) -> Any:
         """Consume this field's parts, which nothing else refers to, and build the entry."""
 
-    def encode_one(self, value: Any, payload: Payload) -> None:
-        """`encode` for the raw value of one item. Fixed parts have no batch dimension."""
-        parts: Payload = []
-        self.encode(as_leaf(value, 0), parts)
-        pairs = zip(with_extents_on_host(parts), self.parts, strict=True)
-        payload.extend(part if layout.rank else part[0] for part, layout in pairs)
+    def as_it_is(self, value: object, batch: tuple[int, ...]) -> Array | Rows | None:
+        """The field's only part, if a user's `value` can be stored without conversion.
 
-    def as_it_is(self, value: Any, batch: tuple[int, ...]) -> Array | None:
-        """The field's one part, if the raw `value` plainly is that already. Otherwise None."""
+        This is the fast path, and optional: None leaves the value to `encode`. For one item,
+        `batch` is empty, and a fixed part has no batch dimension.
+        """
         return None
 
     def _array(self, values: Tensor, dtype: torch.dtype) -> Array:

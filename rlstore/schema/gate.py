@@ -24,12 +24,12 @@ from rlstore.schema.keys import (
     twin_of,
 )
 from rlstore.schema.leaves import Leaf, as_leaf
-from rlstore.schema.parts import Payload, with_extents_on_host
+from rlstore.schema.parts import Payload, Rows, with_extents_on_host
 from rlstore.schema.ragged import RaggedField
 from rlstore.schema.sparse import SparseField
 from rlstore.schema.tensordicts import entries_of, new_tensordict
 from rlstore.schema.text import TextField
-from rlstore.schema.tree import flatten, is_absent, nest
+from rlstore.schema.tree import branches, flatten, is_absent, nest
 
 KINDS: dict[str, type[Field]] = {
     "dense": DenseField,
@@ -177,7 +177,7 @@ class Schema:
         return self._subsets[keys]
 
     def encode(self, leaves: Leaves) -> Payload:
-        """The payload of a batch."""
+        """The payload of a batch. This is the general route, which explains every refusal."""
         self._check_keys([k for k, leaf in leaves.items() if k in self.fields or not leaf.absent])
         payload: Payload = []
         for key, field in self.fields.items():
@@ -187,32 +187,31 @@ class Schema:
                 raise about(key, error) from None
         return with_extents_on_host(payload)
 
-    def encode_plain(self, data: Any, batch: tuple[int, ...]) -> Payload | None:
-        """`encode` for a dict or TensorDict whose entries need no conversion. Otherwise None."""
-        values: list[Any] = []
-        if self._bare or not _collect(self._tree, data, values):
-            return None
-        payload = []
-        for field, value in zip(self.fields.values(), values, strict=True):
-            if (part := field.as_it_is(value, batch)) is None:
-                return None
-            payload.append(part)
-        return payload
+    def encode_quickly(self, data: object, batch: tuple[int, ...]) -> Payload | None:
+        """The fast path: the payload of a user's `data`, or None to leave it to `encode`.
 
-    def encode_one(self, item: Any) -> Payload:
-        """The payload of one item, whose fixed parts have no batch dimension."""
-        values: list[Any] = []
-        if self._bare or not _collect(self._tree, item, values):
-            raw = flatten(item, 0)
-            self._check_keys([k for k, v in raw.items() if k in self.fields or not is_absent(v)])
-            values = [raw[key] for key in self.fields]
+        Only the values that need conversion are read into leaves. For one item, `batch` is empty,
+        and the fixed parts have no batch dimension.
+        """
+        values: list[object] = []
         payload: Payload = []
-        for field, value in zip(self.fields.values(), values, strict=True):
-            try:
-                field.encode_one(value, payload)
-            except Error as error:
-                raise about(field.spec.key, error) from None
-        return payload
+        converted = False
+        try:
+            if self._bare or not _collect(self._tree, data, values):
+                raw = flatten(data, len(batch))
+                self._check_keys([k for k in raw if k in self.fields or not is_absent(raw[k])])
+                values = [raw[key] for key in self.fields]
+            for field, value in zip(self.fields.values(), values, strict=True):
+                if (part := field.as_it_is(value, batch)) is not None:
+                    payload.append(part)
+                elif parts := _converted(field, value, batch):
+                    payload += parts
+                    converted = True
+                else:
+                    return None
+        except Error:
+            return None
+        return with_extents_on_host(payload) if converted else payload
 
     def decode(
         self,
@@ -282,6 +281,14 @@ def restore_specs(described: Sequence[Mapping[str, Any]]) -> list[Spec]:
 def in_tree_order(keys: Collection[Key]) -> list[Key]:
     """The keys, with those of one parent together."""
     return [()] if list(keys) == [()] else list(flatten(nest(dict.fromkeys(keys, 0)), 0))
+
+
+def _converted(field: Field, value: object, batch: tuple[int, ...]) -> Payload:
+    """The parts of one of a user's values, or none unless it is a leaf of this batch size."""
+    parts: Payload = []
+    if branches(value, len(batch)) is None and (leaf := as_leaf(value, len(batch))).batch == batch:
+        field.encode(leaf, parts)
+    return parts if batch else [part if isinstance(part, Rows) else part[0] for part in parts]
 
 
 def _collect(tree: dict[str, Any], value: Any, values: list[Any]) -> bool:

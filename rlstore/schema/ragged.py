@@ -12,7 +12,7 @@ from rlstore.errors import ShapeError
 from rlstore.ragged.jagged import make_jagged
 from rlstore.ragged.layout import Packed
 from rlstore.ragged.tensor import Ragged
-from rlstore.schema.arrays import NATIVE
+from rlstore.schema.arrays import NATIVE, Array, is_plain
 from rlstore.schema.field import Field, Output, Spec
 from rlstore.schema.keys import Key
 from rlstore.schema.leaves import Leaf, Varying
@@ -60,22 +60,24 @@ class RaggedField(Field):
             rows = leaf.packed(self.dims)
         payload.append(Rows(self._array(rows.values, self.dtype), rows.extents))
 
-    def encode_one(self, value: Any, payload: Payload) -> None:
-        row = value.value if type(value) is Varying else value
-        plain = type(row) is Tensor and row.layout is torch.strided and not row.is_nested
-        if fits := plain and row.dtype is self.dtype and not row.is_meta:
-            row = self._array(row, self.dtype)
-        fits = fits or (type(row) is np.ndarray and row.dtype is self._native)
-        if fits and row.ndim == len(self._order):
-            row = (
-                row.transpose(self._order) if type(row) is np.ndarray else row.permute(self._order)
-            )
-            extents = row.shape[: len(self.dims)]
-            if row.shape[len(self.dims) :] == self.unit:
-                values = row.reshape(math.prod(extents), *self.unit)
-                payload.append(Rows(values, np.array([extents], np.int64)))
-                return
-        super().encode_one(value, payload)
+    def as_it_is(self, value: object, batch: tuple[int, ...]) -> Rows | None:
+        given = value.value if type(value) is Varying else value
+        row: Array
+        if batch:
+            return None
+        if type(given) is np.ndarray and given.dtype is self._native:
+            row = given
+        elif is_plain(given) and given.dtype is self.dtype and not given.is_meta:
+            row = self._array(given, self.dtype)
+        else:
+            return None
+        if row.ndim != len(self._order):
+            return None
+        row = row.permute(self._order) if type(row) is Tensor else row.transpose(self._order)
+        extents = row.shape[: len(self.dims)]
+        if row.shape[len(self.dims) :] != self.unit:
+            return None
+        return Rows(row.reshape(math.prod(extents), *self.unit), np.array([extents], np.int64))
 
     def decode(self, parts: Iterator[Any], batch: torch.Size, output: Output) -> Any:
         rows: Rows = next(parts)
