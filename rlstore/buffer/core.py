@@ -226,16 +226,14 @@ class Core:
         if order is not None:
             slots = np.empty_like(order)
             slots[order] = placement.offered
-        known = self.rule.forget()
-        try:  # `changing` and `always`, without the cost of their calls
+        try:  # `always`, without the cost of its calls
             storage.write(schema, payload, streams, order, placement)
             if self.prioritized or not self._placed:
                 self._after_write(placement, slots, priorities)
         except BaseException:
             publish(self._after_write, placement, slots, priorities)
             raise
-        if known and storage.contents:
-            self.rule.follow(storage.contents, placement.slots)
+        self.rule.commit()
         return slots
 
     def _after_write(

@@ -104,7 +104,8 @@ class Front:
         while True:
             with self._writing, suppress(_Outvoted):
                 self.fleet.settle()  # new items take the largest priority so far
-                outcome = self._write(self.intake.take(items, self.schema(), self._infer))
+                schema = self._schema or self.schema()
+                outcome = self._write(self.intake.take(items, schema, self._infer))
                 if not isinstance(outcome, str):
                     return outcome
                 if time.monotonic() >= deadline:

@@ -1,4 +1,4 @@
-"""The compiled gathers: of ragged rows, and of the rows of a table."""
+"""The compiled copies: of ragged rows, and of the rows of a table."""
 
 import numpy as np
 
@@ -74,3 +74,21 @@ def stream_rows(table: np.ndarray, slots: np.ndarray, width: int, out: np.ndarra
         done = head + 3 * part
         copy_bytes(out, to + done, table, start + done, width - done)
     fence()
+
+
+@compiled
+def scatter_rows(table: np.ndarray, slots: np.ndarray, width: int, rows: np.ndarray) -> None:
+    """Copy `rows` of `width` bytes to `slots`."""
+    reach = min(width, _BYTES_AHEAD)
+    rows_ahead = _LINES_AHEAD // (reach // _LINE + 1)
+    for row in range(-rows_ahead, len(slots)):
+        if row + rows_ahead < len(slots):
+            first = slots[row + rows_ahead] * width
+            for at in range(first, first + reach, _LINE):
+                prefetch(table, at)
+            prefetch(table, first + reach - 1)
+        if row >= 0:
+            to = slots[row] * width
+            if to < 0 or to + width > len(table) or (row + 1) * width > len(rows):
+                raise IndexError("a slot lies outside its table")
+            copy_bytes(table, to, rows, row * width, width)

@@ -41,7 +41,7 @@ def same_bytes(context: Any, one: Any, start: Any, other: Any, its_start: Any, c
 
 @intrinsic
 def prefetch(context: Any, array: Any, index: Any) -> Any:
-    """Start fetching `array[index]` into the cache. An index out of range does no harm."""
+    """Start fetching `array.flat[index]` into the cache. An index out of range does no harm."""
 
     def generate(*call: Any) -> None:
         builder, word = call[1], ir.IntType(32)

@@ -9,7 +9,7 @@ of two of 64-bit words, and then a Fenwick tree of their counts, so the k-th mar
 
 import numpy as np
 
-from rlstore.kernels.intrinsics import count_bits
+from rlstore.kernels.intrinsics import count_bits, prefetch
 from rlstore.kernels.jit import compiled
 
 _SIZE, _LENGTH = range(2)
@@ -61,6 +61,9 @@ def leave(
     slots: np.ndarray,
 ) -> None:
     """Free those of `slots` that hold an item."""
+    for slot in slots:
+        prefetch(numbers, slot)
+        prefetch(places, slot)
     for slot in slots:
         if numbers[slot]:
             numbers[slot], counts[_SIZE] = 0, counts[_SIZE] - 1

@@ -1,5 +1,6 @@
 """A buffer's own random numbers."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,7 @@ class Random:
             return numbers.astype(np.int64)
         return torch.randint(high, (count,), device=self.device, generator=self._generator)
 
-    @property
+    @cached_property
     def name(self) -> int:
         """64 bits that tell this stream from others, wherever it stands."""
         return int(self.host.bit_generator.state["state"]["inc"]) >> 64
@@ -56,6 +57,7 @@ class Random:
         return state
 
     def restore(self, state: dict[str, Any]) -> None:
+        vars(self).pop("name", None)
         self.host.bit_generator.state = {
             "bit_generator": "PCG64",
             "state": {"state": int(state["state"], 16), "inc": int(state["inc"], 16)},

@@ -12,7 +12,7 @@ from rlstore.schema.arrays import NATIVE, Array, to_tensor
 from rlstore.schema.gate import Schema
 from rlstore.schema.keys import Key, show
 from rlstore.schema.parts import Payload, on_host
-from rlstore.slots.base import BASE, Placement
+from rlstore.slots.base import BASE, Placement, Stored
 from rlstore.slots.roster import Roster
 from rlstore.storage.contents import Contents
 
@@ -50,6 +50,9 @@ class Eviction:
     ) -> Placement:
         """Where `count` new items go. `salt` stands for the buffer's seed."""
         return roster.place(count)
+
+    def commit(self) -> None:
+        """The write that was last placed has been made."""
 
     def forget(self) -> bool:
         """Drop what is known of the stored items, and return whether there was any."""
@@ -96,10 +99,11 @@ class Lowest(Eviction):
     name = "lowest"
 
     def bind(self, memory: Memory, capacity: int) -> None:
-        self._heap = memory.block("heap", (capacity, 3), torch.int64)
-        self._rows = memory.block("heap.rows", (capacity,), torch.int64)
+        self._heap = memory.block("heap", (2 * capacity, 3), torch.int64)
+        self._current = memory.block("heap.current", (capacity, 2), torch.int64)
         # The heap's size, and whether it can be trusted. It is first made when the buffer is full.
         self._state = memory.block("heap.state", (2,), torch.int64).data
+        self._is_ahead = False  # whether the heap is right once the write last placed is made
 
     def check(self, schema: Schema) -> None:
         if self.key not in schema.fields:
@@ -119,19 +123,24 @@ class Lowest(Eviction):
     def scores(self, schema: Schema, payload: Payload) -> np.ndarray | None:
         if self.key not in schema.fields:
             return None
-        values = self._values(schema, payload[schema.positions[self.key][0]])
-        if (unordered := values != values).any():
+        scores, unordered = self._ranked(schema, payload[schema.positions[self.key][0]])
+        if unordered >= 0:
             raise ArgumentError(
-                f'{show(self.key)} is NaN at position {unordered.argmax()}, and eviction="lowest" '
-                "can't rank that. Nothing was written.\nLook for what made it NaN."
+                f'{show(self.key)} is NaN at position {unordered}, and eviction="lowest" can\'t '
+                "rank that. Nothing was written.\nLook for what made it NaN."
             )
-        return _ranked(values)
+        return scores
 
-    def _values(self, schema: Schema, part: Array) -> np.ndarray:
+    def _ranked(self, schema: Schema, part: Array) -> tuple[np.ndarray, int]:
+        """Integers in the same order as the values of `part`, and the position of a NaN or -1."""
         dtype = schema.fields[self.key].dtype
         if dtype not in NATIVE:
             part = to_tensor(part.copy() if isinstance(part, np.ndarray) else part, dtype).float()
-        return on_host(part).ravel()
+        values = on_host(part).ravel()
+        if values.dtype.kind == "f":
+            scores = np.empty(len(values), np.int64)
+            return scores, kernels.heap.rank(values.astype(np.float64), scores)
+        return (values ^ np.uint64(1 << 63) if dtype is torch.uint64 else values).astype("i8"), -1
 
     def place(
         self,
@@ -141,43 +150,38 @@ class Lowest(Eviction):
         scores: np.ndarray | None,
         salt: int,
     ) -> Placement:
-        free = roster.free(count)
-        if not (excess := count - len(free)):
-            return roster.placed(free)
-        assert scores is not None
-        stored = self._heap[:0]
-        if contents is not None and len(roster):
-            if not self._state[1]:
-                self._rows[:], self._state[0] = 0, 0
-                self.follow(contents, roster.by_age())
-            rows = np.empty(excess, np.int64)
-            found = kernels.heap.lowest(self._heap, self._state[0], scores.max(), rows)
-            stored = self._heap[rows[:found]]
-        losers = np.concatenate([stored[:, 0], scores]).argsort(kind="stable")[:excess]
-        evicted, offered = losers < len(stored), np.zeros(count, np.int64)
-        offered[losers[~evicted] - len(stored)] = -1
-        offered[offered == 0] = np.concatenate([free, stored[losers[evicted], 2]])
+        free, self._is_ahead = roster.free(count), False
+        if not (self.forget() and self._has_room(len(free))):
+            if len(free) == count:
+                return roster.placed(free)
+            self._state[0] = 0
+            if contents:
+                for slots in Stored(roster):
+                    self._put(contents, slots)
+        offered, heap = np.empty(count, np.int64), (self._heap, self._current, self._state[0])
+        self._state[0] = kernels.heap.offer(*heap, free, scores, roster.next, offered)
+        self._is_ahead = True
         return roster.placed(offered)
+
+    def commit(self) -> None:
+        self._state[1] = self._is_ahead
 
     def forget(self) -> bool:
         known, self._state[1] = self._state[1], 0
         return bool(known)
 
     def follow(self, contents: Contents, slots: np.ndarray) -> None:
-        schema, numbers = contents.schema, contents.slots.numbers(slots)
-        scores = _ranked(
-            self._values(schema, *contents.read_parts(schema.positions[self.key], slots))
-        )
-        size = kernels.heap.put(self._heap, self._rows, self._state[0], slots, scores, numbers)
-        self._state[0], self._state[1] = size, 1
+        if self._has_room(len(slots)):  # or else it is made anew, without its stale rows
+            self._put(contents, slots)
+            self._state[1] = 1
 
+    def _has_room(self, count: int) -> bool:
+        return self._state[0] + count <= len(self._heap)
 
-def _ranked(values: np.ndarray) -> np.ndarray:
-    """Integers that are in the same order as `values`. A NaN that was loaded comes lowest."""
-    if values.dtype.kind != "f":
-        return (values ^ np.uint64(1 << 63) if values.dtype == np.uint64 else values).astype("i8")
-    bits = (np.fmax(values, -np.inf).astype(np.float64) + 0.0).view(np.int64)  # -0.0 becomes 0.0
-    return bits ^ (bits >> 63 & np.iinfo(np.int64).max)
+    def _put(self, contents: Contents, slots: np.ndarray) -> None:
+        (part,) = contents.read_parts(contents.schema.positions[self.key], slots)
+        items = slots, self._ranked(contents.schema, part)[0], contents.slots.numbers(slots)
+        self._state[0] = kernels.heap.put(self._heap, self._current, self._state[0], *items)
 
 
 RULES: dict[str, type[Eviction]] = {rule.name: rule for rule in (Oldest, Lowest, Reservoir, Wait)}

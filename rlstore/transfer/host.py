@@ -22,6 +22,7 @@ LARGE = 2 << 20  # bytes from which waking a thread pays
 HUGE = 8 << 20  # bytes from which a batch is written past the cache
 _LONG_ROW = 2048  # bytes from which that pays
 JOB = 1 << 20  # bytes that a thread copies at a time
+_FEW = 32  # rows below which NumPy scatters as fast as the compiled loop
 _LEAST_WIDTH = 64  # a narrower row still costs a cache line to find
 # The compiled gather fetches rows ahead, which `take` doesn't. It is used once a transfer has
 # gathered so many rows: a few if Numba is loaded, and else enough to pay for loading it.
@@ -98,6 +99,16 @@ class HostTransfer(Transfer[C]):
                 column.write(start, rows)
         spread(jobs)
 
+    def scatter(self: "HostTransfer[Column]", slots: np.ndarray, payload: Payload) -> None:
+        if len(slots) < _FEW or not kernels.started():
+            return Transfer.scatter(self, slots, payload)
+        slots = np.array(slots)  # Numba would compile again for one that is strided or read-only
+        for column, table, rows in zip(self.columns, self._tables, payload, strict=True):
+            if table and rows.flags.carray and rows.dtype == table.array.dtype:
+                table.scatter(slots, rows)
+            else:
+                column.scatter(slots, rows)
+
 
 class _Rows:
     """The array of a table, seen as rows of `width` bytes."""
@@ -119,6 +130,9 @@ class _Rows:
         loops = kernels.gather
         loop = loops.stream_rows if huge and self.width >= _LONG_ROW else loops.copy_rows
         return lambda slots, out: loop(self._bytes, slots, self.width, as_bytes(out))
+
+    def scatter(self, slots: np.ndarray, rows: np.ndarray) -> None:
+        kernels.gather.scatter_rows(self._bytes, slots, self.width, as_bytes(rows))
 
     def taker(self) -> Callable[[np.ndarray], np.ndarray]:
         """A compiled `take`."""

@@ -8,7 +8,7 @@ from tensordict import TensorDict
 from torch.utils.data import DataLoader, Subset, default_collate
 
 from rlstore import LazyTensorStorage, ListStorage, Ragged, ReplayBuffer
-from rlstore.buffer.core import Core
+from rlstore.buffer import addressed
 from tests.ragged.support import coo, plain, plains
 
 
@@ -42,8 +42,8 @@ def contents(data):
 
 @pytest.mark.parametrize("storage", [LazyTensorStorage, ListStorage])
 def test_each_batch_is_one_read(storage, monkeypatch):
-    reads, read = [], Core.read
-    monkeypatch.setattr(Core, "read", lambda core, index: reads.append(index) or read(core, index))
+    reads, read = [], addressed.read
+    monkeypatch.setattr(addressed, "read", lambda core, i: reads.append(i) or read(core, i))
     rb = filled(storage)
     batches = list(DataLoader(rb, batch_size=4, shuffle=True))
     assert [len(index) for index in reads] == [4, 2]

@@ -79,6 +79,25 @@ def test_lowest_keeps_the_best_and_of_equals_the_newest(dtype):
         assert held(rb) == sorted(scores[: part[-1] + 1].argsort(stable=True)[-300:].tolist())
 
 
+def test_lowest_follows_many_updates_and_removals():
+    rng, rb = np.random.default_rng(0), buffer(size=40, eviction="lowest", priority_key="score")
+    model, number = {}, 0
+    for turn in range(300):
+        for score in rng.integers(0, 9, rng.integers(1, 9)):
+            model[number], number = score, number + 1
+            rb.add({"id": number - 1, "score": score})
+            if len(model) > 40:
+                del model[min(model, key=lambda n: (model[n], n))]
+        assert held(rb) == list(model)
+        some = rb.get(["id"], rng.choice(rb.slots(), 7))
+        if turn % 5:
+            rb.update(some["index"], {"score": (scores := rng.integers(0, 9, 7))})
+            model |= zip(some["id"].tolist(), scores, strict=True)
+        else:
+            rb.remove(some["index"])
+            model = {n: score for n, score in model.items() if n not in some["id"]}
+
+
 def test_lowest_goes_by_the_stored_entry_and_not_by_the_priority(kind):
     rb = buffer(kind, "prioritized", 3, eviction="lowest")
     rb.extend({"id": [0, 1, 2, 3], "td_error": [5.0, 6, 7, 1]})
