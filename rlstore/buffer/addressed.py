@@ -8,11 +8,11 @@ import numpy as np
 from rlstore.buffer import inputs
 from rlstore.buffer.core import Core, Drawn, uncapturable
 from rlstore.buffer.intake import Intake
-from rlstore.errors import EmptyError
+from rlstore.errors import EmptyError, EntryError
 from rlstore.kernels.fused import capturing
 from rlstore.samplers.base import Draw
 from rlstore.schema.gate import Leaves, Schema
-from rlstore.schema.keys import Key
+from rlstore.schema.keys import Key, listed
 from rlstore.schema.parts import Payload, select
 from rlstore.storage.contents import Contents
 
@@ -59,7 +59,8 @@ def assign(core: Core, index: object, data: object) -> None:
     """Replace whole items."""
     core.refuse_capture()
     slots, contents = inputs.slots_at(index, core.slots), core.storage.contents
-    leaves = inputs.replacements(data, slots.shape, core.intake.reserved)
+    ignored = core.intake.added(contents.schema) if contents else core.intake.reserved
+    leaves = inputs.replacements(data, slots.shape, ignored)
     if contents is not None and slots.size:
         store(core, slots.ravel(), None, contents.schema.encode(leaves))
 
@@ -82,9 +83,12 @@ def encoded(
     intake: Intake, stored: Schema, entries: object, shape: tuple[int, ...]
 ) -> tuple[tuple[Key, ...], Payload]:
     """The keys that an update of items in `shape` gives, and their checked values."""
-    named = any(key[:1] == (GENERATION,) for key in stored.fields)
-    ignored = intake.reserved if named else (*intake.reserved, GENERATION)
-    leaves: Leaves = inputs.replacements(entries, shape, ignored)
+    leaves: Leaves = inputs.replacements(entries, shape, intake.added(stored, GENERATION))
+    if () in leaves and () not in stored.fields:
+        raise EntryError(
+            f"The new values have no key, and the buffer has {listed(stored.fields)}. Nothing was "
+            "changed.\nPass them in a dict: update(index, {key: values})."
+        )
     keys = tuple(key for key, leaf in leaves.items() if key in stored.fields or not leaf.absent)
     schema, _ = stored.only(keys)
     for stage in intake.stages:

@@ -43,7 +43,13 @@ class Intake:
         self.reserved = sum((stage.adds for stage in self.stages), sampler.adds)
         self.linked = sampler.linked or any(stage.linked for stage in self.stages)
         self.in_turn = self.rule.in_turn and not (self.rule.waits or options.max_uses)
-        self._priorities, self._key = sampler.priorities, options.priority_key
+        self._sampler, self._priorities = sampler, sampler.priorities
+        self._key = options.priority_key
+
+    def added(self, stored: Schema, *more: str) -> set[str]:
+        """The names that samples have had besides the `stored` keys, and `more` unless stored."""
+        names = {*self.reserved, *self._sampler.adds, *more}
+        return names.difference(key[0] for key in stored.fields if key)
 
     def check_links(self, linked: bool) -> None:
         """Refuse linked steps if items can leave out of turn."""

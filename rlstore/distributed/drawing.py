@@ -43,10 +43,11 @@ class Proportional:
         count = want.size
         if self._front.single:  # its shard has its own rules, which spare draws would upset
             piece = self._fleet.ask("take", {0: (want,)})[0]
-            least = self._fleet.statuses[0].least
-            return piece and merged(
-                self._front, np.zeros(piece.draws, np.int64), {0: piece}, want.keys, least
-            )
+            if piece is None:
+                return None
+            self._front.sampler.has_added(piece.info)
+            owners, least = np.zeros(piece.draws, np.int64), self._fleet.statuses[0].least
+            return merged(self._front, owners, {0: piece}, want.keys, least)
         fleet, random = self._fleet, self._front.random.host
         uniforms, seeds = random.random(count), random.bit_generator.random_raw(len(fleet)).tolist()
         statuses, pieces = list(fleet.statuses), {}

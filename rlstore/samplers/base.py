@@ -1,7 +1,7 @@
 """What a buffer asks of a sampler."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from enum import Enum
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -111,6 +111,10 @@ class BaseSampler(Drawer):
     def bind(self, binding: Binding) -> None:
         """Serve a buffer. It is called again when the buffer's slots are replaced."""
         self.slots, self.distinct, self.bound = binding.slots, binding.distinct, True
+
+    def has_added(self, names: Iterable[str]) -> None:
+        """Note the keys of a draw's info, which a user's sampler doesn't declare."""
+        self.adds += tuple(name for name in names if name not in self.adds)
 
     # Drawing.
 

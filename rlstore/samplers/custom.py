@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
+from torch import Tensor
 
 from rlstore.atomic import always
 from rlstore.disk.streams import Source, Stream
@@ -158,12 +159,13 @@ class Custom(BaseSampler):
                     f"A sampler's info can't have the name {name!r}: it must be a string that the "
                     "items and the sample don't use."
                 )
-            info[name] = array = np.array(on_host(values), order="C")
+            info[name] = array = _array(values, f'"{name}" in its info')
             if array.dtype not in NATIVE.values() or array.shape[:1] != (count,):
                 raise ShapeError(
                     f"A sampler's info must have numbers for each of its {count} items, but "
                     f'"{name}" is {array.dtype} {array.shape}.'
                 )
+        self.has_added(info)
         return Draw(slots, (count,), info)
 
     def arguments(self) -> dict[str, Any]:
@@ -205,8 +207,21 @@ class Custom(BaseSampler):
         return type(self._sampler).__name__
 
 
+def _array(values: Any, name: str) -> np.ndarray:
+    """A copy of what a sampler gave. A float that NumPy lacks becomes a float32."""
+    if isinstance(values, Tensor) and values.is_floating_point() and values.dtype not in NATIVE:
+        values = values.float()
+    try:
+        return np.array(on_host(values), order="C")
+    except (ValueError, TypeError, RuntimeError):
+        raise ShapeError(
+            f"A sampler gave {values!r:.80} for {name}, which isn't an array.\nIts draw returns "
+            "positions, a tuple of those and a dict of arrays, or None."
+        ) from None
+
+
 def _checked(positions: Any, size: int) -> np.ndarray:
-    array = np.asarray(on_host(positions))
+    array = _array(positions, "positions")
     if array.size and array.dtype.kind not in "iu":
         raise DtypeError(f"Positions must be integers, but these are {array.dtype}.")
     if (outside := (array < 0) | (array >= size)).any():

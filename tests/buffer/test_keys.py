@@ -101,6 +101,7 @@ def test_a_stored_key_called_index_generation_keeps_its_meaning():
         (lambda rb: rb.update([0, -2], steps(0, 2)), errors.RangeError, "Slot -2"),
         (lambda rb: rb.update([0, 1], steps(0, 2), [0]), errors.ShapeError, "generation"),
         (lambda rb: rb.update([0], {}), errors.EntryError, "no entries"),
+        (lambda rb: rb.update([0], torch.ones(1, 9)), errors.EntryError, "in a dict"),
         (lambda rb: rb.remove([0, 9]), errors.RangeError, "Slot 9"),
         (lambda rb: rb.remove(torch.ones(6, dtype=torch.bool)), errors.ArgumentError, "integer"),
     ],

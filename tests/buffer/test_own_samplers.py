@@ -121,6 +121,9 @@ def test_a_state_that_is_code_is_refused_when_it_is_saved(tmp_path):
         (lambda items: ([0, 1], {"id": [1, 2]}), errors.EntryError, "'id'"),
         (lambda items: ([0, 1], {"w": [1.0]}), errors.ShapeError, '"w"'),
         (lambda items: ([0, 1], {"w": ["a", "b"]}), errors.ShapeError, '"w"'),
+        (lambda items: ([0, 1], {"w": [[1], [2, 3]]}), errors.ShapeError, '"w" in its info'),
+        (lambda items: ([0, 1], None), errors.ShapeError, "a tuple of those and a dict"),
+        (lambda items: [[0, 1], {"w": [1, 2]}], errors.ShapeError, "a tuple of those and a dict"),
         (lambda items: items.get("reward"), errors.EntryError, 'no key "reward"'),
         (lambda items: items.get("nodes"), errors.DtypeError, '"nodes"'),
         (lambda items: 1 / 0, ZeroDivisionError, "the draw of Given"),
@@ -141,3 +144,14 @@ def test_a_sampler_cannot_call_its_buffer_or_keep_its_items():
         rb.sample(1)
     with pytest.raises(errors.StateError, match="an earlier draw"):
         len(kept[0])
+
+
+def test_a_sample_is_written_back_without_what_the_sampler_added():
+    rb = filled(Given(lambda items, n, rng: ([0, 1], {"w": torch.tensor([1.5, 2]).bfloat16()})))
+    batch, info = rb.sample(2, return_info=True)
+    assert batch["w"].tolist() == [1.5, 2]
+    batch["id"] = torch.tensor([70, 71])
+    assert rb.update(batch["index"], batch, info["index_generation"]).all()
+    assert rb.sample(2)["id"].tolist() == [70, 71]
+    rb[batch["index"].flip(0)] = batch
+    assert rb.sample(2)["id"].tolist() == [71, 70]

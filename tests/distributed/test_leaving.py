@@ -8,7 +8,7 @@ import torch
 import rlstore
 from rlstore import errors
 from tests.buffer.support import RAGGED, assert_whole, episodes, item
-from tests.buffer.test_own_samplers import Recent
+from tests.buffer.test_own_samplers import Recent, Rotating
 
 
 def ids(start, stop):
@@ -91,6 +91,15 @@ def test_a_users_sampler(sharded):
     rb = sharded((9,), Recent())
     rb.extend(ids(0, 20))
     assert type(rb.sampler) is Recent and set(rb.sample(50)["id"].tolist()) == {17, 18, 19}
+
+
+def test_a_sample_is_written_back_without_what_the_sampler_added(sharded):
+    rb = sharded((9,), Rotating())
+    rb.extend(ids(0, 5))
+    batch, info = rb.sample(2, return_info=True)
+    batch["id"] = torch.tensor([70, 71])
+    assert "noise" in batch and rb.update(batch["index"], batch, info["index_generation"]).all()
+    assert rb[batch["index"]]["id"].tolist() == [70, 71]
 
 
 @pytest.mark.parametrize(
