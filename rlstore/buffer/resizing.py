@@ -3,6 +3,7 @@
 import numpy as np
 
 from rlstore.buffer.core import Core
+from rlstore.buffer.intake import Checked
 from rlstore.disk.streams import Source
 from rlstore.errors import ArgumentError
 from rlstore.schema.gate import Schema
@@ -37,9 +38,16 @@ def copy_into(core: Core, saved: Storage, source: Source) -> None:
     step = min(max(_RUN_BYTES * len(old) // max(source.nbytes, 1), 1), RUN)
     origins = np.zeros(min(len(old), core.slots.capacity), np.int64)  # each new slot's old one
     runs = (run[at : at + step] for run in Stored(old, skipped) for at in range(0, len(run), step))
+    arguments = source.content["sampler"]["arguments"] if "masses" in source.names() else {}
+    inherits = bool(arguments.get("alpha"))  # the stored priority_key entries then don't count
     for slots in runs if len(old) else [NO_SLOTS]:  # even no items fix the keys
         streams = np.zeros_like(slots) if links is None else links[slots, STREAM]
-        new = core.write(core.intake.checked(schema, contents.read(slots), streams))
+        payload = contents.read(slots)
+        new = core.write(
+            Checked(schema, payload, streams, None, None, core.rule.scores(schema, payload))
+            if inherits
+            else core.intake.checked(schema, payload, streams)
+        )
         origins[new[new >= 0]] = slots[new >= 0]
     if links is not None and core.storage.contents:
         _mark_unknown_starts(core.storage.contents, links[origins])
@@ -47,8 +55,7 @@ def copy_into(core: Core, saved: Storage, source: Source) -> None:
         if isinstance(old, Roster):
             core.roster().uses[: len(origins)] = old.uses[origins]
         core.slots.state[NEXT] += old.next - old.state[BASE] - len(old)  # a reservoir counts on
-    if core.prioritized and "masses" in source.names():
-        arguments = source.content["sampler"]["arguments"]
+    if core.prioritized and arguments:
         masses = source.read("masses", (old.filled,), np.float64)[origins]
         (peak,) = source.read("peak", (1,), np.float64)
         core.prioritized.inherit(core.drawer, masses, peak, arguments["alpha"], arguments["eps"])

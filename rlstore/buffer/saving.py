@@ -113,8 +113,8 @@ def restore(core: Core, source: Source, others: bool) -> None:
         check_sampler(content, sampler)
         adopt = sampler.read(source, slots)
         random.restore(content["random"])
+        balance = _balance(content)
         with distrusted():
-            balance = real("balance", content["balance"], -np.inf)
             beta = real("beta", content["sampler"]["arguments"].get("beta", 0))
     take_eras = core.generations.read(source, slots)
     if others and not random.same_stream(core.random):
@@ -160,6 +160,15 @@ def fill(core: Core, source: Source, keeps_beta: bool) -> None:
         copy_into(core, saved, source)
 
     always(copy, saved.release)
+    if source.kind != LIVE:
+        core.balance[0] = _balance(content)
+        if alike and core.sampler.name == Custom.name:  # the others' state is about slots
+            core.sampler.read(source, core.slots)()
+
+
+def _balance(content: dict[str, Any]) -> float:
+    with distrusted():
+        return real("balance", content["balance"], -np.inf)
 
 
 class Changes(NamedTuple):

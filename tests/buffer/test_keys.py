@@ -196,3 +196,25 @@ def test_a_load_refuses_what_cannot_work(tmp_path):
     ]:
         with pytest.raises(errors.ArgumentError, match=text):
             rlstore.load(tmp_path / name, **changes)
+
+
+def test_a_load_into_another_size_keeps_the_samples_that_are_owed(tmp_path):
+    rb = buffer(batch_size=2, samples_per_insert=1)
+    rb.extend(steps(0, 6))
+    rb.sample()
+    rb.save(tmp_path)
+    grown = rlstore.load(tmp_path, max_size=50)
+    grown.sample(), grown.sample()
+    assert not grown.can_sample()
+
+
+def test_a_load_into_another_size_goes_by_the_priorities_and_not_by_the_stored_errors(tmp_path):
+    rb = buffer(draws=rlstore.PrioritizedSampler(alpha=1, beta=1, eps=0))
+    rb.extend({"td_error": [1.0, 2.0]})
+    rb.update([0, 1], {"td_error": [-3.0, 100.0]})
+    rb.save(tmp_path)
+    grown = rlstore.load(tmp_path, max_size=50)
+    grown.add({"td_error": 4.0})
+    batch = grown.sample(200)
+    weights = dict(zip(batch["td_error"].tolist(), batch["priority_weight"].tolist(), strict=True))
+    assert weights == {-3: 1, 100: 0.5, 4: 0.25}

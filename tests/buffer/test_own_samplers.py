@@ -155,3 +155,11 @@ def test_a_sample_is_written_back_without_what_the_sampler_added():
     assert rb.sample(2)["id"].tolist() == [70, 71]
     rb[batch["index"].flip(0)] = batch
     assert rb.sample(2)["id"].tolist() == [71, 70]
+
+
+def test_its_state_survives_a_load_into_another_size(tmp_path):
+    rb = filled(Rotating())
+    rb.sample(3)
+    rb.save(tmp_path)
+    grown = rlstore.load(tmp_path, max_size=50, sampler=Rotating())
+    assert grown.sample(2)["id"].tolist() == rb.sample(2)["id"].tolist()
