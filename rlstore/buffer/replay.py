@@ -25,7 +25,7 @@ from rlstore.buffer.updates import entries_to_update, read_update
 from rlstore.disk.streams import Source
 from rlstore.errors import StateError
 from rlstore.kernels.fused import capturing
-from rlstore.samplers.base import BaseSampler
+from rlstore.samplers.base import BaseSampler, NoBatch
 from rlstore.samplers.custom import Sampler
 from rlstore.schema.table import Line, as_html, as_text
 from rlstore.storage.base import Storage
@@ -281,7 +281,8 @@ class ReplayBuffer:
         def begin(deadline: float | None) -> Any:
             return self._prefetcher.paused(self._core.begin_pass, count)
 
-        return self._batches(Want(count), self._pacer.until(begin, count, None))
+        within = self._pacer.until(begin, count, None, ends=bool(self._options.max_uses))
+        return iter(()) if within is NoBatch.END else self._batches(Want(count), within)
 
     def _batches(self, want: Want, within: Any) -> Iterator[Any]:
         while True:

@@ -95,6 +95,8 @@ class RayReplayBuffer:
             own.eviction, own.max_uses = theirs.get("eviction", "oldest"), theirs.get("max_uses")
             _check_single(described[0], shards, own)
             sampler = actors.unpickled(fleet.ask("sampler", {0: ()})[0])()
+            if own.max_uses:
+                sampler.check(sizes[0], own.batch_size, True)
             front = Front(fleet, described[0], sizes, own, sampler, seed)
             self._start(front, Finisher(own, None, transform), cleanup)
 

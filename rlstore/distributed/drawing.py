@@ -39,7 +39,7 @@ class Proportional:
     def end_pass(self) -> None:
         pass
 
-    def draw(self, want: Want) -> Drawn | None:
+    def draw(self, want: Want, renew: bool = True) -> Drawn | None:
         count = want.size
         if self._front.single:  # its shard has its own rules, which spare draws would upset
             piece = self._fleet.ask("take", {0: (want,)})[0]
@@ -111,10 +111,10 @@ class Passes:
     def end_pass(self) -> None:
         self._order = np.zeros((3, 0), np.int64)
 
-    def draw(self, want: Want) -> Drawn | None:
-        """A batch from this pass, or else from a new one."""
+    def draw(self, want: Want, renew: bool = True) -> Drawn | None:
+        """A batch from this pass, or else with `renew` from a new one."""
         drawn = self._next(want)
-        if drawn is None:
+        if drawn is None and renew:
             self._begin()
             drawn = self._next(want)
         return drawn

@@ -33,9 +33,9 @@ class Reader:
         self._thread = ThreadPoolExecutor(1, "rlstore-ray-prefetch")
         self._taking, self._drawing = threading.RLock(), threading.Lock()
 
-    def _draw(self, want: Want, ahead: bool = False) -> Batch | None:
+    def _draw(self, want: Want, ahead: bool = False, renew: bool = True) -> Batch | None:
         with self._drawing:
-            drawn, within = self.drawer.draw(want), self.drawer.passes
+            drawn, within = self.drawer.draw(want, renew), self.drawer.passes
         return drawn and Batch(*self._finisher.sample(drawn, ahead), within)
 
     def take(self, want: Want, timeout: float | None) -> Batch:
@@ -65,8 +65,19 @@ class Reader:
         """Those of a new pass. Without passes, every batch counts as being of the same one."""
         with self._taking:
             self.restart()
+            if self._front.options.max_uses:
+                return self._counted(want)
             first = self.take(want, None)
         return self._rest(first, want)
+
+    def _counted(self, want: Want) -> Iterator[Any]:
+        """With `max_uses` a draw uses its items, so none is made that the caller doesn't get."""
+        while self._front.sampler.waits:
+            yield self.take(want, None).data
+        batch = self._draw(want)
+        while batch:
+            yield batch.data
+            batch = self._draw(want, renew=False) if batch.within == self.drawer.passes else None
 
     def _rest(self, batch: Batch, want: Want) -> Iterator[Any]:
         within = batch.within
@@ -76,7 +87,7 @@ class Reader:
                 try:
                     batch = self.take(want, None)
                 except EmptyError:
-                    if within or self._front.options.max_uses:
+                    if within:
                         return
                     raise
                 if batch.within != within:  # it is kept for `sample`

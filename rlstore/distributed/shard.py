@@ -10,6 +10,7 @@ import numpy as np
 
 from rlstore.buffer import addressed, saving
 from rlstore.buffer.core import Core, Drawn, Want
+from rlstore.buffer.guard import CLOSED
 from rlstore.buffer.pacing import lack_of_room
 from rlstore.buffer.replay import ReplayBuffer
 from rlstore.disk import checkpoint
@@ -51,6 +52,8 @@ class Shard:
         `peak` is the largest mass that the caller has heard of from any shard, after its era.
         """
         core = self._open() if self._buffer is None else self._buffer._core
+        if self._buffer is not None and self._buffer._guard.closed:
+            raise StateError(CLOSED)
         if self._era is None:
             self._era = peak[0]
         if (sampler := core.prioritized) and peak[0] == self._era:

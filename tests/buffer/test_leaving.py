@@ -329,3 +329,12 @@ def test_nobody_waits_alone(monkeypatch):
 def test_what_cannot_work_is_refused_at_construction(draws, options, text):
     with pytest.raises(errors.ArgumentError, match=text):
         buffer("tensor", draws, **options)
+
+
+@pytest.mark.parametrize("prefetch", [None, 2])
+@pytest.mark.parametrize("draws", ["random", "passes", "prioritized"])
+def test_iteration_over_items_that_are_used_up_is_empty(draws, prefetch):
+    rb = buffer(draws=draws, max_uses=1, batch_size=2, prefetch=prefetch)
+    assert not list(rb)
+    rb.extend(ids(0, 4))
+    assert len(list(rb)) == 2 and not list(rb)

@@ -1,5 +1,6 @@
 """Single keys, items that leave and users' samplers, over shards."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,6 +10,7 @@ import rlstore
 from rlstore import errors
 from tests.buffer.support import RAGGED, assert_whole, episodes, item
 from tests.buffer.test_own_samplers import Recent, Rotating
+from tests.distributed.stand_ins import shards_of
 
 
 def ids(start, stop):
@@ -87,6 +89,31 @@ def test_each_item_is_received_so_often(sharded, draws):
     assert sorted(received) == sorted([*range(6)] * 2) and not len(rb)
 
 
+@pytest.mark.parametrize("draws", ["random", "passes", "prioritized"])
+def test_iteration_hands_over_every_batch_that_it_uses(sharded, draws):
+    rb = sharded((9,), draws, max_uses=2, batch_size=1)
+    rb.extend(ids(0, 5))
+    iter(rb)
+    passes = [[batch["id"].item() for batch in rb] for _ in range(3)]
+    assert sorted(passes[0] + passes[1]) == sorted([*range(5)] * 2) and not passes[2]
+    assert len(passes[0]) == (5 if draws == "passes" else 10)
+
+
+@pytest.mark.parametrize("call", [lambda rb: rb.extend(ids(0, 4)), lambda rb: rb.sample(5)])
+def test_a_close_wakes_whoever_waits(sharded, call):
+    rb = sharded((6,), rlstore.FifoSampler(), eviction="wait", max_uses=1, batch_size=2)
+    rb.extend(ids(0, 4))
+    (shard,) = shards_of(rb)
+    with ThreadPoolExecutor(1) as pool:
+        calls, waiting = len(shard.calls), pool.submit(call, rb)
+        while len(shard.calls) < calls + 2 and not waiting.done():
+            time.sleep(0.001)
+        with rb._front._writing, rb._reader._drawing:  # an actor takes one call at a time
+            rb.close()
+        with pytest.raises(errors.StateError, match="closed"):
+            waiting.result(60)
+
+
 def test_a_users_sampler(sharded):
     rb = sharded((9,), Recent())
     rb.extend(ids(0, 20))
@@ -109,6 +136,7 @@ def test_a_sample_is_written_back_without_what_the_sampler_added(sharded):
         ((4, 4), {"eviction": "lowest"}, "eviction='lowest'.*num_shards=1"),
         ((4, 4), {"draws": Recent()}, "Sampler of your own.*num_shards=1"),
         ((4,), {"max_uses": 1, "own": {"prefetch": 1}}, "Leave prefetch out"),
+        ((4,), {"max_uses": 1, "own": {"batch_size": 5}}, "never fills one of 5"),
     ],
 )
 def test_what_cannot_work_is_refused_at_construction(sharded, sizes, options, text):
