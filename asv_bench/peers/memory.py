@@ -30,7 +30,8 @@ def rows(device: str) -> Iterator[Row]:
         name = f"ragged columns after ten laps, {storage}"
         yield Limit(name, partial(ragged, storage), 1.5, "× the largest live payload")
     for streams, stack in product((1, 4096), (1, 4)):
-        name = f"peak while frames fill and lap, stacks of {stack}, {streams:,} streams"
+        name = f"peak while frames fill and lap, stacks of {stack}, {streams:,} stream"
+        name += "s" * (streams > 1)
         yield Limit(name, partial(peaks.frames, streams, stack), 1.25, "× nbytes")
     for shared in (False, True):
         name = "peak while a pool grows to 1.6 GB" + ", shared" * shared

@@ -198,14 +198,15 @@ class Prefetcher:
 def _paid_draw(core: Core, want: Want, within: int | None, charges: bool) -> Drawn | NoBatch:
     """A draw that counts toward `samples_per_insert`, and with `charges` toward `max_uses`."""
     limited = core.options.samples_per_insert
-    drawn = _limited_draw(core, want, within) if limited else core.draw(want, within)
+    drawn = limited_draw(core, want, within) if limited else core.draw(want, within)
     if charges and isinstance(drawn, Drawn) and drawn.claim:
         core.charge(drawn.claim)
         return drawn._replace(claim=None)
     return drawn
 
 
-def _limited_draw(core: Core, want: Want, within: int | None) -> Drawn | NoBatch:
+def limited_draw(core: Core, want: Want, within: int | None) -> Drawn | NoBatch:
+    """`core.draw`, if `samples_per_insert` allows it, and counted toward that."""
     if (owed := core.balance[0]) <= 0:
         return NoBatch.NOT_YET
     sampler, generator = core.sampler, core.random

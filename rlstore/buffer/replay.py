@@ -19,7 +19,7 @@ from rlstore.buffer.guard import Guard
 from rlstore.buffer.options import Options, Transform, seed_from
 from rlstore.buffer.output import Finisher
 from rlstore.buffer.pacing import Pacer
-from rlstore.buffer.prefetch import Batch, Prefetcher
+from rlstore.buffer.prefetch import Batch, Prefetcher, limited_draw
 from rlstore.buffer.summary import table
 from rlstore.buffer.updates import entries_to_update, read_update
 from rlstore.disk.streams import Source
@@ -98,7 +98,8 @@ class ReplayBuffer:
         self._options = options = guard.core.options
         self._prefetcher = Prefetcher(guard, finisher, options.prefetch or 0)
         self._pacer = Pacer(guard, self._prefetcher)
-        self._direct = not (options.prefetch or options.samples_per_insert or options.max_uses)
+        draw = partial(limited_draw, guard.core) if options.samples_per_insert else guard.core.draw
+        self._direct: Any = None if options.prefetch or options.max_uses else draw
         self._paced = bool(options.samples_per_insert or guard.core.rule.waits)
         forking.register(self._prefetcher, guard)
 
@@ -263,7 +264,7 @@ class ReplayBuffer:
         if capturing():
             self._guard.run(self._core.check_capture, return_info)
         if self._direct and timeout is None:
-            drawn = self._guard.run(self._core.draw, want, None)
+            drawn = self._guard.run(self._direct, want, None)
             if type(drawn) is Drawn:
                 result = self._finisher.sample(drawn)
                 return result if return_info else result[0]
@@ -288,7 +289,7 @@ class ReplayBuffer:
         while True:
             if capturing():
                 self._guard.run(self._core.check_capture, False)
-            drawn = self._guard.run(self._core.draw, want, within) if self._direct else None
+            drawn = self._guard.run(self._direct, want, within) if self._direct else None
             if type(drawn) is Drawn:
                 yield self._finisher.sample(drawn)[0]
             elif type(batch := self._pacer.read(want, within, None)) is Batch:

@@ -53,6 +53,7 @@ class Pool(Column):
         size = len(memory.blocks[values]) if values in memory.blocks else 1
         self.values = memory.block(values, (max(size, 1), *part.shape), part.dtype, part.on_host)
         self.spans = memory.block(f"{self.name}.spans", self._shape, torch.int64)
+        self._span_numbers = self.spans.data  # sets one number faster than NumPy does
         self.ends = memoryview(memory.block(f"{self.name}.ends", (2,), torch.int64))
 
     def stage(self, rows: Any) -> Staged:
@@ -60,14 +61,16 @@ class Pool(Column):
         starts = starts_of(sizes_of(rows.extents)) + head
         return head, rows.values, np.concatenate([starts[:, None], rows.extents], 1)[:, None]
 
-    def stage_one(self, row: Rows) -> tuple[int, Array, np.ndarray]:
-        return self.ends[HEAD], row.values, row.extents[0]
+    def stage_one(self, row: Rows) -> tuple[int, Rows]:
+        return self.ends[HEAD], row
 
-    def put(self, slot: int, row: tuple[int, Array, np.ndarray]) -> None:
-        address, values, extents = row
+    def put(self, slot: int, row: tuple[int, Rows]) -> None:
+        address, (values, extents) = row
         self._append(address, values)
-        span = self.spans[slot, 0]
-        span[0], span[1:] = address, extents
+        span = self._span_numbers
+        span[slot, 0, 0] = address
+        for position, extent in enumerate(extents.tolist()[0], 1):
+            span[slot, 0, position] = extent
 
     def write(self, start: int, rows: Staged) -> None:
         self._append(*rows[:2])
