@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeGuard
 
 import numpy as np
 import torch
@@ -49,9 +49,10 @@ def declare_state(initial_state: object) -> State:
     return state
 
 
-def _is_dense(value: Any) -> bool:
-    plain = isinstance(value, Tensor) and not isinstance(value, Ragged)
-    return plain and value.layout is torch.strided and not value.is_nested
+def _is_dense(value: object) -> TypeGuard[Tensor]:
+    if not isinstance(value, Tensor) or isinstance(value, Ragged):
+        return False
+    return value.layout is torch.strided and not value.is_nested
 
 
 def _as_tensor(value: Any) -> Any:
@@ -192,7 +193,7 @@ class Actor:
 
     def _read(self, observation: Sequence[Column]) -> dict[Key, Any]:
         """A copy, which the policy may edit."""
-        given = {}
+        given: dict[Key, Any] = {}
         offsets: dict[tuple[int, ...], Tensor] = {}  # shared, so that the policy can add entries
         for (entry, dtype), column in zip(self._inputs, observation, strict=True):
             if type(column) is np.ndarray:
@@ -257,8 +258,9 @@ class Actor:
         initial, value = self._initial[key], _as_tensor(value)
         shape = (*self._batch, *initial.shape)
         if not (_is_dense(value) and value.shape == shape and value.dtype is initial.dtype):
-            dense = _is_dense(value)
-            got = f"{dtype_name(value.dtype)} {tuple(value.shape)}" if dense else "not dense"
+            got = "not dense"
+            if _is_dense(value):
+                got = f"{dtype_name(value.dtype)} {tuple(value.shape)}"
             raise ShapeError(
                 f"The policy's {show(('next', *key))} is {got}, but the state that it continues "
                 f"is {dtype_name(initial.dtype)} {shape}.\nKeep its shape and dtype. "

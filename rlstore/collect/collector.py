@@ -179,7 +179,7 @@ class Collector:
             worker, batch = pool.take_first()
             self._ask([worker])
         variables = batch._variables.by_key.values()
-        there = all(variable.form.device in (None, self._device) for variable in variables)
+        there = all(variable.device in (None, self._device) for variable in variables)
         return batch if there else batch.to(self._device)
 
     def _ask(self, workers: list[Any]) -> None:

@@ -105,7 +105,7 @@ def assemble(
     try:
         for key, variable in written.items():
             variables[key] = variable
-            if (dtype := dtypes.get(key)) and variable.form.layout != "text":
+            if (dtype := dtypes.get(key)) and variable.spec.kind != "text":
                 snapshot = variable.snapshot()
                 variables[key] = variable_of(
                     replace(snapshot, leaf=cast_leaf(snapshot.leaf, dtype))

@@ -1,10 +1,20 @@
 """Casts that keep the value, apart from rounding between float types."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
-from rlstore.errors import DtypeError
-from rlstore.schema.arrays import dtype_name
+from rlstore.errors import ArgumentError, DtypeError
+from rlstore.schema.arrays import dtype_name, torch_dtype
+from rlstore.schema.keys import Declared
+
+
+def declare_dtypes(dtypes: object) -> Declared[torch.dtype]:
+    """Parse `dtypes=`."""
+    if dtypes is not None and not isinstance(dtypes, Mapping):
+        raise ArgumentError(f"dtypes must be a dict from keys to dtypes, but is {dtypes!r}.")
+    return Declared("dtypes", {key: torch_dtype(kind) for key, kind in (dtypes or {}).items()})
 
 
 def exact_cast(values: Tensor, dtype: torch.dtype) -> Tensor:

@@ -16,11 +16,11 @@ from rlstore.schema.parts import Part, Payload
 
 
 class DenseField(Field):
-    """One fixed part."""
+    """An entry of one shape, stored as one fixed part."""
 
     def __init__(self, spec: Spec, device: torch.device | None) -> None:
         super().__init__(spec, device)
-        self.shape = tuple(size or 0 for size in spec.shape)
+        self.shape = spec.unit
         self.parts = (Part(self.shape, spec.dtype),)
         self._native = NATIVE.get(spec.dtype)
         self._viewed = self._native is not None and device is None
@@ -42,7 +42,7 @@ class DenseField(Field):
         )
         payload.append(self._array(flat_batch(values, leaf.batch), self.dtype))
 
-    def as_it_is(self, value: object, batch: tuple[int, ...]) -> Array | None:
+    def as_it_is(self, value: Any, batch: tuple[int, ...]) -> Array | None:
         # Values that already fit skip torch, which would cost ten times the write.
         array: Array
         if type(value) is np.ndarray:
@@ -78,7 +78,7 @@ class DenseField(Field):
             return False
         return float(np.abs(value).max()) <= self._largest
 
-    def decode(self, parts: Iterator[Any], batch: torch.Size, output: Output) -> Any:
+    def decode(self, parts: Iterator[Any], batch: torch.Size, output: Output) -> Tensor:
         values = next(parts)
         if len(batch) != 1:
             values = values.reshape((*batch, *self.shape))

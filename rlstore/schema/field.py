@@ -18,17 +18,30 @@ from rlstore.schema.parts import Part, Payload, Rows
 
 
 class Spec(NamedTuple):
-    """What the first write fixed about one entry."""
+    """The description of one entry, the same in buffers, workspaces and collectors.
+
+    `shape` is that of one element, without batch dimensions. Text is UTF-8, and has shape `()`.
+    """
 
     key: Key
-    kind: str
+    kind: str  # "dense", "ragged", "sparse", "text", or another name in `gate.KINDS`
     dtype: torch.dtype
     shape: tuple[int | None, ...]  # None where the size varies
     sparse_dim: int = 0
 
+    @classmethod
+    def text(cls, key: Key) -> "Spec":
+        return cls(key, "text", torch.uint8, ())
+
     @property
     def varying(self) -> tuple[int, ...]:
+        """The dimensions whose size varies."""
         return tuple(dim for dim, size in enumerate(self.shape) if size is None)
+
+    @property
+    def unit(self) -> tuple[int, ...]:
+        """The sizes that don't vary."""
+        return tuple(size for size in self.shape if size is not None)
 
     @property
     def shape_text(self) -> str:
@@ -36,7 +49,7 @@ class Spec(NamedTuple):
 
 
 class Output:
-    """Makes the tensors of one sample. This one leaves them where the storage has them."""
+    """Makes the tensors of one sample, on the storage's device. Subclasses move them to another."""
 
     __slots__ = ("device", "offsets")
 
@@ -52,23 +65,24 @@ class Output:
         return torch.from_numpy(array)
 
     def later(self, array: Array) -> Tensor:
-        """`numbers`, for a caller that doesn't read the result: it may be filled by `finish`."""
+        """Like `numbers`, but the tensor may have no values until `finish` is called."""
         return self.numbers(array)
 
     def moved(self, values: Array, dim: int, dtype: torch.dtype) -> Tensor:
-        """A copy of `values` with dimension 0 at `dim`. It too may be filled by `finish`."""
+        """A copy of `values` with dimension 0 at `dim`. Its values may wait for `finish`."""
         order = (*range(1, dim + 1), 0, *range(dim + 1, values.ndim))
         if isinstance(values, Tensor):
             return self.tensor(values.permute(order).contiguous(), dtype)
         return self.tensor(values.transpose(order).copy(), dtype)  # several times torch's speed
 
     def finish(self) -> None:
-        """Call this before the sample is read."""
+        """Fill the tensors whose values were put off. Call this before the sample is read."""
 
 
 class Field(ABC):
-    """One entry of an item. A new kind of entry is a subclass, listed in `gate.KINDS`.
+    """Converts one entry between users' values and stored parts, and holds it to its spec.
 
+    A new kind of entry is a subclass, listed in `gate.KINDS`.
     `device` is where parts go: a torch device, or None for NumPy arrays.
     """
 

@@ -1,6 +1,6 @@
 """The schema of an item: its keys and their fields, as fixed by the first write."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +9,8 @@ from tensordict import TensorDict
 
 from rlstore.errors import ArgumentError, EntryError, Error, ShapeError
 from rlstore.ragged.layout import Packed
-from rlstore.schema.arrays import dtype_name, torch_dtype
+from rlstore.schema.arrays import Array, dtype_name, torch_dtype
+from rlstore.schema.cast import declare_dtypes
 from rlstore.schema.dense import DenseField
 from rlstore.schema.field import Field, Output, Spec
 from rlstore.schema.keys import (
@@ -29,7 +30,7 @@ from rlstore.schema.ragged import RaggedField
 from rlstore.schema.sparse import SparseField
 from rlstore.schema.tensordicts import entries_of, new_tensordict
 from rlstore.schema.text import TextField
-from rlstore.schema.tree import branches, flatten, is_absent, nest
+from rlstore.schema.tree import Nested, branches, flatten, is_absent, nest
 
 KINDS: dict[str, type[Field]] = {
     "dense": DenseField,
@@ -42,7 +43,7 @@ Leaves = dict[Key, Leaf]
 _MOST_SUBSETS = 256
 
 
-def read_leaves(data: Any, ndim: int, ignored: Collection[str] = ()) -> Leaves:
+def read_leaves(data: object, ndim: int, ignored: Collection[str] = ()) -> Leaves:
     """Take `data` apart, and check that its leaves agree on their `ndim` batch dimensions."""
     leaves: Leaves = {}
     for key, value in flatten(data, ndim).items():
@@ -74,10 +75,7 @@ class Rules:
     """The `ragged=` and `dtypes=` of a storage, which steer what the first write fixes."""
 
     def __init__(self, ragged: object, dtypes: object) -> None:
-        if dtypes is not None and not isinstance(dtypes, Mapping):
-            raise ArgumentError(f"dtypes must be a dict from keys to dtypes, but is {dtypes!r}.")
-        self.ragged = declare_ragged(ragged)
-        self.dtypes = Declared("dtypes", {k: torch_dtype(v) for k, v in (dtypes or {}).items()})
+        self.dtypes, self.ragged = declare_dtypes(dtypes), declare_ragged(ragged)
 
     def infer(self, leaves: Leaves) -> list[Spec]:
         # Graphs without edges show no edge features, but their twins may.
@@ -85,7 +83,7 @@ class Rules:
             k: leaves.get(twin_of(k), leaf) if leaf.absent else leaf for k, leaf in leaves.items()
         }
         shown = {key: leaf for key, leaf in shown.items() if not leaf.absent}
-        leaves = {key: shown[key] for key in in_tree_order(shown)}
+        leaves = {key: shown[key] for key in in_nested_order(shown)}
         if not leaves:
             raise EntryError("The item has no entries. Nothing was written.")
         self.ragged.check_used(leaves)
@@ -103,7 +101,7 @@ class Rules:
         return spec if dtype is None or kind == "text" else spec._replace(dtype=dtype)
 
     def _dtype(self, key: Key) -> torch.dtype | None:
-        """A graph's `edge_index` holds positions, so it doesn't take the dtype of its parent."""
+        """The declared dtype. A graph's `edge_index` holds positions, and inherits none."""
         cover = self.dtypes.cover(key)
         if cover is None or (key[-1:] == ("edge_index",) and cover[-1:] != key[-1:]):
             return None
@@ -121,7 +119,7 @@ class Rules:
                     "ones that the data was written with."
                 )
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, object]:
         return {
             "ragged": [[list(key), list(dims)] for key, dims in self.ragged.values.items()],
             "dtypes": [[list(key), dtype_name(kind)] for key, kind in self.dtypes.values.items()],
@@ -152,7 +150,7 @@ class Schema:
         self._device = device
         self._subsets: dict[tuple[Key, ...], tuple[Schema, tuple[int, ...]]] = {}
         self._bare = self.fields.get(())
-        self._tree = {} if self._bare else nest(self.fields)
+        self._nested = {} if self._bare else nest(self.fields)
 
     def only(self, keys: tuple[Key, ...]) -> tuple["Schema", tuple[int, ...]]:
         """The schema of the entries at or beneath `keys`, and the positions here of its parts."""
@@ -197,7 +195,7 @@ class Schema:
         payload: Payload = []
         converted = False
         try:
-            if self._bare or not _collect(self._tree, data, values):
+            if self._bare or not _collect(self._nested, data, values):
                 raw = flatten(data, len(batch))
                 self._check_keys([k for k in raw if k in self.fields or not is_absent(raw[k])])
                 values = [raw[key] for key in self.fields]
@@ -224,7 +222,7 @@ class Schema:
         if self._bare:
             value = self._bare.decode(iter(payload), batch, output)
             return value.tolist() if self._bare.spec.kind == "text" else value
-        return _build(self._tree, iter(payload), batch, output, names)
+        return _build(self._nested, iter(payload), batch, output, names)
 
     def _check_keys(self, keys: Collection[Key]) -> None:
         missing = [key for key in self.fields if key not in keys]
@@ -240,7 +238,7 @@ class Schema:
                 )
             raise EntryError(f"The item {' and '.join(faults)}. Nothing was written.\n{fix}")
 
-    def describe(self) -> list[dict[str, Any]]:
+    def describe(self) -> list[dict[str, object]]:
         """The specs as JSON values."""
         return [
             {
@@ -273,12 +271,12 @@ def restore_specs(described: Sequence[Mapping[str, Any]]) -> list[Spec]:
             raise ValueError(f"the entry {show(key)} is malformed")
         specs.append(spec)
     keys = [spec.key for spec in specs]
-    if not 0 < len(keys) <= MAX_KEYS or keys != in_tree_order(keys):
+    if not 0 < len(keys) <= MAX_KEYS or keys != in_nested_order(keys):
         raise ValueError("its keys don't form a tree")
     return specs
 
 
-def in_tree_order(keys: Collection[Key]) -> list[Key]:
+def in_nested_order(keys: Collection[Key]) -> list[Key]:
     """The keys, with those of one parent together."""
     return [()] if list(keys) == [()] else list(flatten(nest(dict.fromkeys(keys, 0)), 0))
 
@@ -291,15 +289,15 @@ def _converted(field: Field, value: object, batch: tuple[int, ...]) -> Payload:
     return parts if batch else [part if isinstance(part, Rows) else part[0] for part in parts]
 
 
-def _collect(tree: dict[str, Any], value: Any, values: list[Any]) -> bool:
-    """Append the leaves of `value` in the order of `tree`, if it plainly has that structure."""
+def _collect(fields: Nested[Field], value: object, values: list[object]) -> bool:
+    """Append the leaves of `value` in the order of `fields`, if it has just those keys."""
     if type(value) is not dict:
         if type(value) is not TensorDict:
             return False
         value = entries_of(value)
-    if len(value) != len(tree):
+    if len(value) != len(fields):
         return False
-    for name, child in tree.items():
+    for name, child in fields.items():
         entry = value.get(name)
         if entry is None:
             return False
@@ -311,11 +309,15 @@ def _collect(tree: dict[str, Any], value: Any, values: list[Any]) -> bool:
 
 
 def _build(
-    tree: dict[str, Any], parts: Any, batch: torch.Size, output: Output, names: Any
+    fields: Nested[Field],
+    parts: Iterator[Array | Rows],
+    batch: torch.Size,
+    output: Output,
+    names: list[str | None] | None,
 ) -> TensorDict:
     entries = {}
-    for name, child in tree.items():
-        if type(child) is dict:
+    for name, child in fields.items():
+        if isinstance(child, dict):
             entries[name] = _build(child, parts, batch, output, names)
         else:
             entries[name] = child.decode(parts, batch, output)

@@ -6,7 +6,7 @@ becomes a nested key, and an edge type three: `(source, relation, target)`.
 
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import torch
@@ -17,7 +17,13 @@ from rlstore.ragged.layout import Packed, owners_of
 from rlstore.ragged.tensor import Ragged
 from rlstore.schema.leaves import Stacked, Varying
 
+if TYPE_CHECKING:
+    from torch_geometric.data import Batch
+    from torch_geometric.data.data import BaseData
+    from torch_geometric.data.storage import BaseStorage
+
 _REBATCH = "Change each graph, and join them with Batch.from_data_list, or pass the list of graphs."
+T = TypeVar("T")
 
 
 def is_geometric(value: object) -> bool:
@@ -30,7 +36,7 @@ def is_batch(graphs: object) -> bool:
     return isinstance(graphs, sys.modules["torch_geometric.data"].Batch)
 
 
-def geometric_fields(graphs: Any, ndim: int) -> dict[str, Any]:
+def geometric_fields(graphs: "BaseData", ndim: int) -> dict[str, object]:
     """The attributes of one graph, or of each graph of a `Batch`, as nested dicts."""
     batched = is_batch(graphs)
     if ndim and not batched:
@@ -40,7 +46,7 @@ def geometric_fields(graphs: Any, ndim: int) -> dict[str, Any]:
             "is a Batch where one graph is expected.\nWrite its graphs with extend(), or take "
             "one out, as in batch[0]."
         )
-    root: dict[str, Any] = {}
+    root: dict[str, object] = {}
     for store in graphs.stores:
         if batched:
             fields = _of_batch(graphs, store)
@@ -53,24 +59,24 @@ def geometric_fields(graphs: Any, ndim: int) -> dict[str, Any]:
     return root
 
 
-def _merge(into: dict[str, Any], fields: dict[str, Any]) -> None:
+def _merge(into: dict[str, object], fields: dict[str, object]) -> None:
     for name, value in fields.items():
         if name not in into:
             into[name] = value
-        elif type(into[name]) is dict and type(value) is dict:
-            _merge(into[name], value)
+        elif type(held := into[name]) is dict and type(value) is dict:
+            _merge(held, value)
         else:
             raise EntryError(
                 f"uses {name!r} both for an attribute and in a node or edge type.\nRename one."
             )
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: T) -> T:
     """PyG's `Index` and `EdgeIndex` wrap a tensor."""
     return value.as_tensor() if hasattr(value, "as_tensor") else value
 
 
-def _of_graph(graph: Any, store: Any, name: str, value: Any) -> Any:
+def _of_graph(graph: "BaseData", store: "BaseStorage", name: str, value: object) -> object:
     if isinstance(value, Mapping):
         return {inner: _of_graph(graph, store, inner, each) for inner, each in value.items()}
     if name == "num_nodes" or not isinstance(value, (Tensor, np.ndarray, np.number, int, float)):
@@ -81,10 +87,10 @@ def _of_graph(graph: Any, store: Any, name: str, value: Any) -> Any:
     # A Batch can't tell a number from a row of one, so both are stored as rows.
     if isinstance(value, (int, float)):
         return Varying([value], 0)
-    return Varying(_plain(value), dim % value.ndim) if value.ndim else Varying(value[None], 0)
+    return Varying(_plain(value), dim % value.ndim) if value.ndim else Varying(value.reshape(1), 0)
 
 
-def _of_batch(batch: Any, store: Any) -> dict[str, Any]:
+def _of_batch(batch: "Batch", store: "BaseStorage") -> dict[str, object]:
     """Undo the joining of one store, by the boundaries and increments that the Batch recorded."""
     if not hasattr(batch, "_slice_dict"):
         raise EntryError(f"is a Batch that doesn't know where its graphs end.\n{_REBATCH}")
@@ -94,7 +100,7 @@ def _of_batch(batch: Any, store: Any) -> dict[str, Any]:
     elif hasattr(batch, "node_types"):  # attributes of the whole graph lie beside the types
         bounds = {name: each for name, each in bounds.items() if name in store}
     derived = {"batch", "ptr", *(f"{name}_{end}" for name in bounds for end in ("batch", "ptr"))}
-    fields = {}
+    fields: dict[str, object] = {}
     for name, value in store.items():
         if name in bounds:
             fields[name] = _cut(batch, store, name, value, bounds[name], increments[name])
@@ -108,7 +114,9 @@ def _of_batch(batch: Any, store: Any) -> dict[str, Any]:
     return fields
 
 
-def _cut(batch: Any, store: Any, name: str, value: Any, bounds: Any, increments: Any) -> Any:
+def _cut(
+    batch: "Batch", store: "BaseStorage", name: str, value: object, bounds: Any, increments: Any
+) -> object:
     if isinstance(value, Mapping):
         return {k: _cut(batch, store, k, v, bounds[k], increments[k]) for k, v in value.items()}
     if isinstance(value, list) and isinstance(bounds, Tensor):

@@ -1,4 +1,4 @@
-"""Says which rows have the same bytes. On a device, a whole write's questions take one wait."""
+"""Compares rows by their bytes, to find the observations that a write repeats."""
 
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -13,24 +13,26 @@ Pair = Callable[[slice], tuple[Any, Any]]
 
 
 class Judge:
-    """Compares rows when it is asked."""
+    """Compares rows at once. On a device, each comparison makes the host wait."""
 
     def same(
         self, name: Hashable, steps: np.ndarray, pair: Pair, hope: bool, like: Any
     ) -> np.ndarray:
         """Whether the two parts that `pair` gives agree, for each of the rising `steps`.
 
-        `name` tells this question from the others of a write. `hope` is the answer after which the
-        caller would ask the most. `like` is a part with rows of about the size of those compared.
+        `name` identifies the comparison among those of one write. `hope` is the answer that leads
+        the caller to the most further comparisons. `like` is a part whose rows are about as large
+        as those compared.
         """
         answers = [same_rows(*pair(run)) for run in runs_of(len(steps), like)]
         return answers[0] if len(answers) == 1 else np.concatenate(answers)
 
 
 class Rehearsal(Judge):
-    """Queues each comparison on the device, and answers with the hope until `hear` is called.
+    """A judge that makes all the comparisons of a write on a device with one wait.
 
-    After that it gives the true answers, for the same questions about the same steps or fewer.
+    The caller runs twice. The first time, each comparison is queued and answered with `hope`. After
+    `hear`, the same comparisons, of the same steps or fewer, get their true answers.
     """
 
     def __init__(self) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from numbers import Integral
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from rlstore.errors import ArgumentError, EntryError, Error
 
@@ -12,6 +12,7 @@ Key = tuple[str, ...]
 MAX_DEPTH = 16
 MAX_KEYS = 1024
 
+K = TypeVar("K")
 T = TypeVar("T")
 
 
@@ -34,7 +35,7 @@ def show(key: Key) -> str:
 
 
 def about(key: Key, error: Error) -> Error:
-    """`error`, as the refusal of a write to `key`. A fix on a later line stays last."""
+    """`error`, with `key` as its subject and "Nothing was written." after its first line."""
     fault, _, fix = str(error).partition("\n")
     joint = " " if fault[:1].islower() else ": "
     return type(error)(f"{show(key)}{joint}{fault} Nothing was written.\n{fix}".rstrip())
@@ -46,9 +47,9 @@ class Declared(Generic[T]):
     A key covers the leaves beneath it and its twin under "next". The most specific key wins.
     """
 
-    def __init__(self, argument: str, values: Mapping[Any, T]) -> None:
+    def __init__(self, argument: str, values: Mapping[K, T]) -> None:
         self.argument = argument
-        self.values = {() if key == () else as_key(key): value for key, value in values.items()}
+        self.values = {_key_or_root(key): value for key, value in values.items()}
 
     def cover(self, leaf: Key) -> Key | None:
         """The declared key that rules `leaf`, if any."""
@@ -85,7 +86,7 @@ def listed(keys: Iterable[Key], most: int = 12) -> str:
     return ", ".join(names[:most]) + more
 
 
-def key_list(argument: str, keys: object) -> list[Any]:
+def key_list(argument: str, keys: object) -> list[object]:
     """The keys of an argument such as `ragged=["nodes"]`."""
     if keys is None:
         return []
@@ -101,7 +102,7 @@ def key_list(argument: str, keys: object) -> list[Any]:
 def declare_ragged(ragged: object) -> Declared[tuple[int, ...]]:
     """Parse `ragged=`. A key given without dimensions has the empty tuple."""
     if not isinstance(ragged, Mapping):
-        return Declared("ragged", {_hashable(key): () for key in key_list("ragged", ragged)})
+        return Declared("ragged", {_key_or_root(key): () for key in key_list("ragged", ragged)})
     values = {}
     for key, given in ragged.items():
         dims = tuple(given) if isinstance(given, (tuple, list)) else (given,)
@@ -123,7 +124,7 @@ def declaration(key: Key, dims: Iterable[int]) -> str:
     return f"ragged={{{name}: {dims[0] if len(dims) == 1 else dims}}}"
 
 
-def _hashable(key: object) -> Key:
+def _key_or_root(key: object) -> Key:
     return () if key == () else as_key(key)
 
 

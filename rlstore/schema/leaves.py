@@ -1,10 +1,11 @@
 """Reads one leaf, however the user wrote it, into one of three plain forms."""
 
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import reduce
-from typing import Any
+from typing import Any, TypeAlias, TypeGuard
 
 import numpy as np
 import torch
@@ -17,17 +18,20 @@ from rlstore.ragged.layout import Packed, concat, row_shapes, unpack_rows, with_
 from rlstore.ragged.packed import pack_dense, pack_nested, pack_rows
 from rlstore.ragged.sparse import pack_sparse
 from rlstore.ragged.tensor import Ragged
-from rlstore.schema.arrays import from_user_array
+from rlstore.schema.arrays import from_user_array, is_plain
 from rlstore.schema.cast import exact_cast
 from rlstore.schema.keys import Key
 
-ABSENT: Any = type("Absent", (), {"__repr__": lambda _: "ABSENT"})()
+ABSENT: object = type("Absent", (), {"__repr__": lambda _: "ABSENT"})()
 """The edge features of a graph without edges: an empty row if the key exists, else nothing."""
+
+TextEntry: TypeAlias = NonTensorData | NonTensorStack
+"""Strings, as a TensorDict holds them."""
 
 _NUMBERS = (bool, int, float, complex)
 
 
-class Stacked(list[Any]):
+class Stacked(list[object]):
     """The values that several items have for one key: dense, unless their sizes differ."""
 
 
@@ -35,7 +39,7 @@ class Stacked(list[Any]):
 class Varying:
     """A value that is ragged in dimension `dim` of an element, whatever its size this time."""
 
-    value: Any
+    value: object
     dim: int
 
 
@@ -64,6 +68,18 @@ class Leaf:
         if isinstance(self.data, list):
             return "text"
         return "ragged" if self.data is None or self.data.indices is None else "sparse"
+
+    @property
+    def rows(self) -> Packed:
+        """The data of a leaf that is known to be ragged or sparse."""
+        assert isinstance(self.data, Packed)
+        return self.data
+
+    @property
+    def strings(self) -> list[str]:
+        """The data of a leaf that is known to be text."""
+        assert isinstance(self.data, list)
+        return self.data
 
     def dtype(self, key: Key) -> torch.dtype:
         """The dtype that a first write of this numeric leaf fixes."""
@@ -134,7 +150,7 @@ def as_leaf(value: Any, ndim: int) -> Leaf:
     )
 
 
-def text_entry(strings: list[str], batch: tuple[int, ...]) -> Any:
+def text_entry(strings: list[str], batch: tuple[int, ...]) -> TextEntry:
     """Flat strings as a TensorDict entry of batch size `batch`."""
     if not batch or not strings:
         return NonTensorData(strings[0] if strings else "", batch_size=batch)
@@ -173,7 +189,7 @@ def _batched(leaf: Leaf, ndim: int) -> Leaf:
     return leaf
 
 
-def _from_numbers(value: Any, ndim: int) -> Leaf:
+def _from_numbers(value: object, ndim: int) -> Leaf:
     array = np.array(value)
     if array.dtype == object:
         raise DtypeError("has an integer that doesn't fit in 64 bits.")
@@ -186,7 +202,7 @@ def _from_numbers(value: Any, ndim: int) -> Leaf:
     return replace(_from_tensor(from_user_array(array), ndim), python=True)
 
 
-def _from_sequence(elements: Any) -> Leaf:
+def _from_sequence(elements: Sequence[object]) -> Leaf:
     """A list inside one element: an array of Python numbers, or else a Sequence value."""
     if not elements:
         return Leaf(None, ())
@@ -207,14 +223,14 @@ def _from_sequence(elements: Any) -> Leaf:
     return replace(leaf, data=leaf.packed((0,)), carried=True)
 
 
-def _nesting(value: Any) -> int:
+def _nesting(value: object) -> int:
     depth = 0
     while depth <= 32 and isinstance(value, (list, tuple)) and value:
         value, depth = value[0], depth + 1
     return depth
 
 
-def _from_list(elements: Any, ndim: int) -> Leaf:
+def _from_list(elements: Sequence[object], ndim: int) -> Leaf:
     """A list with one value for each position along the first batch dimension."""
     if not elements:
         return Leaf(None, (0,) * ndim)
@@ -228,7 +244,7 @@ def _from_list(elements: Any, ndim: int) -> Leaf:
         raise ShapeError("is a list whose elements differ in batch size.")
     kinds = {leaf.kind for leaf in leaves}
     if kinds == {"text"}:
-        return Leaf([text for leaf in leaves for text in leaf.data], batch)  # type: ignore[union-attr]
+        return Leaf([text for leaf in leaves for text in leaf.strings], batch)
     if len(kinds) > 1 and kinds != {"dense", "ragged"}:
         raise DtypeError(f"mixes {' and '.join(sorted(kinds))} values.")
     known = [leaf for leaf in leaves if leaf.data is not None]
@@ -242,18 +258,20 @@ def _from_list(elements: Any, ndim: int) -> Leaf:
     return Leaf(_join(leaves), batch, python, carried)
 
 
-def _plain_and_alike(elements: Any) -> bool:
+def _plain_and_alike(elements: Sequence[object]) -> TypeGuard[Sequence[Tensor]]:
     """Whether these are strided tensors of one dtype and device, which need no further reading."""
-    if any(type(element) is not Tensor for element in elements):
+    tensors = [each for each in elements if type(each) is Tensor]
+    if len(tensors) < len(elements):
         return False
-    kinds = {(each.layout, each.is_nested, each.dtype, each.device) for each in elements}
-    first = elements[0]
-    plain = first.layout is torch.strided and not (first.is_nested or first.is_meta)
-    return len(kinds) == 1 and plain and not first.is_quantized
+    kinds = {(each.layout, each.is_nested, each.dtype, each.device) for each in tensors}
+    first = tensors[0]
+    return len(kinds) == 1 and is_plain(first) and not (first.is_meta or first.is_quantized)
 
 
-def _from_dense(tensors: Any, batch: tuple[int, ...], python: bool, stacks: bool) -> Leaf:
-    """Rows; or one dense tensor, if the shapes agree and are of scalars or `stacks` allows it."""
+def _from_dense(
+    tensors: Sequence[Tensor], batch: tuple[int, ...], python: bool, stacks: bool
+) -> Leaf:
+    """The tensors as ragged rows. Equal shapes are stacked instead, if scalar or if `stacks`."""
     shape, inner = tensors[0].shape, len(batch) - 1
     if (stacks or len(shape) == inner) and all(tensor.shape == shape for tensor in tensors):
         return Leaf(torch.stack(tuple(tensors)), batch, python)

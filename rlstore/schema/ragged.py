@@ -20,12 +20,12 @@ from rlstore.schema.parts import Part, Payload, Rows
 
 
 class RaggedField(Field):
-    """One pooled part. A row is stored with its varying dimensions first, as in `Packed`."""
+    """A ragged entry, stored as one pooled part. A row has its varying dimensions first."""
 
     def __init__(self, spec: Spec, device: torch.device | None) -> None:
         super().__init__(spec, device)
         self.dims = spec.varying
-        self.unit = tuple(size for size in spec.shape if size is not None)
+        self.unit = spec.unit
         self.parts = (Part(self.unit, spec.dtype, len(self.dims)),)
         self._order = (*self.dims, *(d for d in range(len(spec.shape)) if d not in self.dims))
         self._native = NATIVE.get(spec.dtype)
@@ -79,7 +79,7 @@ class RaggedField(Field):
             return None
         return Rows(row.reshape(math.prod(extents), *self.unit), np.array([extents], np.int64))
 
-    def decode(self, parts: Iterator[Any], batch: torch.Size, output: Output) -> Any:
+    def decode(self, parts: Iterator[Any], batch: torch.Size, output: Output) -> Tensor:
         rows: Rows = next(parts)
         if len(batch) == len(self.dims) == 1:
             dim = self.dims[0]

@@ -18,7 +18,7 @@ from rlstore.schema.parts import Part, Payload, Rows
 
 
 class SparseField(Field):
-    """Pooled indices and values, and the sizes of the sparse dimensions as a fixed part.
+    """A sparse entry, stored as pooled indices and values, and its sparse dimensions' sizes.
 
     If those sizes vary, a batch can't be one sparse tensor, and is a `Ragged` of sparse rows.
     """
@@ -61,7 +61,7 @@ class SparseField(Field):
         payload.append(Rows(self._array(rows.values, self.dtype), rows.extents))
         payload.append(to_numpy(shapes))
 
-    def decode(self, parts: Iterator[Any], batch: torch.Size, output: Output) -> Any:
+    def decode(self, parts: Iterator[Any], batch: torch.Size, output: Output) -> torch.Tensor:
         indices, values, shapes = next(parts), next(parts), next(parts)
         for dim, size in enumerate(self.spec.shape[: self.spec.sparse_dim]):
             if size is not None:
@@ -81,5 +81,6 @@ class SparseField(Field):
 
 
 def _rows(leaf: Leaf) -> tuple[Packed, torch.Tensor, torch.Tensor]:
-    rows: Any = leaf.data
+    rows = leaf.rows
+    assert rows.indices is not None and rows.shapes is not None
     return rows, rows.indices, rows.shapes

@@ -1,7 +1,6 @@
 """Fast construction of TensorDicts. All private tensordict calls are here."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -10,7 +9,7 @@ _new = TensorDict._new_unsafe
 
 
 def new_tensordict(
-    entries: dict[str, Any],
+    entries: Mapping[str, object],
     batch_size: torch.Size,
     device: torch.device | None = None,
     names: list[str | None] | None = None,
@@ -22,14 +21,14 @@ def new_tensordict(
     return _new(entries, batch_size, device, names, False, False, False)
 
 
-def entries_of(data: TensorDictBase) -> Mapping[str, Any]:
+def entries_of(data: TensorDictBase) -> Mapping[str, object]:
     """The top level of `data`, for reading only. Non-tensor entries stay wrapped."""
     if type(data) is TensorDict:
         return data._tensordict
     return {name: data.get(name) for name in data.keys()}  # noqa: SIM118
 
 
-def put_entries(data: TensorDict, entries: dict[str, Any]) -> None:
+def put_entries(data: TensorDict, entries: Mapping[str, object]) -> None:
     """Set entries of a TensorDict from `new_tensordict`, again without checking them."""
     data._tensordict.update(entries)
 
@@ -42,7 +41,9 @@ def time_dim_of(data: TensorDictBase) -> int | None:
     return names.index("time") if "time" in names else None
 
 
-def tensordict_like(model: Any, entries: dict[str, Any], other: Any = None) -> TensorDict | None:
+def tensordict_like(
+    model: TensorDictBase, entries: Mapping[str, object], other: TensorDictBase | None = None
+) -> TensorDict | None:
     """Wrap `entries`, taken from `model` and `other`, with `model`'s batch size, device and names.
 
     Return None if they would need checking: unless both are plain TensorDicts that agree.

@@ -9,29 +9,28 @@ import torch
 
 from rlstore.schema.field import Field, Output, Spec
 from rlstore.schema.keys import Key
-from rlstore.schema.leaves import Leaf, text_entry
+from rlstore.schema.leaves import Leaf, TextEntry, text_entry
 from rlstore.schema.parts import Part, Payload, Rows
 
 _CODEC = ("utf-8", "surrogatepass")  # any Python string survives, even half a surrogate pair
 
 
 class TextField(Field):
-    """One pooled part of UTF-8 bytes."""
+    """A string entry, stored as one pooled part of UTF-8 bytes."""
 
     parts = (Part((), torch.uint8, 1, on_host=True),)
 
     @classmethod
     def infer(cls, key: Key, leaf: Leaf, dims: tuple[int, ...] | None) -> Spec:
-        return Spec(key, "text", torch.uint8, ())
+        return Spec.text(key)
 
     def encode(self, leaf: Leaf, payload: Payload) -> None:
         self._expect(leaf, "text")
-        strings: Any = leaf.data
-        encoded = [string.encode(*_CODEC) for string in strings]
+        encoded = [string.encode(*_CODEC) for string in leaf.strings]
         lengths = np.array([len(string) for string in encoded], np.int64)
         payload.append(Rows(np.frombuffer(bytearray().join(encoded), np.uint8), lengths[:, None]))
 
-    def decode(self, parts: Iterator[Any], batch: torch.Size, output: Output) -> Any:
+    def decode(self, parts: Iterator[Any], batch: torch.Size, output: Output) -> TextEntry:
         rows: Rows = next(parts)
         data, offsets = rows.values.tobytes(), accumulate(rows.extents[:, 0].tolist(), initial=0)
         return text_entry([data[a:b].decode(*_CODEC) for a, b in pairwise(offsets)], tuple(batch))

@@ -1,7 +1,7 @@
 """Takes nested user values apart: dicts, TensorDicts, tensorclasses, graphs and lists of them."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -16,23 +16,28 @@ from rlstore.schema.keys import MAX_DEPTH, MAX_KEYS, Key, about, show
 from rlstore.schema.leaves import ABSENT, Stacked, Varying, as_leaf
 from rlstore.schema.tensordicts import entries_of, time_dim_of
 
+T = TypeVar("T")
+
+Nested: TypeAlias = dict[str, T | "Nested[T]"]
+"""Dicts within dicts, with a T at each leaf."""
+
 
 class _Graph(NamedTuple):
     """The fields of Gymnasium's GraphInstance, which is recognised without importing it."""
 
-    nodes: Any
-    edges: Any
-    edge_links: Any
+    nodes: object
+    edges: object
+    edge_links: np.ndarray | None
 
 
-def flatten(value: Any, ndim: int, prefix: Key = ()) -> dict[Key, Any]:
+def flatten(value: object, ndim: int, prefix: Key = ()) -> dict[Key, object]:
     """The raw leaves of `value`, which has `ndim` batch dimensions, for `as_leaf` to read."""
-    leaves: dict[Key, Any] = {}
+    leaves: dict[Key, object] = {}
     _flatten(value, ndim, prefix, leaves)
     return leaves
 
 
-def _flatten(value: Any, ndim: int, key: Key, leaves: dict[Key, Any]) -> None:
+def _flatten(value: object, ndim: int, key: Key, leaves: dict[Key, object]) -> None:
     try:
         entries = branches(value, ndim)
     except Error as error:
@@ -53,14 +58,14 @@ def _flatten(value: Any, ndim: int, key: Key, leaves: dict[Key, Any]) -> None:
         _flatten(entry, ndim, (*key, name), leaves)
 
 
-def branches(value: Any, ndim: int) -> Mapping[str, Any] | None:
+def branches(value: Any, ndim: int) -> Mapping[str, object] | None:
     """The named children of `value`, or None if it is a leaf."""
     if type(value) is dict:
         return value
     if isinstance(value, (Tensor, float, int, str)):
         return None
     if isinstance(value, np.ndarray):
-        return _columns(list(value), ndim) if value.dtype == object and value.ndim else None
+        return _transposed(list(value), ndim) if value.dtype == object and value.ndim else None
     if isinstance(value, Varying):
         entries = branches(value.value, ndim)
         if entries is None:
@@ -69,7 +74,7 @@ def branches(value: Any, ndim: int) -> Mapping[str, Any] | None:
     if isinstance(value, (list, tuple)):
         if getattr(value, "_fields", None) == _Graph._fields:
             return _graph(_Graph(*value), ndim)
-        return value._asdict() if hasattr(value, "_asdict") else _columns(value, ndim)
+        return value._asdict() if hasattr(value, "_asdict") else _transposed(value, ndim)
     if type(value) is NonTensorData and is_geometric(value.data) and is_batch(value.data):
         return geometric_fields(value.data, ndim)  # a TensorDict takes a Batch for one object
     if is_non_tensor(value):
@@ -83,11 +88,11 @@ def branches(value: Any, ndim: int) -> Mapping[str, Any] | None:
     return value if isinstance(value, Mapping) else None
 
 
-def _tensordict(data: TensorDictBase, ndim: int) -> Mapping[str, Any]:
-    entries: Mapping[str, Any]
+def _tensordict(data: TensorDictBase, ndim: int) -> Mapping[str, object]:
+    entries: Mapping[str, object]
     if isinstance(data, LazyStackedTensorDict):
         elements = data.tensordicts if data.stack_dim == 0 else data.unbind(0)
-        entries = _columns(Stacked(elements), ndim) or {}
+        entries = _transposed(Stacked(elements), ndim) or {}
     else:
         entries = entries_of(data)
     time_dim = time_dim_of(data)
@@ -98,44 +103,44 @@ def _tensordict(data: TensorDictBase, ndim: int) -> Mapping[str, Any]:
     return {name: Varying(entry, time_dim - ndim) for name, entry in entries.items()} | constant
 
 
-def _columns(elements: Any, ndim: int) -> Mapping[str, Any] | None:
-    """Turn a list of trees into a tree of lists."""
+def _transposed(elements: Sequence[object], ndim: int) -> Mapping[str, object] | None:
+    """Turn a list of dicts into a dict of lists. None if the elements are leaves."""
     if not len(elements) or (ndim == 0 and type(elements[0]) in (list, tuple)):
         return None
     inner = max(ndim - 1, 0)
     first = branches(elements[0], inner)
     if first is None:
         return None
-    trees = [first]
+    dicts = [first]
     for position, element in enumerate(elements[1:], 1):
-        tree = branches(element, inner)
-        if tree is None:
+        each = branches(element, inner)
+        if each is None:
             if not (inner == 0 and isinstance(element, tuple) and not element):
                 raise EntryError(
                     f"has a {type(element).__name__} at position {position}, but keys at 0."
                 )
-            tree = dict.fromkeys(first, ())  # an empty Sequence of dicts
-        trees.append(tree)
+            each = dict.fromkeys(first, ())  # an empty Sequence of dicts
+        dicts.append(each)
     # Inside one item, a plain list is a Sequence value, whose length varies.
     kind = tuple if ndim == 0 and not isinstance(elements, Stacked) else Stacked
-    names = dict.fromkeys(name for tree in trees for name in tree)
-    return {name: kind(_column(trees, name)) for name in names}
+    names = dict.fromkeys(name for each in dicts for name in each)
+    return {name: kind(_under(dicts, name)) for name in names}
 
 
-def _column(trees: list[Mapping[str, Any]], name: str) -> list[Any]:
+def _under(dicts: list[Mapping[str, object]], name: str) -> list[object]:
     try:
-        return [tree[name] for tree in trees]
+        return [each[name] for each in dicts]
     except KeyError:
-        if all(tree.get(name, ABSENT) is ABSENT for tree in trees):
-            return [ABSENT] * len(trees)
-        position = next(i for i, tree in enumerate(trees) if name not in tree)
+        if all(each.get(name, ABSENT) is ABSENT for each in dicts):
+            return [ABSENT] * len(dicts)
+        position = next(i for i, each in enumerate(dicts) if name not in each)
         raise EntryError(
             f"lacks {name!r} at position {position} of its list, but has it elsewhere.\n"
             "Give every element the same keys."
         ) from None
 
 
-def _graph(graph: _Graph, ndim: int) -> Mapping[str, Any]:
+def _graph(graph: _Graph, ndim: int) -> Mapping[str, object]:
     if ndim:
         raise ShapeError("is one graph where a batch is expected.\nPass a list of graphs.")
     links = graph.edge_links
@@ -143,7 +148,7 @@ def _graph(graph: _Graph, ndim: int) -> Mapping[str, Any]:
         links = np.zeros((0, 2), np.int64)
     if np.ndim(links) != 2 or np.shape(links)[1] != 2:
         raise ShapeError(f"has edge_links of shape {tuple(np.shape(links))}, not (E, 2).")
-    edge_index: Any
+    edge_index: np.ndarray | Tensor
     if isinstance(links, np.ndarray) and np.can_cast(links.dtype, np.int64):
         edge_index = links.T.astype(np.int64, copy=False)
     else:
@@ -154,19 +159,21 @@ def _graph(graph: _Graph, ndim: int) -> Mapping[str, Any]:
     return entries if len(links) else {**entries, "edges": ABSENT}
 
 
-def is_absent(value: Any) -> bool:
+def is_absent(value: object) -> bool:
     """Whether a raw leaf stands for the edge features of graphs without edges, and no more."""
     if isinstance(value, Stacked):
         return bool(value) and all(is_absent(element) for element in value)
     return value is ABSENT
 
 
-def nest(leaves: Mapping[Key, Any]) -> dict[str, Any]:
+def nest(leaves: Mapping[Key, T]) -> Nested[T]:
     """Undo `flatten`: nested dicts with `leaves` at their keys."""
-    root: dict[str, Any] = {}
+    root: Nested[T] = {}
     for key, leaf in leaves.items():
         node = root
         for name in key[:-1]:
-            node = node.setdefault(name, {})
+            branch = node.setdefault(name, {})
+            assert isinstance(branch, dict)  # no key is the prefix of another
+            node = branch
         node[key[-1]] = leaf
     return root

@@ -1,7 +1,7 @@
 """`Workspace`: named variables, indexed by time and batch."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -16,6 +16,7 @@ from rlstore.errors import ArgumentError, EmptyError, EntryError, ShapeError, St
 from rlstore.schema.arrays import from_user_array, to_numpy, to_tensor
 from rlstore.schema.keys import Key, as_key, declare_ragged, key_list, show
 from rlstore.schema.table import Line, as_html, as_text
+from rlstore.schema.tree import Nested
 from rlstore.workspace import selections, state
 from rlstore.workspace.dense import Dense
 from rlstore.workspace.entries import time_first, whole_leaves
@@ -29,9 +30,10 @@ from rlstore.workspace.indices import (
 )
 from rlstore.workspace.snapshot import SKIPPED
 from rlstore.workspace.variable import Variable
-from rlstore.workspace.variables import Tree, Variables, as_tensordict
+from rlstore.workspace.variables import Variables, as_tensordict
 
 Name = str | tuple[str, ...]
+_Pickled = tuple[dict[str, object], dict[str, tuple[np.ndarray, torch.dtype, torch.device]]]
 
 
 class Workspace:
@@ -45,12 +47,12 @@ class Workspace:
     what a read returned. A refused write changes nothing.
     """
 
-    def __init__(self, *, ragged: Any = None) -> None:
+    def __init__(self, *, ragged: object = None) -> None:
         self._variables = Variables(None if ragged is None else declare_ragged(ragged))
 
     # Writing and reading.
 
-    def set(self, var_name: Name, t: int, value: Any) -> None:
+    def set(self, var_name: Name, t: int, value: object) -> None:
         """Write step t of a variable, or of those beneath `var_name` if `value` has keys."""
         if type(t) is not int or t < 0:
             t = time_to_write(t)
@@ -69,32 +71,32 @@ class Workspace:
     def get(self, var_name: Name, t: int) -> Any:
         """Step t of a variable, as it was set. A key with others beneath it gives a TensorDict."""
         node = self._find(var_name)
-        if type(node) is dict:
+        if isinstance(node, dict):
             return self._step(node, t, self._variables.beneath(var_name), show(as_key(var_name)))
         if type(t) is not int or not 0 <= t < len(node.marks):
             t = time_to_read(t, len(node.marks), show(as_key(var_name)))
         return node.get(t)
 
-    def set_full(self, var_name: Name, value: Any) -> None:
+    def set_full(self, var_name: Name, value: object) -> None:
         """Replace all the steps of a variable with a copy of `value`, whose batch is `[T, B]`."""
         self._variables.write_whole(as_key(var_name), value, copy=True)
 
     def get_full(self, var_name: Name) -> Any:
         """All the steps of a variable: `[T, B, ...]`, or a `Ragged` of shape `(T, B)`."""
         node = self._find(var_name)
-        if type(node) is dict:
+        if isinstance(node, dict):
             return self._whole(node, self._variables.beneath(var_name))
         return node.read(0, len(node.marks))
 
     def get_time_truncated(self, var_name: Name, from_time: int, to_time: int) -> Any:
         """The steps of a variable from `from_time` up to, but not including, `to_time`."""
         node, owner = self._find(var_name), show(as_key(var_name))
-        if type(node) is dict:
+        if isinstance(node, dict):
             branch = self.get_full(var_name)
             return branch[slice(*time_range(from_time, to_time, len(branch), owner))]
         return node.read(*time_range(from_time, to_time, len(node.marks), owner))
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: object) -> Any:
         """`ws[key]` is a whole variable, `ws[[keys]]` a tuple of them, and `ws[t]` one step.
 
         `ws[1:]` and `ws[:, :2]` are workspaces. A selection that leaves no `[T, B]`, such as
@@ -106,9 +108,9 @@ class Workspace:
             return self.get_full(index)
         if isinstance(index, list):
             return tuple(self.get_full(key) for key in index)
-        return self._step(self._variables.tree, index, self._variables.by_key, "The workspace")
+        return self._step(self._variables.nested, index, self._variables.by_key, "The workspace")
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: object, value: object) -> None:
         """`ws[t] = td` writes a whole step, and `ws[key] = value` a whole variable."""
         if type(index) is int and index >= 0:
             self._variables.write_step((), index, value)
@@ -122,7 +124,7 @@ class Workspace:
         else:
             self._variables.write_step((), time_to_write(index), value)
 
-    def _selection(self, index: Any) -> Self | TensorDict:
+    def _selection(self, index: object) -> Self | TensorDict:
         axes = axes_of(index)
         if axes is None:
             return self.to_tensordict()[index]
@@ -134,32 +136,34 @@ class Workspace:
             return self._over(part).select_batch(batch)
         return self._over(selections.derive(part) if time is None else part)
 
-    def _find(self, key: Name) -> Any:
-        node = self._variables.tree.get(key) if type(key) is str else None
+    def _find(self, key: Name) -> Variable | Nested[Variable]:
+        node = self._variables.nested.get(key) if type(key) is str else None
         return node or self._variables.find(key)
 
-    def _step(self, tree: Tree, t: Any, keys: Iterable[Key], owner: str) -> TensorDict:
+    def _step(
+        self, nested: Nested[Variable], t: object, keys: Iterable[Key], owner: str
+    ) -> TensorDict:
         """Step t of those variables that reach it."""
         by_key = self._variables.by_key
         t = time_to_read(t, max((len(by_key[key].marks) for key in keys), default=0), owner)
 
-        def entry(variable: Variable) -> Any:
+        def entry(variable: Variable) -> object:
             return variable.step_entry(t) if t < len(variable.marks) else None
 
-        return as_tensordict(tree, entry, torch.Size([self.batch_size()]), timed=False)
+        return as_tensordict(nested, entry, torch.Size([self.batch_size()]), timed=False)
 
-    def _whole(self, tree: Tree, keys: Iterable[Key]) -> TensorDict:
+    def _whole(self, nested: Nested[Variable], keys: Iterable[Key]) -> TensorDict:
         batch = torch.Size([self._length(keys), self.batch_size()])
-        return as_tensordict(tree, lambda variable: variable.entry(), batch, timed=True)
+        return as_tensordict(nested, lambda variable: variable.entry(), batch, timed=True)
 
     # TensorDicts.
 
     def to_tensordict(self) -> TensorDict:
         """Every variable, with batch size `[T, B]` and names `["time", None]`, and no copy."""
-        return self._whole(self._variables.tree, self._variables.by_key)
+        return self._whole(self._variables.nested, self._variables.by_key)
 
     @classmethod
-    def from_tensordict(cls, data: TensorDictBase, *, ragged: Any = None) -> Self:
+    def from_tensordict(cls, data: TensorDictBase, *, ragged: object = None) -> Self:
         """A workspace over the entries of `data`, which are neither copied nor ever written.
 
         Time is the dimension named "time", else the first. The next one is the batch.
@@ -257,8 +261,8 @@ class Workspace:
     def _named(self, names: list[Name] | None) -> list[Key]:
         if names is None:
             return list(self._variables.by_key)
-        names = key_list("var_names", names)
-        return list(dict.fromkeys(key for name in names for key in self._variables.beneath(name)))
+        given = key_list("var_names", names)
+        return list(dict.fromkeys(key for name in given for key in self._variables.beneath(name)))
 
     def zero_grad(self) -> None:
         """Detach every variable from its graph."""
@@ -280,17 +284,17 @@ class Workspace:
         steps = time_range(from_t, to_t, self.time_size(), "The workspace")
         return self._over(selections.derive(self._variables, lambda each: each.snapshot(*steps)))
 
-    def select_batch(self, batch_indexes: Any) -> Self:
+    def select_batch(self, batch_indexes: object) -> Self:
         """These batch elements, given as indices, a mask or a slice."""
-        columns = as_positions("batch_indexes", batch_indexes, self.batch_size(), "batch")
-        return self._over(selections.columns_of(self._variables, columns))
+        positions = as_positions("batch_indexes", batch_indexes, self.batch_size(), "batch")
+        return self._over(selections.batch_elements(self._variables, positions))
 
     def select_batch_n(self, n: int) -> Self:
         """n batch elements, drawn with replacement."""
         n = whole("n", n, high=selections.MAX_DRAWS)
         return self.select_batch(torch.randint(self._batch_to_draw(), (n,), device="cpu"))
 
-    def select_subtime(self, t: Any, window_size: int) -> Self:
+    def select_subtime(self, t: object, window_size: int) -> Self:
         """For each batch element b, the `window_size` steps that begin at `t[b]`."""
         elements = selections.windows(t, window_size, self.time_size(), self.batch_size())
         return self._over(selections.gather(self._variables, elements))
@@ -351,10 +355,11 @@ class Workspace:
         gone = self._named([key for key in keys if as_key(key) in self])
         return self.select(*(key for key in self._variables.by_key if key not in gone))
 
-    def apply(self, fn: Callable[..., Any], *others: "Workspace") -> Self:
+    def apply(self, fn: Callable[..., object], *others: "Workspace") -> Self:
         """`fn(ws[key], other[key], ...)` for each numeric variable. None leaves a variable out."""
+        every: Sequence[Workspace] = (self, *others)
         return self._over(
-            selections.applied(self._variables, lambda key: fn(*(x[key] for x in (self, *others))))
+            selections.applied(self._variables, lambda key: fn(*(x[key] for x in every)))
         )
 
     @classmethod
@@ -371,22 +376,22 @@ class Workspace:
 
         write(self._variables, path)
 
-    def _state(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        """All but the graphs: a JSON-able dict, and strided tensors with generated names."""
+    def _state(self) -> tuple[dict[str, object], dict[str, Tensor]]:
+        """The contents without autograd graphs: a JSON-able dict, and strided tensors by name."""
         return state.dump(self._variables)
 
     @classmethod
-    def _from_state(cls, meta: dict[str, Any], tensors: dict[str, Tensor]) -> Self:
+    def _from_state(cls, meta: dict[str, object], tensors: dict[str, Tensor]) -> Self:
         """Check and undo `_state`. The tensors are neither copied nor ever written."""
         return cls._over(state.restore(meta, tensors))
 
-    def __getstate__(self) -> tuple[Any, ...]:
+    def __getstate__(self) -> _Pickled:
         # As arrays: a tensor would pickle its spare capacity too, and torch.multiprocessing
         # would move it to shared memory while this workspace goes on writing to it.
         meta, tensors = self._state()
         return meta, {name: (to_numpy(x), x.dtype, x.device) for name, x in tensors.items()}
 
-    def __setstate__(self, saved: tuple[Any, ...]) -> None:
+    def __setstate__(self, saved: _Pickled) -> None:
         meta, arrays = saved
         tensors = {
             name: to_tensor(from_user_array(array), dtype).to(device)

@@ -10,7 +10,6 @@ from torch import Tensor
 from rlstore.errors import CapacityError
 from rlstore.schema.arrays import NATIVE, dtype_name
 from rlstore.schema.leaves import Leaf
-from rlstore.workspace.form import sizes_text
 from rlstore.workspace.snapshot import DENSE, Snapshot
 from rlstore.workspace.tape import Tape
 from rlstore.workspace.variable import Numeric, own
@@ -19,21 +18,21 @@ _STRIDED = torch.strided
 
 
 class Dense(Numeric):
-    """The tape is `[capacity, B, *element]`."""
+    """A variable whose elements have one shape. Its tape is `[capacity, B, *element]`."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         super().__init__(snapshot)
         data = snapshot.leaf.dense()
         self.values = Tape(data)
-        self.shape, self.dtype, self.device = data.shape[1:], data.dtype, data.device
+        self.shape, self.dtype = data.shape[1:], data.dtype
         self.numpy_dtypes = [NATIVE[data.dtype]] if data.is_cpu and data.dtype in NATIVE else []
         # A contiguous host tensor is its bytes, unless it is lazily conjugated or negated.
         self.step_bytes = self.values.nbytes(1) if data.is_cpu and not data.is_complex() else 0
 
     def ready(self, t: int, value: Any) -> bool:
-        """Whether `copy_in` can take this raw value as it is. If so, room has been made.
+        """Whether `copy_in` can take a user's value as it is. If so, room has been made.
 
-        These two are the path of nearly every write. All else goes through the gate.
+        `ready` and `copy_in` are the fast path. Other values go through `reserve` and `put`.
         """
         if type(value) is Tensor:
             plain = (
@@ -51,7 +50,7 @@ class Dense(Numeric):
             try:
                 self._make_room(t)
             except CapacityError:
-                return False  # the gate tries again, and names the key
+                return False  # the general route tries again, and names the key
             return t not in self.live
         return True
 
@@ -78,13 +77,16 @@ class Dense(Numeric):
             return tracked
         return self.values.read(start, stop)
 
+    def entry(self) -> Tensor:
+        return self.read(0, len(self.marks))
+
     def step(self, t: int) -> Leaf:
         return Leaf(self.get(t), (self.batch,))
 
     def steps(self, start: int, stop: int) -> Leaf:
         return Leaf(self.read(start, stop), (stop - start, self.batch))
 
-    def reserve(self, t: int, leaf: Leaf, earlier: Any = None) -> Tensor:
+    def reserve(self, t: int, leaf: Leaf, earlier: object = None) -> Tensor:
         self._make_room(t)
         return own(leaf.dense().unsqueeze(0))
 
@@ -98,7 +100,7 @@ class Dense(Numeric):
 
     def describe(self) -> tuple[str, str, int]:
         nbytes = self.values.nbytes(len(self.marks))
-        return dtype_name(self.dtype), sizes_text(self.form.sizes), nbytes
+        return dtype_name(self.dtype), self.spec.shape_text, nbytes
 
     def _span(self, t: int) -> tuple[int, int]:
         return t, t + 1

@@ -27,11 +27,11 @@ def time_first(data: Any) -> TensorDictBase:
     return data
 
 
-def whole_leaves(data: Any) -> dict[Key, Any]:
+def whole_leaves(data: object) -> dict[Key, object]:
     """The raw `[T, B]` leaves of a TensorDict, or of a dict whose keys may be tuples."""
     if isinstance(data, TensorDictBase) or not isinstance(data, Mapping):
         return flatten(time_first(data), 2)
-    leaves: dict[Key, Any] = {}
+    leaves: dict[Key, object] = {}
     for key, value in data.items():
         leaves |= flatten(value, 2, as_key(key))
     return leaves

@@ -51,23 +51,23 @@ def axes_of(index: object) -> tuple[object, object] | None:
     return (parts[0], parts[1]) if len(vectors) == len(others) < 2 else None
 
 
-def time_to_write(t: Any, name: str = "t") -> int:
+def time_to_write(t: object, name: str = "t") -> int:
     t = as_time(t, name)
     if t < 0:
         raise RangeError(f"{name} must not be negative, but is {t}. Nothing was written.")
     return t
 
 
-def time_to_read(t: Any, length: int, owner: str) -> int:
-    """A negative t counts from the end."""
+def time_to_read(t: object, length: int, owner: str) -> int:
+    """The step that `t` names among `length`. A negative t counts from the end."""
     t = as_time(t)
     if not -length <= t < length:
         raise RangeError(f"{owner} has {length} steps, so there is none at t={t}.")
     return t % length
 
 
-def time_range(start: Any, stop: Any, length: int, owner: str) -> tuple[int, int]:
-    """At least one step. As in a slice, `stop` may lie beyond the end."""
+def time_range(start: object, stop: object, length: int, owner: str) -> tuple[int, int]:
+    """The bounds of a range of at least one step. As in a slice, `stop` may lie past the end."""
     start, stop = as_time(start, "The first step"), as_time(stop, "The end")
     if not 0 <= start < min(stop, length):
         raise RangeError(
@@ -77,7 +77,7 @@ def time_range(start: Any, stop: Any, length: int, owner: str) -> tuple[int, int
     return start, min(stop, length)
 
 
-def as_vector(name: str, given: Any, kinds: str = "iu") -> np.ndarray:
+def as_vector(name: str, given: object, kinds: str = "iu") -> np.ndarray:
     """A tensor, an array or a list with one dimension, and a dtype of one of NumPy's `kinds`."""
     try:
         array = given.numpy(force=True) if isinstance(given, Tensor) else np.asarray(given)
@@ -88,7 +88,7 @@ def as_vector(name: str, given: Any, kinds: str = "iu") -> np.ndarray:
     return array
 
 
-def as_positions(name: str, given: Any, size: int, axis: str) -> np.ndarray:
+def as_positions(name: str, given: object, size: int, axis: str) -> np.ndarray:
     """Positions in "time" or "batch", from indices (negative from the end), a mask or a slice."""
     if isinstance(given, slice):
         try:

@@ -10,16 +10,30 @@ from rlstore.schema.keys import Declared, Key, declaration
 from rlstore.schema.leaves import Leaf
 from rlstore.schema.table import shape_text
 from rlstore.workspace.dense import Dense
-from rlstore.workspace.form import common_dims, conform, form_of, shown_sizes, spread
-from rlstore.workspace.rows import Rows
+from rlstore.workspace.packed import PackedVariable
 from rlstore.workspace.snapshot import Snapshot, side_by_side
+from rlstore.workspace.specs import (
+    allows,
+    common_dims,
+    conform,
+    device_of,
+    layout_of,
+    shown_sizes,
+    spec_of,
+    spread,
+)
 from rlstore.workspace.text import Text
 from rlstore.workspace.variable import Numeric, Variable
 
 Pins = Declared[tuple[int, ...]] | None
 """The parsed `ragged=` argument. Without one, any key may vary in any dimension."""
 
-_KINDS: dict[str, type[Variable]] = {"dense": Dense, "ragged": Rows, "sparse": Rows, "text": Text}
+_KINDS: dict[str, type[Variable]] = {
+    "dense": Dense,
+    "ragged": PackedVariable,
+    "sparse": PackedVariable,
+    "text": Text,
+}
 
 
 def variable_of(snapshot: Snapshot) -> Variable:
@@ -35,7 +49,7 @@ def settle(key: Key, snapshot: Snapshot, pins: Pins) -> Snapshot:
     if leaf.kind == "sparse":
         _check_pinned(key, [leaf], _sparse_dims(leaf, declared))
         return snapshot
-    shown = form_of(leaf).dims
+    shown = spec_of(leaf).varying
     if declared is None:
         if shown:
             raise ShapeError(
@@ -50,12 +64,12 @@ def settle(key: Key, snapshot: Snapshot, pins: Pins) -> Snapshot:
 
 def fit(key: Key, variable: Variable, leaf: Leaf, pins: Pins) -> Variable:
     """`variable` if it can take a conformed leaf, else a copy that varies in more dimensions."""
-    form = variable.form
-    if form.layout == "sparse" and pins is not None and variable.marks:
+    spec = variable.spec
+    if spec.kind == "sparse" and pins is not None and variable.marks:
         _check_pinned(key, [variable.step(0), leaf], _sparse_dims(leaf, pins.get(key)))
-    if form.layout != "strided":
+    if layout_of(spec) != "strided":
         return variable
-    if form.holds(form_of(leaf).sizes) or (form.dims and form.holds(shown_sizes([leaf]))):
+    if allows(spec, spec_of(leaf).shape) or (spec.varying and allows(spec, shown_sizes([leaf]))):
         return variable
     assert isinstance(variable, Numeric)
     variable.split_graph()
@@ -64,10 +78,10 @@ def fit(key: Key, variable: Variable, leaf: Leaf, pins: Pins) -> Variable:
     written = snapshot.written()
     dims, carried = common_dims([written, leaf])
     if pins is not None:
-        _check_pinned(key, [written, leaf], form.dims)
+        _check_pinned(key, [written, leaf], spec.varying)
         settle(key, Snapshot.of(leaf), pins)  # equal sizes, but written as ragged: this refuses
     with torch.no_grad():
-        wider = Rows(snapshot.ragged_in(dims, carried))
+        wider = PackedVariable(snapshot.ragged_in(dims, carried))
     with torch.inference_mode(False), torch.enable_grad():
         wider.live = {t: variable.step(t).packed(dims).values for t in variable.live}
     return wider
@@ -75,9 +89,9 @@ def fit(key: Key, variable: Variable, leaf: Leaf, pins: Pins) -> Variable:
 
 def join(snapshots: Sequence[Snapshot]) -> Snapshot:
     """Snapshots of one length, side by side: ragged if any is, or if their shapes differ."""
-    form = form_of(snapshots[0].leaf)
-    snapshots = [replace(each, leaf=conform(each.leaf, form)) for each in snapshots]
-    if form.layout == "strided":
+    spec, device = spec_of(snapshots[0].leaf), device_of(snapshots[0].leaf)
+    snapshots = [replace(each, leaf=conform(each.leaf, spec, device)) for each in snapshots]
+    if layout_of(spec) == "strided":
         dims, carried = common_dims([each.written() for each in snapshots])
         if dims:
             snapshots = [each.ragged_in(dims, carried) for each in snapshots]
@@ -86,7 +100,7 @@ def join(snapshots: Sequence[Snapshot]) -> Snapshot:
 
 def _sparse_dims(leaf: Leaf, declared: tuple[int, ...] | None) -> tuple[int, ...]:
     """A sparse key that is declared without dimensions may vary in all its sparse ones."""
-    return () if declared is None else declared or form_of(leaf).dims
+    return () if declared is None else declared or spec_of(leaf).varying
 
 
 def _check_pinned(key: Key, leaves: Sequence[Leaf], dims: tuple[int, ...]) -> None:

@@ -1,7 +1,6 @@
 """The operations that make a workspace's variables out of others'."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,10 +12,10 @@ from rlstore.errors import DtypeError, EntryError, Error, RangeError, ShapeError
 from rlstore.schema.keys import Key, about, as_key, show
 from rlstore.schema.leaves import as_leaf
 from rlstore.workspace.dense import Dense
-from rlstore.workspace.form import first_cast
 from rlstore.workspace.indices import as_vector
 from rlstore.workspace.layouts import join, settle, variable_of
 from rlstore.workspace.snapshot import SKIPPED, Snapshot, map_tensors, mark_of
+from rlstore.workspace.specs import first_cast
 from rlstore.workspace.variable import Variable
 from rlstore.workspace.variables import Variables
 
@@ -24,7 +23,7 @@ MAX_DRAWS = 100_000_000
 """How many batch elements one random selection may have."""
 
 Elements = tuple[np.ndarray, np.ndarray]
-"""The time and the column that each element of a new `[T, B]` comes from. They broadcast."""
+"""The time and batch position that each element of a new `[T, B]` comes from. They broadcast."""
 
 
 def derive(
@@ -53,7 +52,7 @@ def applied(source: Variables, function: Callable[[Key], object]) -> Variables:
     """Each numeric variable replaced by `function` of its key, or left out if that is None."""
     variables = {}
     for key, variable in source.by_key.items():
-        if variable.form.layout == "text":
+        if variable.spec.kind == "text":
             variables[key] = variable_of(variable.snapshot())
             continue
         try:
@@ -97,17 +96,17 @@ def gather(source: Variables, elements: Elements) -> Variables:
     return derive(source, lambda variable: variable.snapshot().take(*elements))
 
 
-def columns_of(source: Variables, columns: np.ndarray) -> Variables:
+def batch_elements(source: Variables, positions: np.ndarray) -> Variables:
     """These batch elements, of variables that may differ in length."""
 
     def select(variable: Variable) -> Snapshot:
-        return variable.snapshot().take(np.arange(len(variable.marks))[:, None], columns)
+        return variable.snapshot().take(np.arange(len(variable.marks))[:, None], positions)
 
     return derive(source, select)
 
 
-def windows(t: Any, window_size: Any, length: int, batch: int) -> Elements:
-    """For each column, `window_size` steps from its own start."""
+def windows(t: object, window_size: object, length: int, batch: int) -> Elements:
+    """For each batch element, `window_size` steps from its own start."""
     starts, size = as_vector("t", t), whole("window_size", window_size)
     if len(starts) != batch:
         raise ShapeError(f"t has {len(starts)} time steps, but the batch size is {batch}.")
@@ -118,32 +117,34 @@ def windows(t: Any, window_size: Any, length: int, batch: int) -> Elements:
     return starts.astype(np.int64) + np.arange(size)[:, None], np.arange(batch)
 
 
-def random_windows(draws: Any, elements: Any, steps: Any, length: int, batch: int) -> Elements:
-    """`draws` times: one window, in `elements` distinct columns."""
+def random_windows(
+    draws: object, elements: object, steps: object, length: int, batch: int
+) -> Elements:
+    """`draws` random windows of `steps` steps, each in `elements` distinct batch elements."""
     elements = whole("n_batch_elements", elements, high=batch)
     draws = whole("n_times", draws, high=MAX_DRAWS // elements)
     steps = whole("n_timesteps", steps, high=length)
     starts = torch.randint(length - steps + 1, (draws,), device="cpu").numpy().repeat(elements)
-    columns = np.tile(np.arange(batch), draws)
+    positions = np.tile(np.arange(batch), draws)
     if elements < batch:
-        columns = torch.rand(draws, batch, device="cpu").argsort(1)[:, :elements].numpy().ravel()
-    return starts + np.arange(steps)[:, None], columns
+        positions = torch.rand(draws, batch, device="cpu").argsort(1)[:, :elements].numpy().ravel()
+    return starts + np.arange(steps)[:, None], positions
 
 
 def transitions(done: np.ndarray) -> Elements:
-    """The pairs of steps t and t + 1 of one column, in time order, less those done at t."""
-    times, columns = np.nonzero(~done[:-1])
-    return np.stack([times, times + 1]), columns
+    """The pairs of steps t and t + 1 of one batch element, in time order, less those done at t."""
+    times, positions = np.nonzero(~done[:-1])
+    return np.stack([times, times + 1]), positions
 
 
 def done_flags(source: Variables, key: object) -> np.ndarray:
     variable = source.find(key)
     if not (isinstance(variable, Dense) and variable.dtype is torch.bool):
         raise DtypeError(f"filter_key {show(as_key(key))} must be a dense variable of dtype bool.")
-    if variable.form.sizes not in ((), (1,)):
+    if variable.spec.shape not in ((), (1,)):
         raise ShapeError(
             f"filter_key {show(as_key(key))} must have one flag for each element, but its "
-            f"elements have shape {variable.form.sizes}."
+            f"elements have shape {variable.spec.shape}."
         )
     return variable.entry().numpy(force=True).reshape(len(variable.marks), variable.batch)
 

@@ -1,4 +1,4 @@
-"""A whole variable as plain data, and the ways to derive one such from others."""
+"""A whole variable as plain data, and the ways to derive one from others."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -19,7 +19,7 @@ UNWRITTEN = SKIPPED | BLANK
 
 @dataclass(frozen=True, slots=True)
 class Snapshot:
-    """`leaf` has batch `(T, B)`, and `marks` has a uint8 for each step. Neither ever changes."""
+    """The unchanging contents of a variable: a leaf with batch `(T, B)`, and a mark a step."""
 
     leaf: Leaf
     marks: np.ndarray
@@ -29,10 +29,10 @@ class Snapshot:
         """A leaf whose steps are all written."""
         return Snapshot(leaf, np.full(leaf.batch[0], mark_of(leaf), np.uint8))
 
-    def take(self, times: np.ndarray, columns: np.ndarray) -> "Snapshot":
-        """A copy whose element `[i, j]` is this one's `[times[i, j], columns[i, j]]`."""
-        times, columns = np.broadcast_arrays(times, columns)
-        rows = (times * self.leaf.batch[1] + columns).ravel()
+    def take(self, times: np.ndarray, positions: np.ndarray) -> "Snapshot":
+        """A copy whose element `[i, j]` is this one's `[times[i, j], positions[i, j]]`."""
+        times, positions = np.broadcast_arrays(times, positions)
+        rows = (times * self.leaf.batch[1] + positions).ravel()
         data = self.leaf.data
         if isinstance(data, Tensor):
             values = take_units(data.flatten(0, 1), torch.as_tensor(rows, device=data.device))

@@ -27,7 +27,7 @@ _PARTS = {
 
 
 def dump(variables: Variables) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """Part p of the i-th variable is named "i.p". Later writes don't change the tensors."""
+    """A description, and tensors that no later write changes: "i.p" is part p of variable i."""
     described, tensors = [], {}
     for i, (key, variable) in enumerate(variables.by_key.items()):
         with torch.no_grad():
@@ -43,18 +43,19 @@ def dump(variables: Variables) -> tuple[dict[str, Any], dict[str, Tensor]]:
                 "guessed": bool(dims) and not leaf.carried,
             }
         )
-        for part, tensor in zip(_PARTS[leaf.kind], _parts(snapshot), strict=False):
+        for part, tensor in zip(_PARTS[leaf.kind], _parts(snapshot), strict=True):
             tensors[f"{i}.{part}"] = tensor.detach().contiguous()
     pins = variables.pins and [[list(k), list(d)] for k, d in variables.pins.values.items()]
     return {"ragged": pins, "variables": described}, tensors
 
 
-def _parts(snapshot: Snapshot) -> tuple[Any, ...]:
+def _parts(snapshot: Snapshot) -> tuple[Tensor, ...]:
     marks, data = torch.tensor(snapshot.marks), snapshot.leaf.data
     if isinstance(data, Tensor):
         return marks, data
     if isinstance(data, Packed):
-        return marks, data.values, data.extents, data.indices, data.shapes
+        sparse = [part for part in (data.indices, data.shapes) if part is not None]
+        return marks, data.values, data.extents, *sparse
     encoded = [encode(string) for string in data or ()]
     values = torch.tensor(np.frombuffer(b"".join(encoded), np.uint8))
     return marks, values, torch.tensor([*map(len, encoded)], dtype=torch.int64).unsqueeze(1)
@@ -141,7 +142,7 @@ def _snapshot(described: dict[str, Any], parts: dict[str, Any]) -> Snapshot:
     return Snapshot(Leaf(packed, batch, carried=not described.get("guessed")), marks)
 
 
-def _table(parts: dict[str, Any], name: str, *shape: int) -> Tensor:
+def _table(parts: dict[str, Tensor], name: str, *shape: int) -> Tensor:
     """Sizes or indices, on the device of the values."""
     table = parts[name]
     _require(

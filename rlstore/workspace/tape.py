@@ -1,4 +1,4 @@
-"""A tensor that grows along its first dimension, and never changes what it has lent."""
+"""The memory of a numeric variable."""
 
 import math
 import sys
@@ -17,10 +17,12 @@ _FIRST_LENGTH = 256
 
 
 class Tape:
-    """Reads are views of `data`. Writes go through `alias`, the same memory under another
+    """A tensor that grows along its first dimension. A write never changes an earlier read.
+
+    Reads are views of `data`. Writes go through `alias`, the same memory under another
     version counter, so they never fail a pending backward pass through a read.
 
-    That is sound because positions `low` to `high`, which cover all that was lent, are never
+    That is sound because positions `low` to `high`, which cover all that was read, are never
     written: `reserve` moves the tape to fresh memory first.
 
     Host memory that the tape allocated is also `array`, and each read of it has a storage object
@@ -31,7 +33,7 @@ class Tape:
     __slots__ = ("address", "alias", "array", "capacity", "data", "high", "last", "length", "low")
 
     def __init__(self, data: Tensor) -> None:
-        """Hold `data` without a copy. All of it counts as lent, so it is never written."""
+        """Hold `data` without a copy. All of it counts as read, so it is never written."""
         self.data = data if torch.is_grad_enabled() else data.detach()
         self.alias = data.detach()
         self.array: Any = None

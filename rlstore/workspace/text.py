@@ -1,19 +1,16 @@
 """A variable whose elements are strings."""
 
-from typing import Any
-
-from rlstore.schema.leaves import Leaf, text_entry
+from rlstore.schema.leaves import Leaf, TextEntry, text_entry
 from rlstore.workspace.snapshot import Snapshot
 from rlstore.workspace.variable import Variable
 
 
 class Text(Variable):
-    """The T × B strings in one list, row-major. Those of a skipped step are empty."""
+    """A variable of strings: T × B in one list, row-major. A skipped step has empty ones."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         super().__init__(snapshot)
-        strings: Any = snapshot.leaf.data
-        self.strings: list[str] = list(strings)
+        self.strings = list(snapshot.leaf.strings)
 
     def get(self, t: int) -> list[str]:
         return self.strings[t * self.batch : (t + 1) * self.batch]
@@ -21,10 +18,10 @@ class Text(Variable):
     def read(self, start: int, stop: int) -> list[list[str]]:
         return [self.get(t) for t in range(start, stop)]
 
-    def step_entry(self, t: int) -> Any:
+    def step_entry(self, t: int) -> TextEntry:
         return text_entry(self.get(t), (self.batch,))
 
-    def entry(self) -> Any:
+    def entry(self) -> TextEntry:
         return text_entry(self.strings, (len(self.marks), self.batch))
 
     def step(self, t: int) -> Leaf:
@@ -34,8 +31,8 @@ class Text(Variable):
         strings = self.strings[start * self.batch : stop * self.batch]
         return Leaf(strings, (stop - start, self.batch))
 
-    def reserve(self, t: int, leaf: Leaf, earlier: Any = None) -> Any:
-        return leaf.data
+    def reserve(self, t: int, leaf: Leaf, earlier: object = None) -> list[str]:
+        return leaf.strings
 
     def put(self, t: int, data: list[str], mark: int) -> None:
         self.strings.extend([""] * (t * self.batch - len(self.strings)))

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlstore.schema.leaves import Leaf
-from rlstore.workspace.form import Form, form_of
+from rlstore.schema.leaves import Leaf, TextEntry
 from rlstore.workspace.snapshot import UNWRITTEN, Snapshot
+from rlstore.workspace.specs import device_of, spec_of
 from rlstore.workspace.tape import Tape
 
 
@@ -21,16 +21,16 @@ class Variable(ABC):
     """
 
     def __init__(self, snapshot: Snapshot) -> None:
-        self.form: Form = form_of(snapshot.leaf)
+        self.spec, self.device = spec_of(snapshot.leaf), device_of(snapshot.leaf)
         self.batch = snapshot.leaf.batch[1]
         self.marks = bytearray(snapshot.marks.tobytes())  # one for each step
 
     @abstractmethod
-    def get(self, t: int) -> Any:
+    def get(self, t: int) -> Tensor | list[str]:
         """Step t, as the user receives it."""
 
     @abstractmethod
-    def read(self, start: int, stop: int) -> Any:
+    def read(self, start: int, stop: int) -> Tensor | list[list[str]]:
         """These steps, as the user receives them."""
 
     @abstractmethod
@@ -43,7 +43,7 @@ class Variable(ABC):
 
     @abstractmethod
     def reserve(self, t: int, leaf: Leaf, earlier: Any = None) -> Any:
-        """Make room at t for a leaf of this form, and return what `put` takes.
+        """Make room at t for a leaf that conforms to the spec, and return what `put` takes.
 
         `earlier` is what the last call returned, if that is yet to be put.
         """
@@ -56,13 +56,13 @@ class Variable(ABC):
     def describe(self) -> tuple[str, str, int]:
         """The dtype, the shape of an element and the bytes of payload, for the table."""
 
-    def step_entry(self, t: int) -> Any:
+    def step_entry(self, t: int) -> object:
         """Step t, as an entry of a TensorDict."""
         return self.get(t)
 
-    def entry(self) -> Any:
+    @abstractmethod
+    def entry(self) -> Tensor | TextEntry:
         """Every step, as an entry of a TensorDict."""
-        return self.read(0, len(self.marks))
 
     def snapshot(self, start: int = 0, stop: int | None = None) -> Snapshot:
         stop = len(self.marks) if stop is None else stop
@@ -74,7 +74,7 @@ class Variable(ABC):
 
 
 class Numeric(Variable):
-    """A variable whose numbers are on the tape `values`.
+    """A variable of numbers, which lie on the tape `values`.
 
     A step that requires grad is also in `live`, with a graph of its own, and is read from there.
     """
@@ -90,7 +90,7 @@ class Numeric(Variable):
         """Where step t lies on the tape."""
 
     def reserve_live(self) -> None:
-        """Make room for `drop_graphs`."""
+        """Make the steps in `live` writable on the tape, so that `drop_graphs` can't fail."""
         for t in self.live:
             self.values.reserve(*self._span(t))
 

@@ -14,11 +14,10 @@ from rlstore.errors import EntryError, Error, RangeError, ShapeError
 from rlstore.schema.keys import MAX_KEYS, Key, about, as_key, listed, show
 from rlstore.schema.leaves import Leaf, as_leaf
 from rlstore.schema.tensordicts import entries_of, new_tensordict
-from rlstore.schema.tree import flatten, is_absent, nest
+from rlstore.schema.tree import Nested, flatten, is_absent, nest
 from rlstore.workspace.dense import Dense
-from rlstore.workspace.form import conform, empty_rows, first_cast, form_of
 from rlstore.workspace.layouts import Pins, fit, settle, variable_of
-from rlstore.workspace.rows import Rows
+from rlstore.workspace.packed import PackedVariable
 from rlstore.workspace.snapshot import (
     SKIPPED,
     UNWRITTEN,
@@ -28,44 +27,42 @@ from rlstore.workspace.snapshot import (
     same_elements,
     same_memory,
 )
+from rlstore.workspace.specs import conform, device_of, empty_rows, first_cast, spec_of
 from rlstore.workspace.variable import Numeric, Variable
 
 MAX_JUMP = 100_000
 """How many steps a write may skip, counted from the end of the longest variable."""
 
-Tree = dict[str, Any]
-"""Nested dicts with a Variable at each leaf."""
-
-Put = tuple[Variable, int, Any, int]
+Put = tuple[Variable, int, object, int]
 """A variable, and the arguments of its `put`."""
 
 
 class Variables:
-    """`by_key` and `tree` hold the same variables, flat and nested."""
+    """The variables of one workspace: flat in `by_key`, and the same ones in `nested`."""
 
     def __init__(self, pins: Pins) -> None:
         self.pins = pins
         self.by_key: dict[Key, Variable] = {}
-        self.tree: Tree = {}
+        self.nested: Nested[Variable] = {}
 
     def hold(self, variables: dict[Key, Variable]) -> None:
-        self.by_key, self.tree = variables, nest(variables)
+        self.by_key, self.nested = variables, nest(variables)
 
     def length(self) -> int:
-        """That of the longest variable."""
+        """The number of steps of the longest variable."""
         return max((len(variable.marks) for variable in self.by_key.values()), default=0)
 
-    def find(self, key: object) -> Variable | Tree:
+    def find(self, key: object) -> Variable | Nested[Variable]:
         """The variable at `key`, or the variables beneath it."""
         path = as_key(key)
-        node: Any = self.tree
+        node: Variable | Nested[Variable] | None = self.nested
         for name in path:
             node = node.get(name) if type(node) is dict else None
         if node is not None:
             return node
         held = f"has only {listed(self.by_key)}" if self.by_key else "is empty"
         hint = ""
-        if all(name in self.tree for name in path):
+        if all(name in self.nested for name in path):
             hint = f"\nA tuple is a nested key. To read several variables, use ws[{list(path)}]."
         raise EntryError(f"{show(path)} isn't in this workspace, which {held}.{hint}")
 
@@ -75,11 +72,11 @@ class Variables:
         path = as_key(key)
         return [held for held in self.by_key if held[: len(path)] == path]
 
-    def write_step(self, prefix: Key, t: int, value: Any) -> None:
+    def write_step(self, prefix: Key, t: int, value: object) -> None:
         """Write the leaves of `value` to step t."""
-        copies: list[tuple[Dense, Any]] = []
-        if prefix or not _all_ready(self.tree, t, value, copies):
-            return self._write_through_gate(prefix, t, value)
+        copies: list[tuple[Dense, object]] = []
+        if prefix or not _all_ready(self.nested, t, value, copies):
+            return self._write_checked(prefix, t, value)
         try:  # `publish`, without the cost of its call
             for variable, tensor in copies:
                 variable.copy_in(t, tensor)
@@ -92,9 +89,9 @@ class Variables:
         variables: dict[Key, Variable] | None,
         puts: Sequence[Put],
         t: int = 0,
-        copies: Sequence[tuple[Dense, Any]] = (),
+        copies: Sequence[tuple[Dense, object]] = (),
     ) -> None:
-        """The step that ends a write: hold `variables` if given, put, and copy in at step t."""
+        """Make a prepared write visible. It can't fail, and an interrupt may repeat it."""
         if variables is not None:
             self.hold(variables)
         for variable, step, data, mark in puts:
@@ -102,9 +99,9 @@ class Variables:
         for dense, tensor in copies:
             dense.copy_in(t, tensor)
 
-    def _write_through_gate(self, prefix: Key, t: int, value: Any) -> None:
+    def _write_checked(self, prefix: Key, t: int, value: object) -> None:
         """Check every leaf and make room for it, then write them all."""
-        copies: list[tuple[Dense, Any]] = []
+        copies: list[tuple[Dense, object]] = []
         puts: list[Put] = []
         changed = {}
         batch = self.batch()
@@ -122,7 +119,7 @@ class Variables:
                 if variable is None:
                     leaf = first_cast(leaf, key)
                     variable = self._begin(key, leaf)
-                leaf = conform(leaf, variable.form)
+                leaf = conform(leaf, variable.spec, variable.device)
                 variable = fit(key, variable, leaf, self.pins)
                 puts.append((variable, t, variable.reserve(t, leaf), mark_of(leaf)))
             except Error as error:
@@ -143,7 +140,7 @@ class Variables:
 
         publish(drop)
 
-    def write_whole(self, prefix: Key, value: Any, copy: bool) -> None:
+    def write_whole(self, prefix: Key, value: object, copy: bool) -> None:
         """Replace variables with the leaves of `value`, whose batch is `[T, B]`."""
 
         def contents(key: Key, leaf: Leaf) -> Snapshot:
@@ -151,7 +148,7 @@ class Variables:
 
         self._replace(_leaves(value, 2, prefix), contents)
 
-    def merge(self, leaves: dict[Key, Any], source: "Variables | None") -> None:
+    def merge(self, leaves: dict[Key, object], source: "Variables | None") -> None:
         """`write_whole` for entries that belong to the steps held, and may have been read here.
 
         An entry that comes back unchanged isn't copied, and its skipped steps stay skipped. So do
@@ -174,7 +171,9 @@ class Variables:
 
         self._replace(leaves, contents)
 
-    def _replace(self, leaves: dict[Key, Any], contents: Callable[[Key, Leaf], Snapshot]) -> None:
+    def _replace(
+        self, leaves: dict[Key, object], contents: Callable[[Key, Leaf], Snapshot]
+    ) -> None:
         """Check every leaf and build its variable aside, then hold them all in one step."""
         changed = {}
         batch = self.batch()
@@ -185,7 +184,9 @@ class Variables:
             try:
                 leaf = as_leaf(raw, 2)
                 batch = _check_batch(leaf, batch)
-                leaf = first_cast(leaf, key) if held is None else conform(leaf, held.form)
+                leaf = (
+                    first_cast(leaf, key) if held is None else conform(leaf, held.spec, held.device)
+                )
                 changed[key] = variable_of(settle(key, contents(key, leaf), self.pins))
             except Error as error:
                 raise about(key, error) from None
@@ -220,22 +221,22 @@ class Variables:
             )
 
     def edgeless(self, key: Key, like: Leaf) -> Snapshot | None:
-        """If `key` is the edge features of a graph, its steps so far, which `like` describes.
+        """The earlier steps of a graph's edge features, as empty rows with the spec of `like`.
 
-        Graphs without edges show no dtype for them, so the variable doesn't exist until one has
-        edges. Those earlier steps weren't skipped: they are empty rows.
+        Graphs without edges show no dtype for their features, so that variable doesn't exist until
+        one has edges. Its earlier steps don't count as skipped. For any other key, this is None.
         """
         links = self.by_key.get((*key[:-1], "edge_index"))
-        if key[-1] != "edges" or like.kind != "ragged" or not isinstance(links, Rows):
+        if key[-1] != "edges" or like.kind != "ragged" or not isinstance(links, PackedVariable):
             return None
         steps = zip(links.spans, links.marks, strict=True)
         marks = bytes(UNWRITTEN if a < b or mark & SKIPPED else 0 for (a, b), mark in steps)
         marks = marks.rstrip(bytes([UNWRITTEN]))
-        leaf = empty_rows(form_of(like), (len(marks), links.batch))
+        leaf = empty_rows(spec_of(like), device_of(like), (len(marks), links.batch))
         return Snapshot(leaf, np.frombuffer(marks, np.uint8)) if marks else None
 
     def _begin(self, key: Key, leaf: Leaf) -> Variable:
-        """A variable for values like `leaf`, still without it."""
+        """A new variable for values like `leaf`. The caller then writes `leaf` to it."""
         data = leaf.data[None] if isinstance(leaf.data, Tensor) else leaf.data
         step = Leaf(data, (1, *leaf.batch), carried=leaf.carried)
         if self.pins is not None:
@@ -249,12 +250,12 @@ class Variables:
 
 
 def as_tensordict(
-    tree: Tree, entry: Callable[[Variable], Any], batch: torch.Size, timed: bool
+    nested: Nested[Variable], entry: Callable[[Variable], object], batch: torch.Size, timed: bool
 ) -> TensorDict:
-    """The entries of the variables in `tree`, less those that are None and any empty branch."""
-    entries = {}
-    for name, node in tree.items():
-        if type(node) is dict:
+    """The entries of the variables in `nested`, less those that are None and any empty branch."""
+    entries: dict[str, object] = {}
+    for name, node in nested.items():
+        if isinstance(node, dict):
             branch = as_tensordict(node, entry, batch, timed)
             if entries_of(branch):
                 entries[name] = branch
@@ -263,14 +264,16 @@ def as_tensordict(
     return new_tensordict(entries, batch, names=["time", None] if timed else None)
 
 
-def _all_ready(tree: Tree, t: int, value: Any, copies: list[tuple[Dense, Any]]) -> bool:
+def _all_ready(
+    nested: Nested[Variable], t: int, value: Any, copies: list[tuple[Dense, object]]
+) -> bool:
     """Whether every leaf is a plain tensor for a dense variable. They are put in `copies`."""
     if type(value) is TensorDict and len(value.batch_size) < 2:
         value = entries_of(value)
     elif type(value) is not dict:
         return False
     for name, entry in value.items():
-        node = tree.get(name)
+        node = nested.get(name)
         if type(node) is Dense and node.ready(t, entry):
             copies.append((node, entry))
         elif not (type(node) is dict and _all_ready(node, t, entry, copies)):
@@ -278,7 +281,7 @@ def _all_ready(tree: Tree, t: int, value: Any, copies: list[tuple[Dense, Any]]) 
     return True
 
 
-def _leaves(value: Any, ndim: int, prefix: Key) -> dict[Key, Any]:
+def _leaves(value: object, ndim: int, prefix: Key) -> dict[Key, object]:
     leaves = flatten(value, ndim, prefix)
     if () in leaves:
         raise EntryError(

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -15,26 +14,26 @@ from rlstore.ragged.tensor import Ragged
 from rlstore.schema.arrays import dtype_name
 from rlstore.schema.leaves import Leaf
 from rlstore.schema.table import shape_text
-from rlstore.workspace.form import spread
 from rlstore.workspace.snapshot import DENSE, Snapshot
+from rlstore.workspace.specs import spread
 from rlstore.workspace.tape import Tape
 from rlstore.workspace.variable import Numeric, own
 
-# Rows, where each goes in the pool, and where the first does.
+# A step's rows, where each of them will start on the tape, and where the first will.
 _Reserved = tuple[Packed, Tensor, int]
 
 
-class Rows(Numeric):
-    """The parts of a `Packed`, each on a tape.
+class PackedVariable(Numeric):
+    """A variable of ragged or sparse rows. Each tensor of their `Packed` is on a tape.
 
-    `values` and `indices` are a pool that is only appended to, in which the rows of one step lie
-    end to end. `starts`, `extents` and `shapes` have an entry for each of the T × B rows.
-    Overwriting a step leaves its old rows in the pool until they outweigh the rest.
+    `values` and `indices` are only appended to, and the rows of one step lie end to end in
+    them. `starts`, `extents` and `shapes` have an entry for each of the T × B rows.
+    Overwriting a step leaves its old rows there until they outweigh the rest.
     """
 
     def __init__(self, snapshot: Snapshot) -> None:
         super().__init__(snapshot)
-        packed: Any = snapshot.leaf.data
+        packed = snapshot.leaf.rows
         self.dims: tuple[int, ...] = packed.dims
         self.carried = snapshot.leaf.carried
         self._hold(packed)
@@ -55,9 +54,10 @@ class Rows(Numeric):
         self.shapes = None if packed.shapes is None else Tape(packed.shapes)
 
     def get(self, t: int) -> Tensor:
-        data: Any = self.step(t).data
-        if isinstance(data, Tensor):
-            return data
+        leaf = self.step(t)
+        if isinstance(leaf.data, Tensor):
+            return leaf.data
+        data = leaf.rows
         if len(self.dims) == 1:
             return jagged_of(data, shared_offsets(data.extents[:, 0]))
         return _batch_of(data, (self.batch,))
@@ -75,7 +75,7 @@ class Rows(Numeric):
         values = self.live[t] if t in self.live else self.values.read(*span)
         extents = self.extents.peek(*rows)
         if self.marks[t] & DENSE:
-            order = row_order(self.dims, len(self.form.sizes))
+            order = row_order(self.dims, len(self.spec.shape))
             stored = values.reshape(self.batch, *extents[0].tolist(), *values.shape[1:])
             return Leaf(stored.permute(0, *(dim + 1 for dim in order)), (self.batch,))
         indices = self.indices.read(*span) if self.indices else None
@@ -88,30 +88,30 @@ class Rows(Numeric):
         return Leaf(packed, (stop - start, self.batch), carried=self.carried)
 
     def _ragged(self, start: int, stop: int) -> Ragged:
-        ragged = self._in_pool(start, stop)
+        ragged = self._on_tapes(start, stop)
         if self.live and (tracked := self._tracked(start, stop)) is not None:
             return Ragged._from_packed(replace(ragged._packed(), values=tracked), ragged.shape)
         return ragged
 
-    def _in_pool(self, start: int, stop: int) -> Ragged:
+    def _on_tapes(self, start: int, stop: int) -> Ragged:
         rows, units = (start * self.batch, stop * self.batch), self.values.length
-        pool = Packed(
+        whole = Packed(
             self.values.read(0, units),
             self.extents.read(*rows),
             self.dims,
             self.indices.read(0, units) if self.indices else None,
             self.shapes.read(*rows) if self.shapes else None,
         )
-        return Ragged._from_pool(pool, self.starts.read(*rows), (stop - start, self.batch))
+        return Ragged._from_pool(whole, self.starts.read(*rows), (stop - start, self.batch))
 
     def reserve(self, t: int, leaf: Leaf, earlier: _Reserved | None = None) -> _Reserved:
-        packed: Any = leaf.packed(self.dims)
+        packed = leaf.packed(self.dims)
         self.split_graph()
         if self.values.length - self.used > self.used + self.starts.length:
-            publish(self._hold, self._in_pool(0, len(self.marks))._packed())
+            publish(self._hold, self._on_tapes(0, len(self.marks))._packed())
         end = self.values.length if earlier is None else earlier[2] + earlier[0].values.shape[0]
-        for pool in filter(None, (self.values, self.indices)):
-            pool.reserve(end, end + packed.values.shape[0])
+        for tape in filter(None, (self.values, self.indices)):
+            tape.reserve(end, end + packed.values.shape[0])
         for table in filter(None, (self.starts, self.extents, self.shapes)):
             table.reserve(t * self.batch, (t + 1) * self.batch)
         units = units_of(packed.extents)
@@ -137,8 +137,8 @@ class Rows(Numeric):
         rows = self.starts.length
         shapes = self.shapes.peek(0, rows) if self.shapes else None
         sizes = Packed(self.values.peek(0, 0), self.extents.peek(0, rows), self.dims, None, shapes)
-        nbytes = sum(pool.nbytes(self.used) for pool in (self.values, self.indices) if pool)
-        dtype = dtype_name(self.form.dtype) + (" sparse" if self.shapes else "")
+        nbytes = sum(tape.nbytes(self.used) for tape in (self.values, self.indices) if tape)
+        dtype = dtype_name(self.spec.dtype) + (" sparse" if self.shapes else "")
         return dtype, shape_text(*spread([Leaf(sizes, (rows,))])), nbytes
 
     def _span(self, t: int) -> tuple[int, int]:
