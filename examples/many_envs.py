@@ -48,12 +48,11 @@ class Flags:
     width: int = 64
 
 
-class Pendulums(gym.vector.VectorEnv):
+class Pendulums(gym.Env):
     """Gymnasium's Pendulum-v1 in tensors. No step reads a value, so none waits for the device."""
 
     def __init__(self, num_envs: int, device: str) -> None:
         self.num_envs, self.device = num_envs, device
-        self.metadata = {"autoreset_mode": gym.vector.AutoresetMode.SAME_STEP}
         with gym.make("Pendulum-v1") as single:
             self.single_observation_space = single.observation_space
             self.single_action_space = single.action_space

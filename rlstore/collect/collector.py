@@ -117,7 +117,6 @@ class Collector:
                 self._runner = Runner(factory or env, shares[0], settings, cleanup)
                 self._check_counts([self._runner.count])
                 self._runner.start(first_stream, policy)
-                self._device = self._runner.device
             if bars:
                 frames = None if total < 0 else self._batches * self._frames
                 self._bar = cleanup.enter_context(bars.tqdm(total=frames, unit="frame"))
@@ -168,6 +167,7 @@ class Collector:
         pool = self._pool
         if pool is None:
             batch = self._runner.collect(*self._request(self._count))
+            self._device = self._runner.device
         elif self._sync:
             request = self._request(self._count)
             for worker in pool.workers:

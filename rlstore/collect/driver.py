@@ -12,7 +12,14 @@ from torch import Tensor
 
 from rlstore.collect.agents import Team
 from rlstore.collect.entries import Column, rows_of
-from rlstore.collect.finals import CopyFinal, Witness, final_columns, finals_in, same
+from rlstore.collect.finals import (
+    CopyFinal,
+    Witness,
+    final_columns,
+    finals_in,
+    same,
+    warn_of_stand_in,
+)
 from rlstore.collect.interfaces import (
     attribute,
     autoreset_of,
@@ -22,6 +29,7 @@ from rlstore.collect.interfaces import (
 )
 from rlstore.collect.spaces import layout_of
 from rlstore.collect.tensors.leftovers import Leftovers
+from rlstore.collect.tensors.observations import device_of
 from rlstore.errors import ShapeError, UnsupportedError
 from rlstore.schema.arrays import to_numpy
 
@@ -35,9 +43,10 @@ class Driver:
     After each `step`, call `restart` with the environments whose episodes ended. If `idles`, they
     restart by themselves in their next step instead, which isn't a transition. An environment that
     declares no mode idles, unless its first finished episode comes with a final observation.
+    `first` is the observation of its first reset.
     """
 
-    def __init__(self, env: Any, action_seed: int | None, cleanup: ExitStack) -> None:
+    def __init__(self, env: Any, first: Any, action_seed: int | None, cleanup: ExitStack) -> None:
         self._env, self.count = env, int(attribute(env, "num_envs"))
         base = env.unwrapped
         serial = isinstance(base, SyncVectorEnv)
@@ -70,7 +79,13 @@ class Driver:
         watched = (self._same_step or self._undeclared) and env is not base
         self._witness = Witness(env, cleanup) if watched else None
         # Unlike a VectorEnv, a batched Env may keep one info from step to step.
-        self._leftovers = None if isinstance(base, VectorEnv) else Leftovers()
+        self._leftovers = None if isinstance(env, VectorEnv) else Leftovers()
+        # An environment of tensors is treated as a simulator where it gives no final observation:
+        # the observation before the step stands in.
+        self._before: list[Column] | None = None
+        self._warned = False
+        if self._same_step and device_of(first) is not None:
+            self._before = own(self.observations.read(first, self.count))
 
     def random_action(self) -> list[Column]:
         if self._teams:
@@ -96,9 +111,16 @@ class Driver:
             self._restarted = done, arrived
             if self._leftovers and not self._leftovers.renewed(finals_in(info)[0]):
                 info = {}
+            if (before := self._before) is not None:
+                self._before = own(arrived)
             if np.count_nonzero(done):
-                rows = np.flatnonzero(done)
-                arrived = _patched(own(arrived), rows, self._finals(info, rows, arrived))
+                ends, known = own(arrived), done
+                if before is not None:
+                    known = done & _has_final(info, seen)
+                    self._stand_in(ends, before, done & ~known, terminated)
+                if len(rows := np.flatnonzero(known)):
+                    _patched(ends, rows, self._finals(info, rows, arrived))
+                arrived = ends
         return arrived, reward, terminated, truncated
 
     def restart(self, arrived: list[Column], done: np.ndarray) -> list[Column]:
@@ -119,9 +141,11 @@ class Driver:
         """A final observation in `info` is the sign of same-step autoreset."""
         rows = np.flatnonzero(done)
         finals = final_columns(info, rows, self.observations, self.count)
-        if finals is not None and self._undeclared:
+        # Under next-step autoreset, "final_observation" may repeat the returned observation.
+        other = finals is not None and not same(finals, rows_of(arrived, rows))
+        if self._undeclared and (other or (finals is not None and "final_obs" in info)):
             self.idles, self._same_step = False, True
-        elif finals is not None and not same(finals, rows_of(arrived, rows)):
+        elif other:
             raise _undeclared("gives another final observation in its info")
         self._undeclared = False
 
@@ -140,6 +164,15 @@ class Driver:
                 )
         return arrays
 
+    def _stand_in(
+        self, ends: list[Column], before: list[Column], lost: np.ndarray, terminated: np.ndarray
+    ) -> None:
+        rows = np.flatnonzero(lost)
+        _patched(ends, rows, rows_of(before, rows))
+        if not self._warned and (lost > terminated).any():
+            self._warned = True
+            warn_of_stand_in(self._env)
+
     def _finals(self, info: Any, rows: np.ndarray, arrived: list[Column]) -> list[Column]:
         finals = final_columns(info, rows, self.observations, self.count)
         if finals is None:
@@ -155,6 +188,14 @@ class Driver:
 
 def own(columns: list[Column]) -> list[Column]:
     return [column.copy() for column in columns]
+
+
+def _has_final(info: Any, seen: Any) -> np.ndarray | bool:
+    """Which environments have a final observation in `info` that the reset didn't overwrite."""
+    finals, mask = finals_in(info)
+    if finals is None or finals is seen:
+        return False
+    return True if mask is None else np.asarray(mask, np.bool_)
 
 
 def _patched(columns: list[Column], rows: np.ndarray, patches: list[Column]) -> list[Column]:

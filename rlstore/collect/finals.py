@@ -1,6 +1,7 @@
 """Finds and guards the final observations of an environment that has same-step autoreset."""
 
 import copy
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
@@ -66,6 +67,16 @@ def overlooked(env: Any) -> UnsupportedError:
         f'A wrapper in {env} changes the observations but not info["final_obs"], where same-step '
         "autoreset puts the last one of an episode.\nChange that too, make the change in the "
         "environments themselves, or use another autoreset mode."
+    )
+
+
+def warn_of_stand_in(env: Any) -> None:
+    warnings.warn(
+        f"{env} gave no final observation for an episode that timed out. At such a step, "
+        '("next", "observation") repeats "observation", so the value is bootstrapped from one step '
+        "earlier, and never from the reset observation.\nFor the true one, have the simulator put "
+        'a copy in info["final_obs"]: in Isaac Lab, set cfg.compute_final_obs = True.',
+        stacklevel=2,
     )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import gymnasium
 from gymnasium.spaces import Box, MultiDiscrete
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
+from gymnasium.vector.utils import batch_space
 from gymnasium.wrappers import vector as wrappers
 
 from rlstore.errors import ArgumentError, UnsupportedError
@@ -58,9 +59,16 @@ def is_batched(env: Any) -> bool:
     count, single = attribute(env, "num_envs"), single_action_space(env)
     if not (isinstance(env, gymnasium.Env) and isinstance(count, Integral)) or single is None:
         return False
-    # A wrapper may present a batch of one as a single environment.
-    singles = attribute(env, "single_observation_space"), single
-    return count != 1 or (env.observation_space, env.action_space) != singles
+    if count != 1 or not (hasattr(env, "observation_space") and hasattr(env, "action_space")):
+        return True
+    # A batch of one may be presented as a single environment, with unbatched actions.
+    space, batch = env.action_space, batch_space(single, 1)
+    return space != single and (space.shape == batch.shape if batch.shape else space == batch)
+
+
+def follows_gymnasium(env: Any) -> bool:
+    """Whether `env` is a VectorEnv other than ManiSkill's, which has conventions of its own."""
+    return isinstance(env, VectorEnv) and type(env).__module__.partition(".")[0] != "mani_skill"
 
 
 def is_native(env: Any) -> bool:
@@ -82,7 +90,8 @@ def autoreset_of(env: Any) -> AutoresetMode | None:
     # The attribute comes first: environments of one class may share one metadata dict.
     if mode := getattr(base, "autoreset_mode", None) or env.metadata.get("autoreset_mode"):
         return AutoresetMode(mode)
-    return None if isinstance(base, VectorEnv) else AutoresetMode.SAME_STEP
+    unknown = isinstance(env, VectorEnv) and not _comes_from("mani_skill", base)
+    return None if unknown or isinstance(base, VectorEnv) else AutoresetMode.SAME_STEP
 
 
 def obstacle_of(env: Any) -> str | None:

@@ -31,6 +31,7 @@ class HostLoop:
     """Steps a batched environment with NumPy arrays. `first` is what its reset returned."""
 
     device = CPU
+    balked = False  # whether the environment failed in the first step of a batch
 
     def __init__(
         self,
@@ -43,7 +44,7 @@ class HostLoop:
     ) -> None:
         self._settings, self._streams, self._memory = settings, streams, Recycler()
         cleanup.callback(self._memory.close)
-        self._driver = driver = Driver(env, action_seed, cleanup)
+        self._driver = driver = Driver(env, first[0], action_seed, cleanup)
         entries, count = driver.observations.entries, driver.count
         # What happened to each agent in a step is known only after it.
         self._shown = [i for i, entry in enumerate(entries) if entry.key[0] != "agents"]
@@ -108,7 +109,11 @@ class HostLoop:
             for tape, column in zip(actions, action, strict=True):
                 tape[t] = column
 
-            observation, reward, terminated, truncated = driver.step(action)
+            try:
+                observation, reward, terminated, truncated = driver.step(action)
+            except Exception:
+                self.balked = not t
+                raise
             for tape, column in zip(after, observation, strict=True):
                 tape[t] = column
             totals[t] = returns = returns + reward

@@ -10,17 +10,20 @@ from tensordict.nn import InteractionType, set_interaction_type
 
 from rlstore.collect.claims import Claim
 from rlstore.collect.environments import open_vector
-from rlstore.collect.interfaces import attribute, check_batched, first_reset, is_native
+from rlstore.collect.interfaces import attribute, check_batched, first_reset, follows_gymnasium
 from rlstore.collect.loop import HostLoop
 from rlstore.collect.settings import Settings
-from rlstore.collect.tensors.loop import TensorLoop, is_simulator
+from rlstore.collect.tensors.loop import TensorLoop, may_simulate, must_simulate
+from rlstore.errors import Error
 from rlstore.workspace.core import Workspace
 
 
 class Runner:
     """Fills workspaces from `count` environments, or as many as `env` has.
 
-    Call `start`, then `collect`.
+    Call `start`, then `collect`. Nothing shows whether a VectorEnv that returns tensors on the CPU
+    takes NumPy actions, as Gymnasium's do. So it is on trial in the host's loop: if it fails before
+    its first step is through, it is collected as a simulator.
     """
 
     def __init__(self, env: Any, count: int | None, settings: Settings, cleanup: ExitStack) -> None:
@@ -37,29 +40,64 @@ class Runner:
             seed = settings.seed + first_stream
             mixed = np.random.SeedSequence([settings.seed, first_stream])
             action_seed, self._torch_seed = mixed.generate_state(2).tolist()
-        self._random_states: dict[torch.Generator, torch.Tensor] = {}
+        self._seed, self._action_seed = seed, action_seed
+        self._streams = np.arange(first_stream, first_stream + self.count)
         self._claim = Claim(env)
+        self._loop_cleanup = self._cleanup.enter_context(ExitStack())
         # A simulator may seed torch's global generators, and draw from them in every step.
-        with self._own_random_numbers() if is_native(env) else nullcontext():
-            first = first_reset(env, seed)
-        streams = np.arange(first_stream, first_stream + self.count)
-        kind = TensorLoop if is_simulator(env, first[0]) else HostLoop
-        self._loop = kind(env, first, streams, action_seed, settings, self._cleanup)
-        self.device = settings.device or self._loop.device
+        self._draws = not follows_gymnasium(env)
+        first = self._reset()
+        possible = may_simulate(env, first[0])
+        certain = possible and must_simulate(env, first[0])
+        self._on_trial = possible and not certain
+        try:
+            self._open(TensorLoop if certain else HostLoop, first)
+        except Error:  # its spaces don't describe its observations
+            if not self._on_trial:
+                raise
+            self._simulate(first)
+
+    def _reset(self) -> tuple[Any, Any]:
+        self._random_states: dict[torch.Generator, torch.Tensor] = {}
+        with self._own_random_numbers() if self._draws else nullcontext():
+            return first_reset(self._env, self._seed)
+
+    def _open(self, kind: type[HostLoop | TensorLoop], first: tuple[Any, Any]) -> None:
+        self._loop = kind(
+            self._env, first, self._streams, self._action_seed, self._settings, self._loop_cleanup
+        )
+        self._draws |= kind is TensorLoop
+        self.device = self._settings.device or self._loop.device
+
+    def _simulate(self, first: tuple[Any, Any]) -> None:
+        """End a trial that has failed."""
+        self._loop_cleanup.close()
+        self._on_trial = False
+        self._open(TensorLoop, first)
 
     def collect(self, steps: int, random_steps: int, interaction: Any) -> Workspace:
         """`steps` transitions from each environment, of which the first take random actions."""
         self._claim.check()
-        loop, acts = self._loop, self.policy is not None
-        if not acts and isinstance(loop, HostLoop):
-            batch = loop.run(steps, steps, acts)
-        else:
-            loop.actor.use(self.policy, self.device)
-            mode = set_interaction_type(interaction or InteractionType.RANDOM)
-            with torch.no_grad(), mode, self._own_random_numbers():
-                batch = loop.run(steps, random_steps if acts else steps, acts)
+        try:
+            batch = self._run(steps, random_steps, interaction)
+        except Exception:
+            if not (self._on_trial and isinstance(self._loop, HostLoop) and self._loop.balked):
+                raise
+            self._draws = True
+            self._simulate(self._reset())  # the step may have been half taken
+            batch = self._run(steps, random_steps, interaction)
+        self._on_trial = False
         self._claim.check()
         return batch
+
+    def _run(self, steps: int, random_steps: int, interaction: Any) -> Workspace:
+        loop, acts = self._loop, self.policy is not None
+        if not (acts or self._draws):
+            return loop.run(steps, steps, acts)
+        loop.actor.use(self.policy, self.device)
+        mode = set_interaction_type(interaction or InteractionType.RANDOM)
+        with torch.no_grad(), mode, self._own_random_numbers():
+            return loop.run(steps, random_steps if acts else steps, acts)
 
     @contextmanager
     def _own_random_numbers(self) -> Iterator[None]:

@@ -1,13 +1,18 @@
 """The last observation of an episode, from a simulator that has already begun the next one."""
 
-import warnings
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rlstore.collect.finals import are_singles, finals_in, overlooked, watch_steps
+from rlstore.collect.finals import (
+    are_singles,
+    finals_in,
+    overlooked,
+    warn_of_stand_in,
+    watch_steps,
+)
 from rlstore.collect.interfaces import autoreset_of, layers
 from rlstore.collect.tensors.alarms import Alarms
 from rlstore.collect.tensors.leftovers import Leftovers, Stamp, differences
@@ -95,14 +100,7 @@ class Finals:
         )
 
     def _warn(self) -> None:
-        warnings.warn(
-            f"{self._name} gave no final observation for an episode that timed out. At such a "
-            'step, ("next", "observation") repeats "observation", so the value is bootstrapped '
-            "from one step earlier, and never from the reset observation.\nFor the true one, have "
-            'the simulator put a copy in info["final_obs"]: in Isaac Lab, set '
-            "cfg.compute_final_obs = True.",
-            stacklevel=2,
-        )
+        warn_of_stand_in(self._name)
 
     def _note(self, seen: Any, info: Any) -> None:
         finals = finals_in(info)[0]

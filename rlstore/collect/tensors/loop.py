@@ -12,7 +12,12 @@ from torch import Tensor
 from rlstore.collect.actor import Actor
 from rlstore.collect.dtypes import Dtypes, dtype_of
 from rlstore.collect.entries import Entry
-from rlstore.collect.interfaces import attribute, autoreset_of, is_native, single_action_space
+from rlstore.collect.interfaces import (
+    autoreset_of,
+    follows_gymnasium,
+    is_native,
+    single_action_space,
+)
 from rlstore.collect.recycling import Recycler
 from rlstore.collect.settings import Settings
 from rlstore.collect.tapes import SIGNALS, STREAM, assemble, new_tape, reserved_keys
@@ -28,13 +33,16 @@ from rlstore.schema.keys import Key
 from rlstore.workspace.core import Workspace
 
 
-def is_simulator(env: Any, first: Any) -> bool:
-    """Whether a batched environment gives tensors, as in `first`, and resets inside `step`."""
-    if not is_native(env) or (device := device_of(first)) is None:
-        return False
-    if (mode := autoreset_of(env)) is None:  # Gymnasium's default is next-step, and ManiSkill's not
-        return device != CPU or attribute(env, "device") is not None
-    return mode is AutoresetMode.SAME_STEP
+def may_simulate(env: Any, first: Any) -> bool:
+    """Whether a batched environment gives tensors, as in `first`, and may reset inside `step`."""
+    modes = None, AutoresetMode.SAME_STEP
+    return is_native(env) and autoreset_of(env) in modes and device_of(first) is not None
+
+
+def must_simulate(env: Any, first: Any) -> bool:
+    """Whether one that `may_simulate` is known to, before it has been given any action."""
+    resident = device_of(first) != CPU and getattr(env.unwrapped, "device", None) is not None
+    return resident or not (follows_gymnasium(env) and hasattr(env, "action_space"))
 
 
 def _signals_on(device: torch.device, dtypes: Dtypes) -> list[Entry]:

@@ -54,6 +54,7 @@ class Lab(gymnasium.Env):
         return self.shown(self.seen)
 
     def reset(self, *, seed=None, options=None):
+        self.clock[:, 0] = -1
         return self.restart(slice(None)), self.extras
 
     def step(self, action):
