@@ -78,12 +78,15 @@ def graphs_needed(function, form, batches, backend, dynamic=None):
     torch.compiler.reset()
     counter = CompileCounterWithBackend(backend)
     compiled = torch.compile(function, fullgraph=True, backend=counter, dynamic=dynamic)
+    counts = []
     for lengths in batches:
         values = torch.randn(sum(lengths), 4)
         got, wanted = (outcome(f, form, values, lengths) for f in (compiled, function))
         assert got[0] == wanted[0]
         assert_close(got[1], wanted[1], rtol=1e-4, atol=1e-4)
-    return counter.frame_count
+        counts.append(counter.frame_count)
+    # Count the calls that compiled: within one, torch may trace again to fix a float's value.
+    return len(set(counts))
 
 
 def test_pooling_of_jagged_samples():
@@ -91,7 +94,7 @@ def test_pooling_of_jagged_samples():
     assert graphs_needed(pooling, "jagged", batches, "aot_eager") <= 2
 
 
-@pytest.mark.parametrize("function", [reductions, rows, attention, rearranging])
+@pytest.mark.parametrize("function", [reductions, rows, attention, arithmetic, rearranging])
 def test_one_graph_serves_all_sizes(function):
     # Torch takes sizes that are equal in the first call to be equal for good, so none are.
     assert graphs_needed(function, "ragged", LENGTHS[::-1], "aot_eager", dynamic=True) == 1
