@@ -103,7 +103,7 @@ _ADVICE = {
     "backward": "Reduce it to a number first, as in x.values().sum().backward().",
 }
 _NEED_ONE_BLOCK = _names(
-    "copy_ bytes untyped_storage data_ptr is_neg is_conj stride storage_offset"
+    "copy_ bytes untyped_storage data_ptr is_neg is_conj stride storage_offset memmap_like"
 )
 _NOT_ONE_BLOCK = (
     "A Ragged isn't one block of memory, so it can't be copied in place, measured in bytes, or go "

@@ -12,10 +12,9 @@ import torch
 from torch import Tensor
 
 from rlstore.errors import DtypeError, ShapeError, UnsupportedError
-from rlstore.ragged.layout import Packed, owners_of, rank_of, row_text, units_of
+from rlstore.ragged.layout import Packed, rank_of, row_text
 from rlstore.ragged.operations import INPLACE_AT, describe, is_dense, is_ours, refuse
 from rlstore.ragged.packed import pack_nested
-from rlstore.ragged.tensordicts import called_by_tensordict
 from rlstore.ragged.tracing import differ, tracing
 
 if TYPE_CHECKING:
@@ -76,16 +75,7 @@ def _lined_up(
                 operand.values[(slice(None), *[None] * missing)] if missing else operand.values
             )
         elif isinstance(operand, Tensor) and operand.dim():  # no dimension promotes as a number
-            if not called_by_tensordict():
-                operand = _dense(name, operand, packed, dims, rank)
-            elif operand.shape == first.shape and (len(given) == 2 or operand.dtype == torch.bool):
-                owners = owners_of(units_of(packed.extents), packed.values.shape[0])
-                operand = operand.reshape(-1).index_select(0, owners).view(-1, *[1] * len(fixed))
-            else:
-                raise ShapeError(
-                    f"A TensorDict gave `{name}` a Ragged and a dense tensor "
-                    f"{list(operand.shape)}. Compute on that entry itself. {_PER_ROW}"
-                )
+            operand = _dense(name, operand, packed, dims, rank)
         else:
             flat.append(operand)
             continue

@@ -167,12 +167,13 @@ class Ragged(Tensor):
 
     @property
     def is_nested(self) -> bool:  # type: ignore[override]
-        if not tracing():  # a TensorDict asks this of each new entry, which may be older than it
-            tensordicts.adapt()
+        tensordicts.adapt()  # a TensorDict asks this of each new entry, which may be older than it
         return False
 
     def dim(self) -> int:
         return len(self._batch)
+
+    ndimension = dim
 
     def numel(self) -> int:
         return math.prod(self._batch)
@@ -365,11 +366,11 @@ class _Traced(Ragged):
 
 def _wrap(pool: Packed, starts: Tensor | None, picks: Tensor | None, batch: torch.Size) -> Ragged:
     values = pool.values
+    tensordicts.adapt()
     if tracing():
         traced = values.new_empty(batch).as_subclass(_Traced)
         traced._pool, traced._starts, traced._picks, traced._batch = pool, starts, picks, batch
         return traced
-    tensordicts.adapt()
     ragged = Tensor._make_wrapper_subclass(Ragged, batch, dtype=values.dtype, device=values.device)
     ragged.__dict__.update(_pool=pool, _starts=starts, _picks=picks, _batch=batch)
     return ragged

@@ -1,77 +1,93 @@
 """What a Ragged needs in order to be handled rightly by a TensorDict, which this never imports.
 
 A TensorDict takes a Ragged for a tensor with one number for each element of the batch, and has no
-hook through which to tell it otherwise.
+hook through which to tell it otherwise. So a few of its functions are wrapped. Their results for
+every other entry stay the same.
 """
 
 import sys
-from collections.abc import Iterator
 from functools import cache, wraps
-from os.path import dirname, join
 from typing import Any
 
 from torch import Tensor
-from torch._guards import TracingContext
 
-from rlstore.ragged.operations import is_ours
+from rlstore.ragged.operations import is_dense, is_ours, refuse
 from rlstore.ragged.tracing import constant
 
-_HERE = join(dirname(__file__), "")
 
-
-def adapt() -> None:
-    """If tensordict is in use, have it print a Ragged's rows, and pad them in `to_padded_tensor`.
-
-    Its results for every other entry stay the same.
-    """
-    if "tensordict" in sys.modules:
+@constant
+def adapt() -> bool:
+    """Wrap tensordict's functions if it is in use, and say whether it is."""
+    in_use = "tensordict" in sys.modules
+    if in_use:
         _wrap_functions()
+    return in_use
 
 
 @cache
 def _wrap_functions() -> None:
     tensordict = sys.modules["tensordict"]
-    pad = tensordict.TensorDictBase.to_padded_tensor
-    printed_shape: Any = getattr(tensordict.utils, "_compact_shape", None)
+    _wrap_broadcasting(tensordict.utils)
+    _wrap_printing(tensordict.utils)
+    _wrap_methods(tensordict.TensorDictBase)
+
+
+def _wrap_broadcasting(utils: Any) -> None:
+    """Have `td * weights` and `td.where(mask, other)` give each row its own value.
+
+    A TensorDict lines such an operand up with each entry by `expand_as_right`. Left dense, it
+    couldn't be told from a vector of features, if the two sizes happened to be equal.
+    """
+    from rlstore.ragged.rows import broadcast_rows
+
+    expand = utils.expand_as_right
+
+    def expand_as_right(tensor: Any, dest: Any) -> Any:
+        expanded = expand(tensor, dest)
+        if is_ours(dest) and is_dense(expanded) and dest._pool.indices is None:
+            return broadcast_rows(expanded, dest)
+        return expanded
+
+    exporters = (utils.__name__, "tensordict.tensordict")  # from which other programs take it
+    for name, module in list(sys.modules.items()):
+        inside = name.startswith("tensordict.") and name not in exporters
+        if inside and vars(module).get("expand_as_right") is expand:
+            vars(module)["expand_as_right"] = expand_as_right
+
+
+def _wrap_printing(utils: Any) -> None:
+    printed_shape: Any = getattr(utils, "_compact_shape", None)
+
+    def compact_shape(td: Any, entry: Tensor) -> tuple[object, ...]:
+        shape = printed_shape(td, entry)
+        return (*shape, f"Ragged{entry._spans()}") if is_ours(entry) else shape
+
+    utils._compact_shape = compact_shape
+
+
+def _wrap_methods(base: Any) -> None:
+    pad, allocate = base.to_padded_tensor, base.memmap_like
 
     @wraps(pad)
     def to_padded_tensor(self: Any, padding: float = 0.0, *args: Any, **kwargs: Any) -> Any:
         def padded(entry: Tensor) -> Tensor:
             return entry.padded(padding)[0] if is_ours(entry) else entry
 
-        if any(is_ours(entry) for entry in self.values(True, True)):
+        if _holds_ragged(self):
             self = self.apply(padded, filter_empty=False)
         return pad(self, padding, *args, **kwargs)
 
-    def compact_shape(td: Any, entry: Tensor) -> tuple[object, ...]:
-        shape = printed_shape(td, entry)
-        return (*shape, f"Ragged{entry._spans()}") if is_ours(entry) else shape
+    @wraps(allocate)
+    def memmap_like(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if _holds_ragged(self):
+            refuse("memmap_like")
+        return allocate(self, *args, **kwargs)
 
-    tensordict.TensorDictBase.to_padded_tensor = to_padded_tensor
-    tensordict.utils._compact_shape = compact_shape
-
-
-@constant
-def called_by_tensordict() -> bool:
-    """Whether the operation now running on a Ragged was called by a method of a TensorDict.
-
-    `td * weights` and `td.where(mask, other)` hand each entry a tensor of the batch's shape. It
-    can't be told from a vector of features by its shape, if the two sizes happen to be equal.
-    """
-    tensordict = sys.modules.get("tensordict")
-    if tensordict is None:
-        return False
-    caller = next((file for file in _calling_files() if not file.startswith(_HERE)), "")
-    package = tensordict.__path__[0]
-    return caller.startswith(join(package, "")) and not caller.startswith(join(package, "nn"))
+    base.to_padded_tensor, base.memmap_like = to_padded_tensor, memmap_like
 
 
-def _calling_files() -> Iterator[str]:
-    """The file of each call in progress, innermost first: in a trace, of each traced call."""
-    if TracingContext.try_get() is not None:
-        yield from (frame.filename for frame in reversed(TracingContext.extract_stack()))
-        return
-    frame: Any = sys._getframe()
-    while frame is not None:
-        yield frame.f_code.co_filename
-        frame = frame.f_back
+def _holds_ragged(td: Any) -> bool:
+    found: list[bool] = []
+    # Unlike `values`, `apply` doesn't join the members of a lazy stack, whose sizes may differ.
+    td.apply(lambda entry: found.append(is_ours(entry)), filter_empty=True)
+    return any(found)

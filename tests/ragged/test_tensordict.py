@@ -44,6 +44,12 @@ COMPUTATIONS = [
     lambda td: (-td).abs().sqrt().clamp_max(1.2).lerp(td, 0.5).maximum(td / 2),
     lambda td: td * WEIGHTS,
     lambda td: td / WEIGHTS[0],
+    lambda td: td > WEIGHTS / 4,
+    lambda td: td.lerp(td * 2, WEIGHTS),
+    lambda td: td.clamp(WEIGHTS / 8, WEIGHTS / 4),
+    lambda td: (lazy_stack(td.unbind(0)) * WEIGHTS).contiguous(),
+    lambda td: td.select("x").apply(WEIGHTS[0].mul),
+    lambda td: td.select("x").where(MASK, WEIGHTS[0]),
     lambda td: td.where(MASK, td * 2),
     lambda td: torch.where(MASK, td, td * 2),
     lambda td: td > 1.5,
@@ -60,6 +66,28 @@ def test_a_call_gives_what_it_gives_on_padded_rows(call):
     lengths = call(TensorDict(x=LENGTHS, batch_size=[3, 3]))["x"] if call in MOVES else LENGTHS
     assert got.batch_size == wanted.batch_size == got["x"].shape
     assert_close(got["x"].rows(), Ragged.from_padded(wanted["x"], lengths).rows())
+
+
+def test_a_mask_picks_rows_beneath_a_default_device():
+    td = pair()[0][0]
+    with torch.device("cpu"):  # every torch function now passes through Python code of torch's
+        got = td.where(MASK[0], 0.0)["x"].rows()
+    assert_close(got, [row * keep for row, keep in zip(td["x"].rows(), MASK[0], strict=True)])
+
+
+def test_weights_of_the_batch_and_of_the_features_in_one_compiled_graph():
+    def weighted(td):
+        return td.mul(WEIGHTS[0])["x"] + td["x"] * WEIGHTS[1]
+
+    td, twin = (each[2] for each in pair())
+    got = torch.compile(weighted, fullgraph=True, backend="eager")(td)
+    assert_close(got.rows(), Ragged.from_padded(weighted(twin), LENGTHS[2]).rows())
+
+
+def test_a_lazy_stack_of_other_sizes_is_treated_as_before():
+    pair()
+    stack = lazy_stack([TensorDict(x=torch.ones(n)) for n in (1, 2)])
+    assert [len(td["x"]) for td in stack.memmap_like().unbind(0)] == [1, 2]
 
 
 def test_all_and_any_look_at_the_values():
@@ -82,6 +110,8 @@ def test_to_padded_tensor_pads():
     ("call", "advice"),
     [
         (lambda td: td.memmap_(), "to_padded_tensor"),
+        (lambda td: td.memmap_like(), "to_padded_tensor"),
+        (lambda td: lazy_stack([TensorDict(inner=td)] * 2).memmap_like(), "to_padded_tensor"),
         (lambda td: td.consolidate(), "to_padded_tensor"),
         (lambda td: td.update_(td.clone()), r"td\.update\("),
         (lambda td: td.fill_("x", 1), r"td\.set"),
