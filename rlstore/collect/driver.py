@@ -54,7 +54,13 @@ class Driver:
         self._teams = [single for single in singles if isinstance(single, Team)]
         root = () if self._teams else ("observation",)
         action_space = single_action_space(env)
-        self.observations = layout_of(attribute(env, "single_observation_space"), root)
+        if (observation_space := attribute(env, "single_observation_space")) is None:
+            raise UnsupportedError(
+                f"{env} has no single_observation_space, and its first observation is a "
+                f"{type(first).__name__}.\nGive it that space, or return a tensor, or dicts and "
+                "tuples of tensors."
+            )
+        self.observations = layout_of(observation_space, root)
         self.actions = layout_of(action_space, ("action",))
         if self._teams:  # they hold each agent to its own limits
             self.actions.entries = [replace(entry, limits=None) for entry in self.actions.entries]

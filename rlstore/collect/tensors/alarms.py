@@ -20,6 +20,7 @@ class _Alarm:
 
     report: Report
 
+    @torch.inference_mode(False)  # a later batch may be collected outside that mode
     def __init__(self, device: torch.device) -> None:
         self.flag = torch.zeros((), dtype=torch.bool, device=device)
         self.copy = torch.zeros((), dtype=torch.bool, device="cpu", pin_memory=self.flag.is_cuda)

@@ -18,6 +18,7 @@ from rlstore.collect.tensors.alarms import Alarms
 from rlstore.collect.tensors.leftovers import Leftovers, Stamp, differences
 from rlstore.collect.tensors.observations import Observations, leaves_of
 from rlstore.errors import UnsupportedError
+from rlstore.schema.keys import Key
 
 
 def by_row(mask: Tensor, column: Tensor) -> Tensor:
@@ -59,7 +60,10 @@ class Finals:
         else:
             # A key that the final observation lacks counts as overwritten, below.
             following = {e.key: x for e, x in zip(self._observations.entries, seen, strict=True)}
-            columns = self._observations.read(following | leaves_of(finals), "final observation")
+            leaves = self._wanted(leaves_of(finals))
+            if leaves.keys() <= following.keys():
+                leaves = following | leaves
+            columns = self._observations.read(leaves, "final observation")
             self._check_wrappers(finals, seen)
         # What shares its memory with the returned observation was overwritten by the reset.
         for i, (final, fresh) in enumerate(zip(columns, seen, strict=True)):
@@ -75,6 +79,11 @@ class Finals:
             self._expect_none(done & ~known, terminated)
             columns = [x.where(by_row(known, x), y) for x, y in zip(columns, before, strict=True)]
         return columns
+
+    def _wanted(self, leaves: dict[Key, Any]) -> dict[Key, Any]:
+        """Without the keys that a wrapper has left out. If none remains, all, to be refused."""
+        keys = [entry.key for entry in self._observations.entries]
+        return {key: leaves[key] for key in keys if key in leaves} or leaves
 
     def _batched(self, singles: Any, before: list[Tensor]) -> list[Tensor]:
         """Gymnasium's own form, with an item or None for each environment, as whole columns."""
@@ -113,7 +122,8 @@ class Finals:
         stamp = self._beneath[0]
         if stamp != Stamp(stamp.leaves):  # they were edited in place
             self._refuse_wrappers()
-        originals = self._observations.read(stamp.by_key, "observation beneath its wrappers")
+        leaves = self._wanted(stamp.by_key)
+        originals = self._observations.read(leaves, "observation beneath its wrappers")
         for ours, theirs in zip(seen, originals, strict=True):
             if ours is not theirs:
                 self._alarms.watch("wrappers", differences(ours, theirs), self._refuse_wrappers)

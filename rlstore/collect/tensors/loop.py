@@ -165,6 +165,8 @@ class TensorLoop:
         return self._observations.read(leaves_of(outcome[0])), outcome[4]
 
     def _signal(self, name: str, value: Any) -> Tensor:
+        if value is False:  # True is refused: it comes from a TimeLimit, which resets nothing
+            return torch.zeros(self._count, dtype=torch.bool, device=self.device)
         numeric = isinstance(value, Tensor) or np.asarray(value).dtype.kind in "biuf"
         shape = tuple(np.shape(value)) if numeric else None
         if shape not in ((self._count,), (self._count, 1)):

@@ -162,3 +162,27 @@ def test_a_wrapper_may_change_both_or_only_copy():
     true = rollout(Lab(), 9)["next", "observation"]
     assert torch.equal(rollout(Changing(torch.neg, True), 9)["next", "observation"], -true)
     assert torch.equal(rollout(Changing(torch.clone), 9)["next", "observation"], true)
+
+
+def selecting(select):
+    env = Changing(select)
+    env.env = Grouped()
+    return env
+
+
+def test_a_wrapper_may_leave_keys_out():
+    steps = rollout(selecting(lambda x: {"policy": x["policy"]}), 9)
+    true = rollout(Lab(), 9)["next", "observation"]
+    assert torch.equal(steps["next", "observation", "policy"], true)
+
+
+@pytest.mark.parametrize(
+    ("select", "message"),
+    [
+        (lambda x: {"policy": x["policy"] + 1}, "changes the observations but not"),
+        (lambda x: x["policy"], r'final observation has \("observation", "policy"\)'),
+    ],
+)
+def test_but_not_change_or_move_the_others(select, message):
+    with pytest.raises(errors.Error, match=message):
+        rollout(selecting(select), 9)

@@ -168,6 +168,13 @@ def test_it_runs_in_inference_mode():
         assert_as_by_hand(rollout(Lab("in place"), 9, by_step), twins())
 
 
+def test_a_collector_may_leave_inference_mode():
+    collector = Collector(Lab(), by_step, frames_per_batch=3)
+    with torch.inference_mode():
+        first = next(collector)
+    assert_as_by_hand(joined([first, *(next(collector) for _ in range(6))]), twins())
+
+
 # The device.
 
 
@@ -393,6 +400,21 @@ def test_signals_may_be_columns_numbers_or_arrays():
 def test_a_simulator_that_breaks_its_contract_is_told_how(change, message):
     with pytest.raises(errors.Error, match=message):
         rollout(altered(change), 2)
+
+
+def test_a_flag_that_is_never_set_may_be_false():
+    env = altered(lambda x, r, a, b, info: (x, r, False, a | b, info))
+    assert_as_by_hand(rollout(env, 9), [Counting(length) for length in LENGTHS])
+    with pytest.raises(errors.ShapeError, match='"truncated" with shape'):
+        rollout(gymnasium.wrappers.TimeLimit(Lab(), 2), 3)
+
+
+@pytest.mark.parametrize("shown", [torch.Tensor.numpy, lambda x: [x, x]])
+def test_other_observations_than_tensors_need_a_space(shown):
+    env = Lab()
+    env.shown, env.single_observation_space = shown, None
+    with pytest.raises(errors.UnsupportedError, match="has no single_observation_space"):
+        rollout(env, 1)
 
 
 def test_max_steps_and_another_number_of_environments_are_refused():
