@@ -76,16 +76,30 @@ LAYERS = _names("""
     glu normalize
 """)
 
-_FOR_ROWS = "Use rlstore.ragged.{}(x) within each row, or x.values().{}() on all the values."
+_FOR_ROWS = (
+    "Use rlstore.ragged.{0}(x) within each row, map_values(lambda v: v.{1}(-1), x) over the "
+    "features, or x.values().{1}() on all the values."
+)
 _ADVICE = {
-    **{name: _FOR_ROWS.format(f"segment_{name}", name) for name in ("sum", "mean", "max")},
+    **{name: _FOR_ROWS.format(f"segment_{name}", name) for name in ("sum", "mean")},
     **dict.fromkeys(_names("nansum count_nonzero"), _FOR_ROWS.format("segment_sum", "sum")),
-    **dict.fromkeys(_names("amax min amin"), _FOR_ROWS.format("segment_max", "max")),
+    **dict.fromkeys(_names("max amax"), _FOR_ROWS.format("segment_max", "amax")),
+    **dict.fromkeys(
+        _names("min amin"), _FOR_ROWS.format("segment_max", "amin") + " Negate x for segment_max."
+    ),
     **dict.fromkeys(_names("all any"), "Leave out dim, or count with rlstore.ragged.segment_sum."),
     **dict.fromkeys(
         _names("argmax multinomial"),
-        "Use the mode or a sample of rlstore.ragged.RaggedCategorical.",
+        "Use the mode or a sample of rlstore.ragged.RaggedCategorical, or map_values for features.",
     ),
+    "logsumexp": "Use rlstore.ragged.RaggedCategorical or segment_log_softmax.",
+    **dict.fromkeys(
+        _names("__getitem__ masked_select"),
+        "It can't be an index or a mask. Look rows up with torch.nn.functional.embedding(x, "
+        "table), or filter them with Ragged.from_padded(x.padded()[0], mask=keep.padded()[0]).",
+    ),
+    # Such an operation is refused only if a jagged operand took the call first.
+    **dict.fromkeys(ELEMENTWISE, "Convert the jagged operands with Ragged.from_nested."),
     **dict.fromkeys(
         _names("scaled_dot_product_attention multi_head_attention_forward"),
         "Use rlstore.ragged.segment_attention.",
@@ -98,7 +112,7 @@ _ADVICE = {
     ),
     "scale_grad_by_freq": "Turn it off, or use rlstore.ragged.map_values(embedding, x).",
     "one_hot": "Give num_classes.",
-    "where": "Give it both of the values to choose from.",
+    "where(condition)": "Give it both of the values to choose from.",
     "requires_grad_": "Use rlstore.ragged.map_values(lambda v: v.detach().requires_grad_(), x).",
     "backward": "Reduce it to a number first, as in x.values().sum().backward().",
 }

@@ -38,7 +38,7 @@ def elementwise(name: str, func: Function, args: Sequence[Any], kwargs: Keywords
     first = [value for value in given if is_ours(value)][0]  # noqa: RUF015 (quicker, and traceable)
     packed = first._packed()
     if name == "where" and len(given) == 1:
-        refuse(name)
+        refuse("where(condition)")
     others = [x for x in given if isinstance(x, (Tensor, np.ndarray)) and x is not first]
     if packed.indices is not None:
         _check_scaling(name, first is given[0] and not kwargs, given[1:])
@@ -157,6 +157,12 @@ def layer(name: str, func: Function, args: Sequence[Any], kwargs: Keywords) -> "
             f"`{name}` acts on the last {count} dimension(s) of a row, which must be fixed, but "
             f"the rows are {row_text(packed)}. To work along a varying dimension, use {within}. "
             "To add a fixed one, use rlstore.ragged.map_values(lambda v: v.unsqueeze(-1), x)."
+        )
+    if name == "linear" and rest and rest[0].shape[-1] != packed.values.shape[-1]:
+        raise ShapeError(
+            f"The layer takes {rest[0].shape[-1]} features, but the rows are {row_text(packed)}. "
+            "A lazy layer takes that number from x.shape, which is the batch's shape: call a new "
+            "one on x.values() first."
         )
     return first._with_values(packed, func(packed.values, *rest, **kwargs), packed.dims)
 

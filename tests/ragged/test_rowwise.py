@@ -213,6 +213,11 @@ X = Ragged.from_list([torch.ones(n, 3) for n in (2, 2)])
         (lambda: nn.BatchNorm1d(3)(X[None]), UnsupportedError, "map_values"),
         (lambda: X.sum(), UnsupportedError, "segment_sum"),
         (lambda: X.mean(-1), UnsupportedError, "segment_mean"),
+        (lambda: X.sum(-1), UnsupportedError, r"map_values\(lambda v: v.sum\(-1\), x\)"),
+        (lambda: torch.distributions.Categorical(logits=X), UnsupportedError, "RaggedCategorical"),
+        (lambda: torch.ones(2, 4)[X.long()], UnsupportedError, "embedding"),
+        (lambda: torch.add(X.nested(), X), UnsupportedError, "from_nested"),
+        (lambda: torch.where(X > 0), UnsupportedError, "both"),
         (lambda: X.argmax(), UnsupportedError, "RaggedCategorical"),
         (lambda: X @ X, UnsupportedError, "map_values"),
         (lambda: X.add_(1), UnsupportedError, "read-only"),
@@ -230,6 +235,22 @@ def test_a_refusal_names_what_works(call, error, advice):
 def test_following_the_advice_gives_each_row_its_value():
     scaled = X * broadcast_rows(torch.tensor([2.0, 5.0]), X)
     assert scaled.values().tolist() == [[2] * 3] * 2 + [[5] * 3] * 2
+
+
+def test_following_the_advice_filters_each_row():
+    x = Ragged.from_list([torch.tensor([1, -2, 3]), torch.tensor([-4]), torch.tensor([5, 6])])
+    keep = x > 0
+    with pytest.raises(UnsupportedError, match="from_padded"):
+        x[keep]
+    kept = Ragged.from_padded(x.padded()[0], mask=keep.padded()[0])
+    assert [row.tolist() for row in kept.rows()] == [[1, 3], [], [5, 6]]
+
+
+def test_following_the_advice_sizes_a_lazy_layer():
+    with pytest.raises(ShapeError, match=r"lazy.*x\.values\(\)"):
+        nn.LazyLinear(4)(X)
+    lazy = nn.LazyLinear(4)
+    assert_close(lazy(X.values()), lazy(X).values())
 
 
 def test_sparse_rows_can_only_be_scaled():
