@@ -17,11 +17,11 @@ from rlstore.ragged import batch_graphs, lengths, map_values, segment_mean
 FEATURES, WIDTH, SOURCES = 8, 32, 16
 
 
-def random_graph() -> tuple[Tensor, Tensor]:
+def random_graphs() -> dict[str, list[Tensor]]:
     """Node features `[n, 8]` and edges `[2, E]`. Most graphs are small, and a few are large."""
-    n = int(5 * 40 ** (torch.rand(()) ** 2))
-    edges = int(n * 4 * torch.rand(()))
-    return torch.randn(n, FEATURES), torch.randint(n, (2, edges))
+    sizes = (5 * 40 ** (torch.rand(SOURCES) ** 2)).int().tolist()
+    edges = [torch.randint(n, (2, int(n * 4 * torch.rand(())))) for n in sizes]
+    return {"nodes": [torch.randn(n, FEATURES) for n in sizes], "edge_index": edges}
 
 
 class GraphNetwork(nn.Module):
@@ -49,9 +49,8 @@ def main(argv: list[str] | None = None) -> float:
 
     ws = rlstore.Workspace(ragged={"nodes": 0, "edge_index": 1})
     for t in range(flags.steps + 1):
-        nodes, edges = zip(*(random_graph() for _ in range(SOURCES)), strict=True)
-        ws[t] = {"nodes": list(nodes), "edge_index": list(edges)}
-    ws.update({"degree": (lengths(ws["edge_index"]) / lengths(ws["nodes"])).unsqueeze(-1)})
+        ws[t] = random_graphs()
+    ws["degree"] = (lengths(ws["edge_index"]) / lengths(ws["nodes"])).unsqueeze(-1)
     print(ws)
 
     storage = rlstore.LazyMemmapStorage(flags.steps * SOURCES)
@@ -68,9 +67,8 @@ def main(argv: list[str] | None = None) -> float:
             nn.functional.mse_loss(network(batch), batch["degree"]).backward()
             optimizer.step()
 
-    unseen = ws[flags.steps]
-    error = network(unseen).detach() - unseen["degree"]
-    unexplained = float(error.square().mean() / unseen["degree"].var())
+    degree = ws[-1]["degree"]
+    unexplained = (nn.functional.mse_loss(network(ws[-1]), degree) / degree.var()).item()
     print(f"On unseen graphs, the network explains {1 - unexplained:.1%} of the variance.")
     return unexplained
 
