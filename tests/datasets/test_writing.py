@@ -5,7 +5,7 @@ from tensordict import TensorDict
 
 import rlstore
 from rlstore import errors
-from rlstore.datasets import episodes, from_minari, to_minari, writing
+from rlstore.datasets import from_minari, to_minari, writing
 
 minari = pytest.importorskip("minari")
 gym = pytest.importorskip("gymnasium")
@@ -70,7 +70,7 @@ def test_spaces_are_inferred_without_an_environment(record, walk):
 
 @pytest.mark.parametrize("linked", [False, True])
 def test_interleaved_environments_are_told_apart(linked, monkeypatch):
-    monkeypatch.setattr(episodes, "CHUNK", 7)
+    monkeypatch.setattr("rlstore.storage.relinking.CHUNK", 7)
     steps = rlstore.rollout("CartPole-v1", 100, num_envs=3, seed=0).to_tensordict()
     rb = holding(steps, 200, sampler=rlstore.EpisodeSampler() if linked else None)
     expected = []

@@ -184,6 +184,7 @@ def test_a_write_that_looks_for_repeats_waits_once(repeats, length, labelled):
         data["stream"] = data["observation"][..., 1].long() * 7
     host = on_host("random", 99, **repeats)
     with card(watch=False):
+        torch.manual_seed(1)
         rb = buffer("tensor", "random", 99, **repeats)
         waits = [cost(lambda data=data: rb.extend(data)).waits for data in writes]
         assert waits[0] == 1 + labelled and set(waits[1:]) == {1}
