@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import importlib
-import io
 import math
 import multiprocessing
 import os
@@ -14,7 +13,9 @@ import signal
 import sys
 import tempfile
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from types import ModuleType
@@ -28,7 +29,6 @@ from asv_bench.catalog import Case
 
 _ARGUMENTS = re.compile(r"unexpected keyword argument|positional argument|takes no arguments")
 _KEYWORD = re.compile(r"unexpected keyword argument '(\w+)'")
-_SKIP_REASON = re.compile(r"asv: skipped: \w+\(.(.+).\)")
 ONE_SAMPLE = {"repeat": 1, "number": 1, "warmup_time": 0, "min_run_count": 1}
 
 
@@ -112,12 +112,16 @@ def serve(pipe: Connection, tree: Path, suite: Path, folder: str) -> None:
 
 def classify(error: Exception, tree: Path) -> Fault:
     """A name or an argument that the tree lacks fails in the suite's own frames, not in its."""
-    frames = traceback.extract_tb(error.__traceback__)
-    inside = [f.name for f in frames if Path(f.filename).is_relative_to(tree / "rlstore")]
-    outside = inside in ([], ["__getattr__"])
+    outside = _functions_in(tree, error) in ([], ["__getattr__"])
     if _is_lack(error) if outside else _is_foreign_keyword(error, tree):
         return Fault("missing", f"{type(error).__name__}: {error}")
     return Fault("crashed", "".join(traceback.format_exception(error, limit=-3)).strip())
+
+
+def _functions_in(tree: Path, error: Exception) -> list[str]:
+    """The names of the tree's functions that `error` passed through."""
+    frames = traceback.extract_tb(error.__traceback__)
+    return [f.name for f in frames if Path(f.filename).is_relative_to(tree / "rlstore")]
 
 
 def _is_lack(error: Exception) -> bool:
@@ -179,15 +183,30 @@ class Session:
         self._pin(self._cores)
         benchmark = discovery.get_benchmark_from_name(str(self._suite), case.asv_id, ONE_SAMPLE)
         benchmark.set_cache(benchmark.do_setup_cache())
-        with contextlib.redirect_stdout(io.StringIO()) as printed:  # asv only prints the reason
-            skipped = benchmark.do_setup()
-        if skipped:
-            reason = _SKIP_REASON.search(printed.getvalue())
-            return Fault("skipped", reason[1] if reason else "its set-up skipped it")
+        if fault := self._set_up(benchmark):
+            return fault
         self._benchmark = benchmark
         if case.timed and self._cores:
             self._pin([self._cores[core % len(self._cores)]])
         return None
+
+    def _set_up(self, benchmark: Any) -> Fault | None:
+        """asv takes any NotImplementedError for a skip. One that the tree raises is a crash."""
+        refusals: list[NotImplementedError] = []
+
+        def watch(setup: Callable[..., object], *params: object) -> None:
+            try:
+                setup(*params)
+            except NotImplementedError as error:
+                refusals.append(error)
+                raise
+
+        benchmark._setups = [partial(watch, setup) for setup in benchmark._setups]
+        if not benchmark.do_setup():
+            return None
+        if refusals and _functions_in(self._tree, refusals[0]):
+            return classify(refusals[0], self._tree)
+        return Fault("skipped", "".join(map(str, refusals)) or "its set-up skipped it")
 
     def sample(self) -> float | Fault:
         try:

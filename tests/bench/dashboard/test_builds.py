@@ -101,6 +101,16 @@ def test_a_package_that_cannot_be_imported_is_a_crash_of_everything(project, rea
     ]
 
 
+def test_only_the_suite_can_skip_a_case_with_not_implemented_error(project, reader):
+    refusal = "def sample(device):\n    raise NotImplementedError('it needs a package')"
+    project.edit("workload", "def sample(device):", refusal)
+    broken = project.commit("Start again", add="raise NotImplementedError('later')")
+    project.build("--last=1", status=3)
+    assert reader.open().findings() == {broken: ["control.Add crashed NotImplementedError: later"]}
+    page = reader.open(f"commits/{broken}/index.html").text("#cpu")
+    assert "control.Sample(cpu) not measured: it needs a package" in page
+
+
 def test_a_slowdown_among_commits_that_were_passed_over_is_found(project, reader):
     project.build()
     slow = project.commit("Check the batch", sample="return 240e-6")
