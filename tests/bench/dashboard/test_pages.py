@@ -13,7 +13,7 @@ from tests.bench.dashboard.reader import Reader
 @pytest.fixture(scope="module")
 def project(tmp_path_factory, npm):
     project = Project(tmp_path_factory.mktemp("planted"), npm)
-    project.quiet = project.commit("Reword a <b>comment</b>")
+    project.quiet = project.commit("Reword a <b>comment</b> " + "x" * 300)
     project.slow = project.commit("Check the batch", sample="return 240e-6")
     project.broken = project.commit("Check the step", add="raise KeyError('reward')")
     project.last = project.commit("Tidy up")
@@ -113,6 +113,7 @@ def test_every_link_leads_to_a_page(project, reader):
         else:
             assert reader.open(path).text("h1:visible")
             reader.page.wait_for_function("!window.$?.active")
+            assert reader.page.evaluate("document.documentElement.scrollWidth <= innerWidth")
         todo |= set(reader.page.evaluate("[...document.links].map(link => link.href)")) - seen
     assert len([address for address in seen if "/commits/" in address]) == 5
 
