@@ -16,6 +16,7 @@ from asv_bench.dashboard.store import Store
 from asv_bench.runs import PeerRow, Reading, Run
 
 DEVICES = {"cpu": "CPU", "cuda": "GPU"}
+LEAST_SHIFT = math.log1p(THRESHOLD)
 SUSPECT = 3 * THRESHOLD  # a slowdown this large is worth naming, even if noise may explain it
 
 
@@ -180,17 +181,33 @@ class Board:
 
     def _findings(self, track: list[Point]) -> Iterator[Finding]:
         points = [point for point in track if point.status != "absent"]
-        last_slowdown = -1
+        recoveries = _recoveries(self._shifts(points))
         for index, point in enumerate(points):
-            later = points[index + 1 :]
-            if point.status == "worsened":
-                # A comparison across several commits repeats any slowdown found among them.
-                if last_slowdown <= self.place(self.commits[point.reading.base]):
-                    yield Finding(point, points[-1].commit, _recovery(point, later))
-                last_slowdown = self.place(point.commit)
+            if point.status == "worsened" and point in recoveries:
+                yield Finding(point, points[-1].commit, recoveries[point])
             elif point.status == "crashed" and (not index or points[index - 1].status != "crashed"):
-                mended = next((each.commit for each in later if each.status != "crashed"), None)
-                yield Finding(point, points[-1].commit, mended)
+                later = (each.commit for each in points[index:] if each.status != "crashed")
+                yield Finding(point, points[-1].commit, next(later, None))
+
+    def _shifts(self, points: list[Point]) -> dict[Point, float]:
+        """The changes along a track that can be trusted, as logarithms, each counted once.
+
+        A comparison across several commits repeats the changes that were found among them. Only
+        what those don't explain is its own.
+        """
+        shifts: dict[Point, float] = {}
+        for point in (point for point in points if point.reading.change is not None):
+            shift = math.log1p(max(point.reading.change, -1 + 1e-9))
+            base = self.place(self.commits[point.reading.base])
+            if among := [each for each in shifts if self.place(each.commit) > base]:
+                shift -= sum(shifts[each] for each in among)
+                noise = math.hypot(*(each.reading.noise or 0 for each in [point, *among]))
+                counts = point.status != "unsure" and abs(shift) > max(LEAST_SHIFT, noise)
+            else:
+                counts = point.status in ("improved", "worsened")
+            if counts or (point.commit.reverts and shift < 0):
+                shifts[point] = shift
+        return shifts
 
 
 def best(points: Iterable[Point]) -> list[Point]:
@@ -199,13 +216,24 @@ def best(points: Iterable[Point]) -> list[Point]:
     return list({(point.machine, point.commit, point.case): point for point in ranked}.values())
 
 
-def _recovery(slowdown: Point, later: list[Point]) -> Commit | None:
-    """The commit by which confirmed changes undo `slowdown`, or nine tenths of a large one."""
-    left = math.log1p(slowdown.reading.change)
-    tolerated = max(math.log1p(THRESHOLD), left / 10)
-    for point in later:
-        if point.status in ("improved", "worsened"):
-            left += math.log1p(max(point.reading.change, -1 + 1e-9))
-            if left <= tolerated:
-                return point.commit
-    return None
+def _recoveries(shifts: dict[Point, float]) -> dict[Point, Commit | None]:
+    """For each slowdown, the commit by which gains undo it, or nine tenths of a large one.
+
+    A gain goes first to the commit that it reverts, and then to the newest slowdown that stands.
+    """
+    recoveries: dict[Point, Commit | None] = {}
+    left: dict[Point, float] = {}
+    for point, shift in shifts.items():
+        if shift > 0:
+            recoveries[point], left[point] = None, shift
+            continue
+        reverted = [slow for slow in left if slow.commit.hash in point.commit.reverts]
+        gain = -shift
+        for slow in dict.fromkeys([*reverted, *reversed(left)]):
+            gain, left[slow] = max(gain - left[slow], 0), max(left[slow] - gain, 0)
+            if left[slow] <= max(LEAST_SHIFT, shifts[slow] / 10):
+                recoveries[slow] = point.commit
+                del left[slow]
+            if not gain:
+                break
+    return recoveries

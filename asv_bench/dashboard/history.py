@@ -1,5 +1,6 @@
 """What git knows of the commits. Only those that change rlstore/ are ever measured."""
 
+import re
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
@@ -14,6 +15,7 @@ class Commit:
     hash: str
     subject: str = "(not in this repository)"
     time: int = 0
+    reverts: tuple[str, ...] = ()  # the hashes that its message says it reverts
 
     @property
     def short(self) -> str:
@@ -37,22 +39,24 @@ def commits(repo: Path, span: str, last: int) -> list[str]:
 
 
 def tip(repo: Path, newest: str) -> str:
-    """The end of the history to show: HEAD, unless the commit `newest` isn't part of it."""
-    return newest if _list(repo, newest, "^HEAD") else "HEAD"
+    """The end of the history to show: HEAD, unless the commit `newest` is on another branch."""
+    return "HEAD" if newest in ancestry(repo, "HEAD") else newest
 
 
 def ancestry(repo: Path, revision: str) -> list[str]:
-    """All commits that lead to `revision`, parents before their children."""
-    return _list(repo, "--topo-order", "--reverse", revision)
+    """The commits of the branch that ends at `revision`, oldest first. A merge counts as one."""
+    return _list(repo, "--first-parent", "--reverse", revision)
 
 
 def describe(repo: Path, hashes: set[str]) -> dict[str, Commit]:
     found = {each: Commit(each) for each in hashes}
     if hashes:
-        options = ["--no-walk", "--ignore-missing", "--no-commit-header", "--format=%H %ct %s"]
-        for line in _text(repo, "rev-list", *options, *hashes).split("\n")[:-1]:
-            name, time, subject = line.split(" ", 2)
-            found[name] = Commit(name, subject, int(time))
+        options = ["--no-walk", "--ignore-missing", "--format=%ct%n%s%n%b%x00"]
+        for entry in _text(repo, "rev-list", *options, *hashes).split("\0\n")[:-1]:
+            header, time, subject, body = entry.split("\n", 3)
+            name = header.removeprefix("commit ")
+            reverts = tuple(re.findall(r"This reverts commit ([0-9a-f]{40})", body))
+            found[name] = Commit(name, subject, int(time), reverts)
     return found
 
 
