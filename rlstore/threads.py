@@ -68,6 +68,9 @@ class Worker:
         self._thread.start()
         _WORKERS.add(self)
 
+    def is_current(self) -> bool:
+        return threading.current_thread() is self._thread
+
     def submit(self, task: Task[T]) -> None:
         self._tasks.put(task)  # type: ignore[arg-type]
 

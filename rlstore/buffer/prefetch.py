@@ -15,6 +15,12 @@ from rlstore.threads import Task, Worker
 
 T = TypeVar("T")
 
+_NESTED = (
+    "With prefetch, a transform or a signal handler can't sample from its own buffer, or remove "
+    "from, empty, save, load or close it: the buffer was called in the middle of one of its own "
+    "calls.\nSet a flag there, and make this call in the loop that takes the batches."
+)
+
 
 class Batch(NamedTuple):
     """A finished sample."""
@@ -162,6 +168,8 @@ class Prefetcher:
     def _refuse_if_inside(self) -> None:
         if self._guard.is_mine():  # the thread can't finish while this one is inside a call
             raise StateError(BUSY)
+        if self._lock.is_mine() or ((worker := self._worker) and worker.is_current()):
+            raise StateError(_NESTED)
 
     def _discard(self, deadline: float | None) -> None:
         if not self._jobs:

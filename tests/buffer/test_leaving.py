@@ -338,3 +338,20 @@ def test_iteration_over_items_that_are_used_up_is_empty(draws, prefetch):
     assert not list(rb)
     rb.extend(ids(0, 4))
     assert len(list(rb)) == 2 and not list(rb)
+
+
+@pytest.mark.parametrize("spared", [0, 1])  # the first batch is made by the caller, the rest ahead
+def test_a_transform_that_removes_under_prefetch_is_refused(spared):
+    seen = []
+
+    def removing(batch):
+        seen.append(batch)
+        if len(seen) > spared:
+            rb.remove(batch["index"])
+        return batch
+
+    rb = buffer(batch_size=1, prefetch=1, transform=removing)
+    rb.extend(ids(0, 4))
+    with pytest.raises(errors.StateError, match="a transform"):
+        rb.sample(), rb.sample()
+    assert len(rb) == 4
