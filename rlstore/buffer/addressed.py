@@ -83,6 +83,7 @@ def encoded(
     intake: Intake, stored: Schema, entries: object, shape: tuple[int, ...]
 ) -> tuple[tuple[Key, ...], Payload]:
     """The keys that an update of items in `shape` gives, and their checked values."""
+    entries = inputs.nested(entries)
     leaves: Leaves = inputs.replacements(entries, shape, intake.added(stored, GENERATION))
     if () in leaves and () not in stored.fields:
         raise EntryError(

@@ -104,6 +104,25 @@ def replacements(data: Any, shape: tuple[int, ...], ignored: Collection[str]) ->
     return leaves
 
 
+def nested(entries: object) -> object:
+    """The argument of `update`, with each tuple that is a key of its dict turned into dicts."""
+    if not isinstance(entries, dict) or not any(type(key) is tuple for key in entries):
+        return entries
+    groups: dict[str, list[tuple[Key, object]]] = {}
+    for key, value in entries.items():
+        name, *rest = as_key(key)
+        beneath = value.items() if isinstance(value, (dict, TensorDictBase)) else ()
+        found = [((*rest, *as_key(inner)), each) for inner, each in beneath]
+        groups.setdefault(name, []).extend(found or [(tuple(rest), value)])
+    tree = {}
+    for name, pairs in groups.items():
+        inner = dict(pairs)
+        if len(inner) < len(pairs) or (() in inner and len(inner) > 1):
+            raise EntryError(f'An entry under "{name}" is given twice. Nothing was changed.')
+        tree[name] = inner[()] if () in inner else nested(inner)
+    return tree
+
+
 def _no_items() -> Items:
     return Items({}, np.zeros(0, np.int64))
 

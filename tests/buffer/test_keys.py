@@ -57,6 +57,16 @@ def test_an_update_changes_only_its_keys(rb):
     assert rb.update(2, {"next": {"reward": 9}}).item() and rb[2]["next", "reward"] == 9
 
 
+def test_an_update_takes_the_keys_that_get_takes(rb):
+    key, pixels = ("next", "reward"), torch.full((2, 9), 70)
+    rb.update([0, 1], {key: rb.get(key, [0, 1])[key] * 10})
+    assert rb.get(key)[key].tolist() == [20, 30, 4, 5, 6, 7]
+    rb.update([4, 5], {"next": {"pixels": pixels}, key: [0.5, 1.5], ("pixels",): pixels + 1})
+    found = rb[4:6]
+    assert found[key].tolist() == [0.5, 1.5] and torch.equal(found["next", "pixels"], pixels)
+    assert torch.equal(found["pixels"], pixels + 1)
+
+
 def test_a_guarded_update_leaves_newer_items_alone(kind, draws):
     rb = buffer(kind, draws, 6)
     rb.extend(steps(0, 6))
@@ -102,6 +112,13 @@ def test_a_stored_key_called_index_generation_keeps_its_meaning():
         (lambda rb: rb.update([0, 1], steps(0, 2), [0]), errors.ShapeError, "generation"),
         (lambda rb: rb.update([0], {}), errors.EntryError, "no entries"),
         (lambda rb: rb.update([0], torch.ones(1, 9)), errors.EntryError, "in a dict"),
+        (lambda rb: rb.update([0], {("next", "x"): [1]}), errors.EntryError, "no key"),
+        (lambda rb: rb.update([0], {("next", 3): [1]}), errors.EntryError, "tuple of strings"),
+        (
+            lambda rb: rb.update([0], {("next", "reward"): [1], "next": {"reward": [2]}}),
+            errors.EntryError,
+            "twice",
+        ),
         (lambda rb: rb.remove([0, 9]), errors.RangeError, "Slot 9"),
         (lambda rb: rb.remove(torch.ones(6, dtype=torch.bool)), errors.ArgumentError, "integer"),
     ],
