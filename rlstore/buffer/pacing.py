@@ -16,9 +16,11 @@ from rlstore.buffer.guard import Guard, Held
 from rlstore.buffer.prefetch import Batch, Prefetcher
 from rlstore.errors import CapacityError, EmptyError, StateError, WaitError
 from rlstore.samplers.base import NoBatch
+from rlstore.slots.base import NEXT
 from rlstore.threads import PREFIX
 
 T = TypeVar("T")
+D = TypeVar("D")
 
 BATCHES_AHEAD = 4  # how far writers may lead
 _FIRST_NAP, _LONGEST_NAP = 5e-5, 5e-3
@@ -59,12 +61,15 @@ class Pacer:
         self._guard, self._prefetcher, self._core = guard, prefetcher, guard.core
         self._ratio = self._core.options.samples_per_insert
 
-    def write(self, function: Callable[[], T], count: int, timeout: float | None) -> T:
-        """Call `function`, which writes `count` items, once they needn't wait."""
+    def write(self, function: Callable[[D], T], data: D, count: int, timeout: float | None) -> T:
+        """Call `function(data)`, which writes `count` items, once they needn't wait."""
         deadline, nap = None if timeout is None else time.monotonic() + timeout, _FIRST_NAP
-        run = partial(self._guard.run, writes=True, deadline=deadline)
+        run, attempt = self._guard.run, self._try_write
         try:
-            while type(outcome := run(self._try_write, function, count)) is str:
+            while (
+                type(outcome := run(attempt, function, data, count, writes=True, deadline=deadline))
+                is str
+            ):
                 if deadline is None:
                     self._refuse_if_alone(outcome)
                 elif time.monotonic() >= deadline:
@@ -76,18 +81,18 @@ class Pacer:
             outcome = _HELD
         raise WaitError(f"Nothing could be written in {timeout:g} s. {outcome}")
 
-    def _try_write(self, function: Callable[[], T], count: int) -> T | str:
+    def _try_write(self, function: Callable[[D], T], data: D, count: int) -> T | str:
         """The result of the write, or why it must wait."""
         core = self._core
         if not self._ratio:
-            return lack_of_room(core, count) or function()
-        size = core.options.count(None)
+            return lack_of_room(core, count) or function(data)
+        size = core.options.batch_size or 1  # the limiter needs one
         ahead = count and core.balance[0] > BATCHES_AHEAD * size
         if ahead and core.ready(max(size, core.wanted[0])):
             return self._out_of_step("Writing", "sampled")
-        number, owed = core.slots.next, core.balance[0] + count * self._ratio
+        number, owed = core.slots.state[NEXT], core.balance[0] + count * self._ratio
         try:  # `always`, without the cost of its calls
-            result = function()
+            result = function(data)
             core.balance[0] = owed
         except BaseException:
             publish(self._owe_if_written, number, owed)

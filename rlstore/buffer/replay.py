@@ -14,7 +14,7 @@ from torch import Tensor
 from rlstore.arguments import flag, real
 from rlstore.buffer import addressed, assembly, forking, inputs
 from rlstore.buffer.children import Birth
-from rlstore.buffer.core import Drawn, Want
+from rlstore.buffer.core import Core, Drawn, Want
 from rlstore.buffer.guard import Guard
 from rlstore.buffer.options import Options, Transform, seed_from
 from rlstore.buffer.output import Finisher
@@ -134,8 +134,8 @@ class ReplayBuffer:
         """
         if return_generation is False and timeout is None and not self._paced:
             return self._guard.run(self._core.add, data, writes=True)
-        found = self._write(lambda: np.array(self._core.add(data)), 1, return_generation, timeout)
-        return tuple(map(int, found)) if return_generation else int(found[0])
+        found = self._write(self._core.add, data, 1, return_generation, timeout)
+        return (found[0], int(found[1])) if return_generation else found
 
     def extend(
         self, data: Any, *, return_generation: bool = False, timeout: float | None = None
@@ -149,23 +149,24 @@ class ReplayBuffer:
         items = data._items() if isinstance(data, ReplayBuffer) else inputs.many_items(data)
         if return_generation is False and timeout is None and not self._paced:
             return torch.from_numpy(self._guard.run(self._core.extend, items, writes=True))
-        write = partial(self._core.extend, items)
-        found = self._write(write, len(items.streams), return_generation, timeout)
-        return (
-            tuple(map(torch.from_numpy, found)) if return_generation else torch.from_numpy(found[0])
+        found = self._write(
+            self._core.extend, items, len(items.streams), return_generation, timeout
         )
+        return tuple(map(torch.from_numpy, found)) if return_generation else torch.from_numpy(found)
 
     def _write(
-        self, write: Callable[[], np.ndarray], count: int, generations: bool, timeout: float | None
-    ) -> tuple[np.ndarray, ...]:
-        def written() -> tuple[np.ndarray, ...]:
-            slots = write()
-            return (slots, self._core.generations.of(slots)) if generations else (slots,)
-
-        flag("return_generation", generations)
-        return self._pacer.write(
-            written, count, None if timeout is None else real("timeout", timeout)
-        )
+        self,
+        write: Callable[[Any], Any],
+        data: object,
+        count: int,
+        generations: bool,
+        timeout: float | None,
+    ) -> Any:
+        """The result of `write(data)`, and with `generations` a pair of that and of them."""
+        if generations is not False and flag("return_generation", generations):
+            write = partial(_with_generations, self._core, write)
+        seconds = None if timeout is None else real("timeout", timeout)
+        return self._pacer.write(write, data, count, seconds)
 
     def _items(self) -> inputs.Items:
         stored = self._guard.run(addressed.by_age, self._core)
@@ -400,6 +401,13 @@ class ReplayBuffer:
 
 
 _OWN = {"_guard", "_core", "_finisher", "_options", "_prefetcher", "_pacer", "_direct", "_paced"}
+
+
+def _with_generations(
+    core: Core, write: Callable[[object], int | np.ndarray], data: object
+) -> tuple[int | np.ndarray, np.ndarray]:
+    slots = write(data)
+    return slots, core.generations.of(np.asarray(slots))
 
 
 def _extra_attributes(buffer: ReplayBuffer) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from rlstore.kernels import fused
 from rlstore.kernels.rows import put_rows, take_rows, upload, uploads
-from rlstore.schema.arrays import Array, numpy_dtype, to_numpy, to_tensor
+from rlstore.schema.arrays import NATIVE, Array, numpy_dtype, to_numpy, to_tensor
 
 _RUN_BYTES = 1 << 19  # so that a copy stays in the processor's cache
 _SMALL = 1 << 16  # bytes up to which a copy and a memcmp cost less than a comparison in NumPy
@@ -164,13 +164,13 @@ def blank(part: Any, mask: np.ndarray) -> Any:
 
 def as_batch(part: Any, layout: Part) -> Any:
     """The part of one item as that of a batch of one."""
-    if isinstance(part, Rows):
+    if type(part) is Rows:
         return part
-    return (
-        part[None]
-        if isinstance(part, Tensor)
-        else np.asarray(part, numpy_dtype(layout.dtype))[None]
-    )
+    if (type(part) is np.ndarray and part.dtype is NATIVE.get(layout.dtype)) or isinstance(
+        part, Tensor
+    ):
+        return part[None]
+    return np.array([part], numpy_dtype(layout.dtype))
 
 
 def same_rows(a: Any, b: Any) -> np.ndarray:

@@ -22,6 +22,7 @@ LARGE = 2 << 20  # bytes from which waking a thread pays
 HUGE = 8 << 20  # bytes from which a batch is written past the cache
 _LONG_ROW = 2048  # bytes from which that pays
 JOB = 1 << 20  # bytes that a thread copies at a time
+_SMALL = 1 << 17  # bytes below which no kind of memory has a better way to write
 _FEW = 32  # rows below which NumPy scatters as fast as the compiled loop
 _LEAST_WIDTH = 64  # a narrower row still costs a cache line to find
 # The compiled gather fetches rows ahead, which `take` doesn't. It is used once a transfer has
@@ -59,7 +60,9 @@ class HostTransfer(Transfer[C]):
     def _consider_compiling(self) -> None:
         if self._gathered > _LATER or kernels.started():
             pairs = zip(self._tables, self._takes, strict=True)
-            self._takes = [table.taker() if table else take for table, take in pairs]
+            self._takes = [
+                table.taker() if table and table.is_far else take for table, take in pairs
+            ]
             self._compiled, self._due = True, sys.maxsize
         else:
             self._due = self._gathered + _SOON
@@ -87,6 +90,14 @@ class HostTransfer(Transfer[C]):
     def write(
         self: "HostTransfer[Column]", start: int, payload: Payload, count: int, note: Note = NO_NOTE
     ) -> None:
+        if count * self._width < _SMALL:  # so the calls would cost more than the copies
+            stop = start + count
+            for column, table, rows in zip(self.columns, self._tables, payload):  # noqa: B905
+                if table and stop <= table.length:
+                    table.array[start:stop] = rows
+                else:
+                    column.write(start, rows)
+            return None
         if count * self._width < LARGE or torch.get_num_threads() == 1:
             return Transfer.write(self, start, payload, count)
         jobs: list[Job] = []
@@ -115,7 +126,9 @@ class _Rows:
 
     def __init__(self, array: np.ndarray) -> None:
         self.array, self.shape, self._bytes = array, array.shape[1:], as_bytes(array)
-        self.width = math.prod(self.shape) * array.itemsize
+        self.length, self.width = len(array), math.prod(self.shape) * array.itemsize
+        # Fetching ahead gains nothing for a table in the cache, or for rows of a word or two.
+        self.is_far = array.nbytes >= LARGE and self.width > 16
 
     def runs(self, count: int) -> Iterator[slice]:
         """`count` rows, cut into jobs."""
