@@ -1,13 +1,18 @@
 """What reading and writing a dataset share."""
 
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 from rlstore.arguments import flag
 from rlstore.errors import ArgumentError
 from rlstore.extras import require
 
+if TYPE_CHECKING:
+    from tqdm import tqdm
 
-def library(module: str = "minari") -> Any:
+
+def library(module: str = "minari") -> ModuleType:
+    """Import an optional module, or say which extra installs it."""
     return require(module, "minari", "A Minari dataset")
 
 
@@ -23,7 +28,7 @@ def parse_id(dataset_id: object) -> tuple[str | None, str, int]:
         ) from None
 
 
-def progress_bar(progress: bool | None, steps: int, title: str) -> Any:
-    """With None, the bar shows only on a terminal or in a notebook."""
+def progress_bar(progress: bool | None, steps: int, title: str) -> "tqdm":
+    """A bar of `steps`. If `progress` is None, it shows only on a terminal or in a notebook."""
     hidden = None if progress is None else not flag("progress", progress)
     return library("tqdm.auto").tqdm(total=steps, desc=title, unit="step", disable=hidden)

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import torch
@@ -11,10 +11,13 @@ from rlstore.arguments import flag
 from rlstore.datasets.common import library, parse_id, progress_bar
 from rlstore.errors import ArgumentError, DiskError, EntryError, Error, ShapeError
 from rlstore.schema.arrays import from_user_array, torch_dtype
-from rlstore.schema.cast import exact_cast
-from rlstore.schema.gate import Rules
+from rlstore.schema.cast import declare_dtypes, exact_cast
 from rlstore.schema.keys import Declared, Key, about, listed, show
-from rlstore.schema.tree import nest
+from rlstore.schema.tree import Nested, nest
+
+if TYPE_CHECKING:
+    from gymnasium import Space
+    from minari import EpisodeData, MinariDataset
 
 Buffer = TypeVar("Buffer")
 Steps = dict[Key, np.ndarray]  # text is an array of objects
@@ -23,7 +26,7 @@ WRITE_BYTES = 4 << 20  # episodes are gathered into writes of about this size
 
 
 def from_minari(
-    dataset: Any,
+    dataset: "MinariDataset | str",
     buffer: Buffer,
     *,
     infos: bool = False,
@@ -46,7 +49,7 @@ def from_minari(
             "Pass one such as ReplayBuffer(storage=LazyTensorStorage(1_000_000))."
         )
     target: Any = buffer
-    declared, infos = Rules(None, dtypes).dtypes, flag("infos", infos)
+    declared, infos = declare_dtypes(dtypes), flag("infos", infos)
     dataset = _opened(dataset)
     spaces = _space_dtypes(dataset.observation_space, ("observation",))
     spaces |= {("next", *key): dtype for key, dtype in spaces.items()}
@@ -74,7 +77,7 @@ def from_minari(
     return buffer
 
 
-def _opened(dataset: Any) -> Any:
+def _opened(dataset: object) -> "MinariDataset":
     minari = library()
     library("h5py")
     if isinstance(dataset, minari.MinariDataset):
@@ -95,21 +98,21 @@ def _opened(dataset: Any) -> Any:
         ) from None
 
 
-def _children(value: Any) -> Mapping[str, Any] | None:
-    """Those of a Dict or a Tuple, or of their values. A tuple's keys are "0", "1" and so on."""
+def _children(value: object) -> Mapping[str, object] | None:
+    """The members of a dict or a tuple, whose keys are "0", "1" and so on. Otherwise None."""
     if isinstance(value, tuple):
         return {str(position): child for position, child in enumerate(value)}
     return value if isinstance(value, dict) else None
 
 
-def _space_dtypes(space: Any, key: Key) -> dict[Key, np.dtype]:
+def _space_dtypes(space: "Space", key: Key) -> dict[Key, np.dtype]:
     children = _children(getattr(space, "spaces", None))
     if children is None:
         return {key: space.dtype}
     return {k: d for n, s in children.items() for k, d in _space_dtypes(s, (*key, n)).items()}
 
 
-def _arrays(value: Any, key: Key) -> Iterator[tuple[Key, np.ndarray]]:
+def _arrays(value: object, key: Key) -> Iterator[tuple[Key, np.ndarray]]:
     if (children := _children(value)) is not None:
         for name, child in children.items():
             yield from _arrays(child, (*key, name))
@@ -122,7 +125,7 @@ def _arrays(value: Any, key: Key) -> Iterator[tuple[Key, np.ndarray]]:
         yield key, array
 
 
-def _groups(dataset: Any, infos: bool) -> Iterator[dict[int, Steps]]:
+def _groups(dataset: "MinariDataset", infos: bool) -> Iterator[dict[int, Steps]]:
     """The steps of consecutive episodes, by their ids."""
     group: dict[int, Steps] = {}
     nbytes, first = 0, None
@@ -143,7 +146,7 @@ def _groups(dataset: Any, infos: bool) -> Iterator[dict[int, Steps]]:
         yield group
 
 
-def _steps(episode: Any, infos: bool, where: str) -> Steps:
+def _steps(episode: "EpisodeData", infos: bool, where: str) -> Steps:
     count = len(episode)
 
     def checked(key: Key, array: np.ndarray, length: int) -> np.ndarray:
@@ -155,7 +158,7 @@ def _steps(episode: Any, infos: bool, where: str) -> Steps:
             )
         return array
 
-    def column(name: str, values: Any) -> np.ndarray:
+    def signal(name: str, values: object) -> np.ndarray:
         return checked(("next", name), np.asarray(values), count).reshape(count, -1)
 
     steps = {key: checked(key, a, count) for key, a in _arrays(episode.actions, ("action",))}
@@ -163,9 +166,9 @@ def _steps(episode: Any, infos: bool, where: str) -> Steps:
         for key, array in _arrays(value if infos or name != "info" else None, (name,)):
             checked(key, array, count + 1)
             steps[key], steps["next", *key] = array[:-1], array[1:]
-    reward = column("reward", episode.rewards)
-    terminated = column("terminated", episode.terminations).astype(bool)
-    truncated = column("truncated", episode.truncations).astype(bool)
+    reward = signal("reward", episode.rewards)
+    terminated = signal("terminated", episode.terminations).astype(bool)
+    truncated = signal("truncated", episode.truncations).astype(bool)
     truncated[-1] |= ~terminated[-1]  # a recording that just stops was cut short
     done = terminated | truncated
     # Some datasets go on after a step that is done. What follows counts as a new episode.
@@ -183,7 +186,9 @@ def _steps(episode: Any, infos: bool, where: str) -> Steps:
     }
 
 
-def _unlike(shapes: dict[Key, Any], first: dict[Key, Any], where: str) -> Error:
+def _unlike(
+    shapes: dict[Key, tuple[int, ...]], first: dict[Key, tuple[int, ...]], where: str
+) -> Error:
     keys = [key for key in shapes | first if shapes.get(key) != first.get(key)]
     fix = "Leave infos=True out." if "info" in keys[0][:2] else "The dataset is damaged."
     if shapes.keys() != first.keys():
@@ -196,9 +201,9 @@ def _unlike(shapes: dict[Key, Any], first: dict[Key, Any], where: str) -> Error:
 
 def _joined(
     episodes: list[Steps], spaces: dict[Key, np.dtype], declared: Declared[torch.dtype]
-) -> dict[str, Any]:
+) -> Nested[object]:
     declared.check_used(episodes[0])
-    leaves: dict[Key, Any] = {}
+    leaves: dict[Key, object] = {}
     for key in episodes[0]:
         array = np.concatenate([steps[key] for steps in episodes])
         if array.dtype == object:

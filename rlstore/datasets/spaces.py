@@ -1,7 +1,7 @@
 """Stored entries as values of Gymnasium spaces: those that were given, or the widest that fit."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -12,61 +12,66 @@ from rlstore.schema.arrays import NATIVE, to_numpy, torch_dtype
 from rlstore.schema.cast import exact_cast
 from rlstore.schema.field import Spec
 from rlstore.schema.keys import Key, about, listed, show
+from rlstore.schema.tree import Nested
 
-Tree = Any  # a Spec, or a dict of trees
+if TYPE_CHECKING:
+    from gymnasium import Space
+
+Values = np.ndarray | list[str]
+"""What one entry holds at the steps of an episode."""
 
 
-def inferred(tree: Tree, texts: Callable[[Key], Iterator[str]]) -> Any:
+def inferred(specs: Spec | Nested[Spec], texts: Callable[[Key], Iterator[str]]) -> "Space":
     """Boxes without bounds, in Dicts. `texts` yields the stored strings of a key."""
     spaces = library("gymnasium.spaces")
-    if isinstance(tree, dict):
-        return spaces.Dict({name: inferred(child, texts) for name, child in tree.items()})
-    if tree.kind == "text":
+    if isinstance(specs, dict):
+        return spaces.Dict({name: inferred(child, texts) for name, child in specs.items()})
+    if specs.kind == "text":
         longest, characters = 1, set[str]()
-        for text in texts(tree.key):
+        for text in texts(specs.key):
             longest = max(longest, len(text))
             characters.update(text)
         return spaces.Text(longest, min_length=0, charset="".join(sorted(characters)) or " ")
-    dtype = NATIVE[tree.dtype]
+    dtype = NATIVE[specs.dtype]
     if dtype.kind == "f":
-        return spaces.Box(-np.inf, np.inf, tree.shape, dtype)
+        return spaces.Box(-np.inf, np.inf, specs.shape, dtype)
     low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    return spaces.Box(low, high, tree.shape, dtype)
+    return spaces.Box(low, high, specs.shape, dtype)
 
 
-def leaf_spaces(space: Any, tree: Tree, key: Key) -> dict[Key, Any]:
-    """The space of each entry in `tree`, if `space` has their keys and shapes."""
+def leaf_spaces(space: "Space", specs: Spec | Nested[Spec], key: Key) -> dict[Key, "Space"]:
+    """The space of each entry in `specs`, if `space` has their keys and shapes."""
     spaces = library("gymnasium.spaces")
     fix = "Nothing was written.\nPass the space that the steps were collected in, or none."
     members = _members(space)
-    if members is not None and isinstance(tree, dict) and members.keys() == tree.keys():
-        found = [leaf_spaces(members[name], tree[name], (*key, name)) for name in tree]
+    if members is not None and isinstance(specs, dict) and members.keys() == specs.keys():
+        found = [leaf_spaces(members[name], specs[name], (*key, name)) for name in specs]
         return {key: space for leaves in found for key, space in leaves.items()}
-    if members is not None or isinstance(tree, dict):
-        stored = listed((name,) for name in tree) if isinstance(tree, dict) else "none"
+    if members is not None or isinstance(specs, dict):
+        stored = listed((name,) for name in specs) if isinstance(specs, dict) else "none"
         raise EntryError(f"{show(key)} has the keys {stored}, but its space is {space}. {fix}")
     arrays = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
     if not isinstance(space, (*arrays, spaces.Text)):
         raise UnsupportedError(f"{show(key)} has the space {space}, which Minari can't hold. {fix}")
-    if isinstance(space, spaces.Text) != (tree.kind == "text"):
-        raise DtypeError(f"{show(key)} is {tree.kind}, but its space is {space}. {fix}")
-    if tree.kind != "text" and tuple(space.shape) != tree.shape:
-        raise ShapeError(f"{show(key)} has shape {tree.shape}, but its space is {space}. {fix}")
+    if isinstance(space, spaces.Text) != (specs.kind == "text"):
+        raise DtypeError(f"{show(key)} is {specs.kind}, but its space is {space}. {fix}")
+    if specs.kind != "text" and tuple(space.shape) != specs.shape:
+        raise ShapeError(f"{show(key)} has shape {specs.shape}, but its space is {space}. {fix}")
     return {key: space}
 
 
-def _members(space: Any) -> dict[str, Any] | None:
+def _members(space: "Space") -> dict[str, "Space"] | None:
     spaces = library("gymnasium.spaces")
     if isinstance(space, spaces.Tuple):
         return {str(position): member for position, member in enumerate(space.spaces)}
     return dict(space.spaces) if isinstance(space, spaces.Dict) else None
 
 
-def is_cast(spec: Spec, space: Any) -> bool:
+def is_cast(spec: Spec, space: "Space") -> bool:
     return spec.kind != "text" and NATIVE[spec.dtype] != space.dtype
 
 
-def as_values(values: Any, space: Any, key: Key) -> Any:
+def as_values(values: Values, space: "Space", key: Key) -> Values:
     """Strings as they are, and an array in the dtype of its space, if that keeps its values."""
     if isinstance(values, list) or values.dtype == space.dtype:
         return values
@@ -77,7 +82,7 @@ def as_values(values: Any, space: Any, key: Key) -> Any:
         raise about(key, DtypeError(f"{fault}\nPass a wider space, or none.")) from None
 
 
-def arranged(space: Any, key: Key, read: Callable[[Key], Any]) -> Any:
+def arranged(space: "Space", key: Key, read: Callable[[Key], Values]) -> object:
     """What `read` gives for each leaf, in the dicts and tuples that Minari takes for `space`."""
     members = _members(space)
     if members is None:

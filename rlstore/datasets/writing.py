@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -26,6 +26,15 @@ from rlstore.schema.parts import on_host, same_rows
 from rlstore.schema.tree import nest
 from rlstore.storage.contents import Contents
 
+if TYPE_CHECKING:
+    from gymnasium import Env, Space
+    from gymnasium.envs.registration import EnvSpec
+    from minari import MinariDataset
+    from minari.data_collector import EpisodeBuffer
+    from tqdm import tqdm
+
+    from rlstore.buffer.replay import ReplayBuffer
+
 _REWARD, _TERMINATED, _TRUNCATED = (("next", n) for n in ("reward", "terminated", "truncated"))
 # What follows from the episodes themselves, and so isn't written.
 _IMPLIED = {("stream",), ("is_init",)} | {
@@ -40,16 +49,16 @@ _OWN_METADATA = {
 
 
 def to_minari(
-    buffer: Any,
+    buffer: "ReplayBuffer",
     dataset_id: str,
     *,
-    env: Any = None,
-    observation_space: Any = None,
-    action_space: Any = None,
+    env: "Env | str | None" = None,
+    observation_space: "Space | None" = None,
+    action_space: "Space | None" = None,
     exclude: Collection[str | tuple[str, ...]] | None = None,
-    metadata: Mapping[str, Any] | None = None,
+    metadata: Mapping[str, object] | None = None,
     progress: bool | None = None,
-) -> Any:
+) -> "MinariDataset":
     """Write the episodes that `buffer` holds whole as a new local dataset, and return that.
 
     What Minari can't hold is refused first. The dataset appears complete or not at all.
@@ -91,7 +100,7 @@ def to_minari(
     return minari.load_dataset(dataset_id, download=False)
 
 
-def _checked(metadata: object) -> dict[str, Any]:
+def _checked(metadata: object) -> dict[str, object]:
     if metadata is not None and not isinstance(metadata, Mapping):
         raise ArgumentError(f"metadata must be a dict, but is {metadata!r:.80}.")
     values = dict(metadata or {})
@@ -115,8 +124,10 @@ def _checked(metadata: object) -> dict[str, Any]:
     return values
 
 
-def _environment(env: Any, observation_space: Any, action_space: Any) -> tuple[Any, Any, Any]:
-    """The spec and the two spaces, each of which may be None."""
+def _environment(
+    env: "Env | str | None", observation_space: "Space | None", action_space: "Space | None"
+) -> "tuple[EnvSpec | None, Space | None, Space | None]":
+    """Gymnasium's recipe for the environment, and its two spaces, each of which may be None."""
     gym = library("gymnasium")
     for name, space in {"observation": observation_space, "action": action_space}.items():
         if not (space is None or isinstance(space, gym.Space)):
@@ -153,7 +164,11 @@ class _Episodes:
     """The whole episodes of a storage, once everything about them has been checked."""
 
     def __init__(
-        self, contents: Contents | None, excluded: Declared[bool], observations: Any, actions: Any
+        self,
+        contents: Contents | None,
+        excluded: Declared[bool],
+        observations: "Space | None",
+        actions: "Space | None",
     ) -> None:
         if contents is None or not len(contents.slots):
             raise EmptyError("The buffer is empty. Nothing was written.")
@@ -165,18 +180,18 @@ class _Episodes:
                 _check_texts(key, self._texts(key))
             if key[0] == "info":
                 self._check_continued(key)
-        tree = nest(specs)
+        nested = nest(specs)
         self.spaces = {"observation": observations, "action": actions}
         for name, space in self.spaces.items():
             if space is None:
-                self.spaces[name] = spaces.inferred(tree[name], self._texts)
+                self.spaces[name] = spaces.inferred(nested[name], self._texts)
                 continue
-            for key, leaf in spaces.leaf_spaces(space, tree[name], (name,)).items():
+            for key, leaf in spaces.leaf_spaces(space, nested[name], (name,)).items():
                 for slots in self.slots if spaces.is_cast(specs[key], leaf) else ():
                     spaces.as_values(self._states(key, slots), leaf, key)
 
     def _values(self, key: Key, slots: np.ndarray) -> Any:
-        """An array, or a list of strings."""
+        """An entry's values in `slots`: an array, or a list of strings."""
         schema = self._contents.schema
         parts = self._contents.read_parts(schema.positions[key], slots)
         if self._specs[key].kind == "text":
@@ -207,8 +222,8 @@ class _Episodes:
             if not all(same.all() for same in map(same_rows, ours, theirs)):
                 raise _refusal(key, f"isn't always {show(('next', *key))} of the step before")
 
-    def episode(self, slots: np.ndarray) -> Any:
-        def states(key: Key) -> Any:
+    def episode(self, slots: np.ndarray) -> "EpisodeBuffer":
+        def states(key: Key) -> spaces.Values:
             return self._states(key, slots)
 
         terminated = self._values(_TERMINATED, slots).reshape(-1) != 0
@@ -298,14 +313,14 @@ def _refusal(key: Key, fault: str) -> UnsupportedError:
 def _write(
     path: Path,
     namespace: str | None,
-    spec: Any,
-    metadata: dict[str, Any],
+    spec: "EnvSpec | None",
+    metadata: dict[str, object],
     episodes: _Episodes,
-    bar: Any,
+    bar: "tqdm",
 ) -> None:
     """Build the dataset in a hidden folder, which Minari doesn't list, and then move it."""
 
-    def each() -> Iterator[Any]:
+    def each() -> "Iterator[EpisodeBuffer]":
         for slots in episodes.slots:
             yield episodes.episode(slots)
             bar.update(len(slots))
