@@ -1,6 +1,6 @@
 """Calls the policy: builds its input, checks what it wrote, and carries its state."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
@@ -11,20 +11,21 @@ import torch
 from tensordict import TensorDict, TensorDictBase, is_tensorclass
 from torch import Tensor
 
+from rlstore.collect.bundles import Bundle, packed
 from rlstore.collect.dtypes import Dtypes, dtype_of
-from rlstore.collect.entries import Column, Entry
+from rlstore.collect.settings import Policy, State
 from rlstore.collect.shortcut import shortcut_of
 from rlstore.errors import ArgumentError, EntryError, Error, ShapeError
 from rlstore.ragged.jagged import jagged_of
 from rlstore.ragged.layout import Packed, offsets_of
 from rlstore.ragged.tensor import Ragged
 from rlstore.schema.arrays import Array, dtype_name, from_user_array
+from rlstore.schema.field import Spec
 from rlstore.schema.keys import Key, as_key, listed, show
 from rlstore.schema.leaves import as_leaf, text_entry
 from rlstore.schema.tensordicts import entries_of, new_tensordict
-from rlstore.schema.tree import flatten, nest
+from rlstore.schema.tree import Nested, flatten, nest
 
-State = dict[Key, Tensor]
 _CPU = torch.device("cpu")
 
 
@@ -55,7 +56,7 @@ def _is_dense(value: object) -> TypeGuard[Tensor]:
     return value.layout is torch.strided and not value.is_nested
 
 
-def _as_tensor(value: Any) -> Any:
+def _as_tensor(value: object) -> object:
     """NumPy arrays and lists of numbers as they will be kept. Anything else is left alone."""
     if not isinstance(value, Tensor):
         with suppress(Error):  # it is refused by name when it is kept
@@ -65,8 +66,8 @@ def _as_tensor(value: Any) -> Any:
     return value
 
 
-def _copy(column: Array) -> Tensor:
-    return torch.from_numpy(column.copy()) if type(column) is np.ndarray else column.clone()
+def _copy(bundle: Array) -> Tensor:
+    return torch.from_numpy(bundle.copy()) if type(bundle) is np.ndarray else bundle.clone()
 
 
 class Action(Protocol):
@@ -75,31 +76,31 @@ class Action(Protocol):
     @property
     def key(self) -> Key: ...
 
-    def action(self, value: Any, count: int) -> Column:
-        """What a policy wrote, checked, as a column in memory of its own."""
+    def action(self, value: object, count: int) -> Bundle | Tensor:
+        """What a policy wrote, checked, as a bundle in memory of its own."""
 
 
 class Actor:
     """The policy of a collector, with the state that it carries from step to step.
 
     `reserved` are the keys that the collector fills in after the policy has run. `streams` is an
-    array, or a tensor on a simulator's device, and so is each dense column that the actor is given.
+    array, or a tensor on a simulator's device, and so is each dense bundle that the actor is given.
     """
 
     def __init__(
         self,
-        inputs: Sequence[Entry],
+        inputs: Sequence[Spec],
         actions: Sequence[Action],
         reserved: Sequence[Key],
         streams: Array,
         initial: State,
         dtypes: Dtypes,
     ) -> None:
-        self._inputs = [(e, e.dtype and dtype_of(e.key, e, dtypes)) for e in inputs]
+        self._inputs = [(x, None if x.kind == "text" else dtype_of(x, dtypes)) for x in inputs]
         self._actions, self._reserved, self._streams = actions, reserved, streams
         self._source = streams.device if isinstance(streams, Tensor) else _CPU
         self._batch = torch.Size([len(streams)])
-        self._given = {("is_init",), ("stream",), *(entry.key for entry in inputs)}
+        self._given = {("is_init",), ("stream",), *(spec.key for spec in inputs)}
         self._nested = any(len(key) > 1 for key in chain(self._given, initial))
         self._initial = dict(initial)
         self._state = {key: x.expand(*self._batch, *x.shape) for key, x in initial.items()}
@@ -107,7 +108,7 @@ class Actor:
         self._kept: list[Key] = []
         self._check_free(initial, [*self._given, *(e.key for e in actions)], "initial_state has")
 
-    def use(self, policy: Any, device: torch.device) -> None:
+    def use(self, policy: Policy | None, device: torch.device) -> None:
         """Act with `policy`, on the device of its parameters if it has any."""
         if isinstance(policy, torch.nn.Module):
             tensors = chain(policy.parameters(), policy.buffers())
@@ -121,9 +122,12 @@ class Actor:
         self._wants_init, self._wants_stream = ("is_init",) in wanted, ("stream",) in wanted
 
     def act(
-        self, observation: Sequence[Column], is_init: Array, replaced: bool
-    ) -> tuple[list[Column], dict[Key, Any]]:
-        """The action, and all else that the policy wrote. `replaced`: another will be taken."""
+        self, observation: Sequence[Bundle | Tensor], is_init: Array, replaced: bool
+    ) -> tuple[list[Any], dict[Key, Any]]:
+        """Call the policy, and return its action and all else that it wrote.
+
+        `replaced` says that a random action will be taken instead, so log-probabilities are NaN.
+        """
         given = self._read(observation)
         if self._wants_init:
             given["is_init",] = _copy(is_init[:, None])
@@ -161,7 +165,7 @@ class Actor:
             kept.update({k: _unknown(v) for k, v in kept.items() if _is_log_prob(k)})
         return action, kept
 
-    def _call(self, policy: Any, given: dict[Key, Any]) -> dict[Key, Any]:
+    def _call(self, policy: Any, given: Mapping[Key, object]) -> dict[Key, object]:
         """The leaves of the policy's input, once it has run, and of what it returned."""
         if self._nested:
             data = self._wrap(nest(given))
@@ -177,7 +181,7 @@ class Actor:
                 f"take: {error}\n"
                 'Wrap it: TensorDictModule(network, in_keys=["observation"], out_keys=["action"]).'
             ) from error
-        leaves: dict[Key, Any] = {}
+        leaves: dict[Key, object] = {}
         _take_apart(data, (), leaves)
         if result is not data and result is not None:
             _take_apart(_checked(result), (), leaves)
@@ -191,31 +195,31 @@ class Actor:
                 initial = self._initial[key]
                 torch.where(rows.view(-1, *[1] * initial.ndim), initial, value, out=value)
 
-    def _read(self, observation: Sequence[Column]) -> dict[Key, Any]:
-        """A copy, which the policy may edit."""
+    def _read(self, observation: Sequence[Bundle | Tensor]) -> dict[Key, Any]:
+        """The observation as the policy takes it, in a copy that the policy may edit."""
         given: dict[Key, Any] = {}
         offsets: dict[tuple[int, ...], Tensor] = {}  # shared, so that the policy can add entries
-        for (entry, dtype), column in zip(self._inputs, observation, strict=True):
-            if type(column) is np.ndarray:
-                value = torch.from_numpy(column.copy())
-                given[entry.key] = value if value.dtype is dtype else value.to(dtype)
-            elif isinstance(column, Tensor):
-                given[entry.key] = column.to(dtype, copy=True)
+        for (spec, dtype), bundle in zip(self._inputs, observation, strict=True):
+            if type(bundle) is np.ndarray:
+                value = torch.from_numpy(bundle.copy())
+                given[spec.key] = value if value.dtype is dtype else value.to(dtype)
+            elif isinstance(bundle, Tensor):
+                given[spec.key] = bundle.to(dtype, copy=True)
             elif dtype is None:
-                given[entry.key] = text_entry(list(column), tuple(self._batch))
+                given[spec.key] = text_entry(list(bundle), tuple(self._batch))
             else:
-                rows, lengths = entry.packed(column), tuple(map(len, column))
+                rows, lengths = packed(spec, bundle), tuple(map(len, bundle))
                 if lengths not in offsets:
                     offsets[lengths] = offsets_of(rows.extents[:, 0]).to(self._device)
                 rows = replace(rows, values=rows.values.to(self._device, dtype))
-                given[entry.key] = jagged_of(rows, offsets[lengths])
+                given[spec.key] = jagged_of(rows, offsets[lengths])
         return given
 
-    def _wrap(self, tree: dict[str, Any]) -> TensorDict:
-        entries = {k: self._wrap(v) if type(v) is dict else v for k, v in tree.items()}
+    def _wrap(self, nested: Nested[object]) -> TensorDict:
+        entries = {k: self._wrap(v) if type(v) is dict else v for k, v in nested.items()}
         return new_tensordict(entries, self._batch)
 
-    def _begin(self, written: dict[Key, Any]) -> None:
+    def _begin(self, written: dict[Key, object]) -> None:
         """Learn from the policy's first step what it writes and what it carries."""
         actions = [entry.key for entry in self._actions]
         if missing := [key for key in actions if key not in written]:
@@ -245,7 +249,7 @@ class Actor:
         self._keys = set(written)
         self._kept = [key for key in written if key not in actions]
 
-    def _check_free(self, keys: Any, taken: list[Key], subject: str) -> None:
+    def _check_free(self, keys: Iterable[Key], taken: list[Key], subject: str) -> None:
         for key in keys:
             for other in (*self._reserved, *taken):
                 if key[: len(other)] == other[: len(key)]:
@@ -254,7 +258,7 @@ class Actor:
                         "Use another key."
                     )
 
-    def _carried(self, key: Key, value: Any) -> Tensor:
+    def _carried(self, key: Key, value: object) -> Tensor:
         initial, value = self._initial[key], _as_tensor(value)
         shape = (*self._batch, *initial.shape)
         if not (_is_dense(value) and value.shape == shape and value.dtype is initial.dtype):
@@ -269,7 +273,7 @@ class Actor:
         return value.detach().to(self._device, copy=True, memory_format=torch.contiguous_format)
 
 
-def _checked(result: Any) -> Any:
+def _checked(result: object) -> object:
     if isinstance(result, (TensorDictBase, Mapping)) or is_tensorclass(result):
         return result
     raise EntryError(
@@ -279,7 +283,7 @@ def _checked(result: Any) -> Any:
     )
 
 
-def _take_apart(data: Any, prefix: Key, leaves: dict[Key, Any]) -> None:
+def _take_apart(data: object, prefix: Key, leaves: dict[Key, object]) -> None:
     """`flatten`, with a short cut for plain entries, and for dicts with nested keys."""
     if type(data) is not TensorDict and type(data) is not dict:
         leaves.update(flatten(data, 1, prefix))
@@ -296,12 +300,15 @@ def _is_log_prob(key: Key) -> bool:
     return key[0] != "next" and any(name.endswith("log_prob") for name in key)
 
 
-def _unknown(log_prob: Any) -> Any:
-    """NaN in the same layout."""
+def _unknown(log_prob: object) -> object:
+    """A value like `log_prob`, with NaN for each of its floats."""
     leaf = as_leaf(log_prob, 1)
-    data: Any = leaf.data
-    values = data.values if isinstance(data, Packed) else data
+    values = leaf.data.values if isinstance(leaf.data, Packed) else leaf.data
     if not (isinstance(values, Tensor) and values.is_floating_point()):
         return log_prob
     nan = torch.full_like(values, torch.nan, dtype=torch.float32 if leaf.python else None)
-    return nan if values is data else Ragged._from_packed(replace(data, values=nan), leaf.batch)
+    return (
+        nan
+        if values is leaf.data
+        else Ragged._from_packed(replace(leaf.rows, values=nan), leaf.batch)
+    )

@@ -1,7 +1,8 @@
 """A PettingZoo parallel environment as a Gymnasium one, with a Sequence of living agents."""
 
 import copy
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, TypeVar
 
 import gymnasium
 import numpy as np
@@ -10,31 +11,36 @@ from gymnasium import spaces
 from rlstore.collect.spaces import Layout, layout_of
 from rlstore.errors import EntryError, ShapeError, UnsupportedError
 
+if TYPE_CHECKING:
+    from pettingzoo import ParallelEnv
+
+T = TypeVar("T")
+
 
 class Team(gymnasium.Env):
-    """Its observation has "observation" and "agent_id" for the agents that act next.
+    """A PettingZoo parallel environment as a single Gymnasium one.
 
+    Its observation has "observation" and "agent_id" for the agents that act next.
     Under "agents" is the outcome of the step for each agent that acted in it, in their order.
     """
 
-    def __init__(self, env: Any, max_steps: int | None) -> None:
+    def __init__(self, env: "ParallelEnv", max_steps: int | None) -> None:
         self.env, self._max_steps, self._steps = env, max_steps, 0
         names = list(getattr(env, "possible_agents", ()))
         if not names:
             env.reset()
             names = list(env.agents)
-        self._ids: dict[Any, int] = {}
-        self._samplers: list[Any] = []
-        self._kinds: list[tuple[Any, Layout, set[Any]]] = []  # each action space, and its agents
-        self._living: list[Any] = []
+        self._ids: dict[Hashable, int] = {}
+        self._samplers: list[spaces.Space] = []
+        # Each distinct action space, and the agents that have it.
+        self._kinds: list[tuple[spaces.Space, Layout, set[Hashable]]] = []
+        self._living: list[Hashable] = []
         self._random = np.random.default_rng()
         self._first = names[0]
         for name in names:
             self._id(name)
 
-        def rows(space: Any) -> Any:
-            return spaces.Sequence(space)
-
+        rows = spaces.Sequence
         seen, flag = env.observation_space(self._first), spaces.Box(0, 1, (1,), np.bool_)
         outcome = {
             "observation": seen,
@@ -48,12 +54,12 @@ class Team(gymnasium.Env):
         )
         self.action_space = rows(self._samplers[0])
 
-    def _id(self, name: Any) -> int:
+    def _id(self, name: Hashable) -> int:
         if name not in self._ids:
             for kind in ("observation", "action"):
                 space_of = getattr(self.env, f"{kind}_space")
                 ours, theirs = (
-                    layout_of(space_of(agent), (kind,)).entries for agent in (name, self._first)
+                    layout_of(space_of(agent), (kind,)).specs for agent in (name, self._first)
                 )
                 if ours != theirs:
                     raise UnsupportedError(
@@ -70,29 +76,31 @@ class Team(gymnasium.Env):
             next(names for other, _, names in self._kinds if space == other).add(name)
         return self._ids[name]
 
-    def _check_limits(self, actions: dict[Any, Any]) -> None:
+    def _check_limits(self, actions: dict[Hashable, object]) -> None:
         """Agents may differ in how many actions they have."""
         for _, layout, names in self._kinds:
-            if any(entry.limits for entry in layout.entries):
-                columns = layout.gather([x for name, x in actions.items() if name in names])
+            if any(leaf.limits for leaf in layout.leaves):
+                bundles = layout.gather([x for name, x in actions.items() if name in names])
                 whose = f" for the agent {next(iter(names))!r}" if len(names) == 1 else ""
-                for entry, column in zip(layout.entries, columns, strict=True):
-                    entry.check_limits(column, whose)
+                for leaf, bundle in zip(layout.leaves, bundles, strict=True):
+                    leaf.check_limits(np.asarray(bundle), whose)
 
     def seed_actions(self, seed: int | None) -> None:
         self._random = np.random.default_rng(seed)
         for sampler in self._samplers:
             sampler.seed(int(self._random.integers(2**31)))
 
-    def random_action(self) -> tuple[Any, ...]:
+    def random_action(self) -> tuple[object, ...]:
         return tuple(self._samplers[self._ids[name]].sample() for name in self._living)
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(
+        self, *, seed: int | None = None, options: object = None
+    ) -> tuple[object, dict[str, object]]:
         seen, _ = self.env.reset(seed=seed)
         self._living, self._steps = list(self.env.agents), 0
         return self._observation(seen, dict.fromkeys(self.observation_space["agents"], ())), {}
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: Sequence[object]) -> tuple[object, float, bool, bool, dict[str, object]]:
         acting = self._living
         if len(action) != len(acting):
             raise ShapeError(
@@ -122,7 +130,9 @@ class Team(gymnasium.Env):
         reward = float(np.sum(list(rewards.values()), dtype=np.float64))
         return self._observation(seen, outcome), reward, over, done and not over, {}
 
-    def _observation(self, seen: Any, outcome: dict[str, Any]) -> dict[str, Any]:
+    def _observation(
+        self, seen: Mapping[Hashable, object], outcome: Mapping[str, object]
+    ) -> dict[str, object]:
         return {
             "observation": _each(seen, self._living, "observation"),
             "agent_id": [self._id(name) for name in self._living],
@@ -133,12 +143,12 @@ class Team(gymnasium.Env):
         self.env.close()
 
 
-def core_of(env: Any) -> Any:
+def core_of(env: gymnasium.Env) -> object:
     """What is beneath all the wrappers of a Gymnasium or PettingZoo environment."""
     return getattr(env.env, "unwrapped", env.env) if isinstance(env, Team) else env.unwrapped
 
 
-def _each(values: Any, names: list[Any], what: str) -> list[Any]:
+def _each(values: Mapping[Hashable, T], names: list[Hashable], what: str) -> list[T]:
     try:
         return [values[name] for name in names]
     except KeyError as error:

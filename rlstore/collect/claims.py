@@ -1,11 +1,11 @@
 """Notices when two collectors take turns at one environment."""
 
 import weakref
-from typing import Any
 
 from gymnasium.vector import SyncVectorEnv
 
 from rlstore.collect.agents import core_of
+from rlstore.collect.interfaces import BatchedEnv
 from rlstore.errors import StateError
 
 # For the id of an unwrapped environment, the latest claim on it, which keeps it alive.
@@ -15,7 +15,7 @@ _CLAIMS: "weakref.WeakValueDictionary[int, Claim]" = weakref.WeakValueDictionary
 class Claim:
     """A collector's hold on a batched environment. It ends any earlier one on the same."""
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: BatchedEnv) -> None:
         base = env.unwrapped
         singles = base.envs if isinstance(base, SyncVectorEnv) else []
         self._cores = [core_of(single.unwrapped) for single in singles] or [base]

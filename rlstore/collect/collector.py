@@ -5,24 +5,34 @@ import os
 import threading
 import weakref
 from contextlib import ExitStack
-from typing import Any, Self
+from typing import TYPE_CHECKING, Self
 
 import torch
+from tensordict.nn import InteractionType
 from tensordict.nn.probabilistic import interaction_type
 
 from rlstore.arguments import flag, whole
 from rlstore.collect.actor import declare_state
-from rlstore.collect.dtypes import declare_dtypes
+from rlstore.collect.settings import Policy, Settings
 from rlstore.devices import CPU, as_device
 from rlstore.errors import ArgumentError, StateError
 from rlstore.extras import require
+from rlstore.schema.cast import declare_dtypes
 from rlstore.workspace.core import Workspace
+
+if TYPE_CHECKING:
+    from rlstore.collect.processes import Worker, Workers
 
 _MAX = 2**62
 
 
 def rollout(
-    env: Any, n_steps: int, policy: Any = None, *, num_envs: int = 1, seed: int | None = None
+    env: object,
+    n_steps: int,
+    policy: Policy | None = None,
+    *,
+    num_envs: int = 1,
+    seed: int | None = None,
 ) -> Workspace:
     """Reset `env` and take `n_steps` steps in each of its environments, across episode ends.
 
@@ -47,8 +57,8 @@ class Collector:
 
     def __init__(
         self,
-        env: Any,
-        policy: Any = None,
+        env: object,
+        policy: Policy | None = None,
         *,
         frames_per_batch: int,
         total_frames: int = -1,
@@ -57,8 +67,8 @@ class Collector:
         sync: bool = True,
         max_steps: int | None = None,
         init_random_frames: int = 0,
-        initial_state: Any = None,
-        dtypes: Any = None,
+        initial_state: object = None,
+        dtypes: object = None,
         first_stream: int = 0,
         seed: int | None = None,
         device: torch.device | str | int | None = None,
@@ -67,7 +77,6 @@ class Collector:
         require("gymnasium", "gym", "Collecting")
         from rlstore.collect.environments import factory_of, shares_of
         from rlstore.collect.runner import Runner
-        from rlstore.collect.settings import Settings
 
         self._frames = whole("frames_per_batch", frames_per_batch)
         total = whole("total_frames", total_frames, low=-1)
@@ -103,16 +112,18 @@ class Collector:
 
         self._asked = self._yielded = 0
         self._owner, self._bar = os.getpid(), None
-        self._pool: Any = None
+        self._workers: Workers | None = None
         self._turn = threading.RLock()
         cleanup = ExitStack()
         self._close = weakref.finalize(self, _clean_up, cleanup, self._owner)
         try:
             if workers:
-                from rlstore.collect.pool import Pool
+                from rlstore.collect import processes
 
-                self._pool = Pool(factory, policy, shares, first_stream, settings, cleanup)
-                self._check_counts([worker.count for worker in self._pool.workers])
+                self._workers = processes.Workers(
+                    factory, policy, shares, first_stream, settings, cleanup
+                )
+                self._check_counts([worker.count for worker in self._workers.all])
             else:
                 self._runner = Runner(factory or env, shares[0], settings, cleanup)
                 self._check_counts([self._runner.count])
@@ -164,30 +175,30 @@ class Collector:
         return batch
 
     def _collect(self) -> Workspace:
-        pool = self._pool
-        if pool is None:
+        workers = self._workers
+        if workers is None:
             batch = self._runner.collect(*self._request(self._count))
             self._device = self._runner.device
         elif self._sync:
             request = self._request(self._count)
-            for worker in pool.workers:
-                pool.ask(worker, *request)
-            batch = pool.take_all()
+            for worker in workers.all:
+                workers.ask(worker, *request)
+            batch = workers.take_all()
         else:
             if not self._asked:
-                self._ask(pool.workers)
-            worker, batch = pool.take_first()
-            self._ask([worker])
+                self._ask(workers, workers.all)
+            worker, batch = workers.take_first()
+            self._ask(workers, [worker])
         variables = batch._variables.by_key.values()
         there = all(variable.device in (None, self._device) for variable in variables)
         return batch if there else batch.to(self._device)
 
-    def _ask(self, workers: list[Any]) -> None:
-        for worker in workers:
+    def _ask(self, workers: "Workers", idle: "list[Worker]") -> None:
+        for worker in idle:
             if self._asked < self._batches:
-                self._pool.ask(worker, *self._request(worker.count))
+                workers.ask(worker, *self._request(worker.count))
 
-    def _request(self, count: int) -> tuple[int, int, Any]:
+    def _request(self, count: int) -> tuple[int, int, InteractionType | None]:
         """The arguments of `Runner.collect` for the next batch, from `count` environments."""
         random_frames = max(self._random_frames - self._asked * self._frames, 0)
         self._asked += 1
@@ -200,8 +211,8 @@ class Collector:
         """
         if self._yielded < self._batches:
             self._check_open()
-            if self._pool is not None:
-                self._pool.update(self._policy)
+            if self._workers is not None:
+                self._workers.update(self._policy)
 
     def _check_open(self) -> None:
         if os.getpid() != self._owner:
@@ -221,7 +232,7 @@ class Collector:
 
 
 class _OneBatch(Collector):
-    """Its `frames_per_batch` counts the steps of each environment, however many there are."""
+    """The collector of `rollout`, whose `frames_per_batch` counts the steps of each environment."""
 
     def _check_counts(self, counts: list[int]) -> None:
         self._count = 1

@@ -2,7 +2,6 @@
 
 import copy
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,16 +10,17 @@ from gymnasium.vector.utils import batch_space
 from torch import Tensor
 
 from rlstore.collect.agents import Team
-from rlstore.collect.entries import Column, rows_of
+from rlstore.collect.bundles import Bundle, SpaceLeaf, rows_of
 from rlstore.collect.finals import (
     CopyFinal,
     Witness,
-    final_columns,
+    final_bundles,
     finals_in,
     same,
     warn_of_stand_in,
 )
 from rlstore.collect.interfaces import (
+    BatchedEnv,
     attribute,
     autoreset_of,
     is_envpool,
@@ -33,12 +33,12 @@ from rlstore.collect.tensors.observations import device_of
 from rlstore.errors import ShapeError, UnsupportedError
 from rlstore.schema.arrays import to_numpy
 
-Outcome = tuple[list[Column], np.ndarray, np.ndarray, np.ndarray]
+Outcome = tuple[list[Bundle], np.ndarray, np.ndarray, np.ndarray]
 """The true next observation, the reward, `terminated` and `truncated`."""
 
 
 class Driver:
-    """A batched environment that takes and gives columns.
+    """A batched environment that takes and gives bundles.
 
     After each `step`, call `restart` with the environments whose episodes ended. If `idles`, they
     restart by themselves in their next step instead, which isn't a transition. An environment that
@@ -46,7 +46,9 @@ class Driver:
     `first` is the observation of its first reset.
     """
 
-    def __init__(self, env: Any, first: Any, action_seed: int | None, cleanup: ExitStack) -> None:
+    def __init__(
+        self, env: BatchedEnv, first: object, action_seed: int | None, cleanup: ExitStack
+    ) -> None:
         self._env, self.count = env, int(attribute(env, "num_envs"))
         base = env.unwrapped
         serial = isinstance(base, SyncVectorEnv)
@@ -63,7 +65,7 @@ class Driver:
         self.observations = layout_of(observation_space, root)
         self.actions = layout_of(action_space, ("action",))
         if self._teams:  # they hold each agent to its own limits
-            self.actions.entries = [replace(entry, limits=None) for entry in self.actions.entries]
+            self.actions.leaves = [SpaceLeaf(spec) for spec in self.actions.specs]
 
         self._sampler = copy.deepcopy(getattr(env, "action_space", action_space))
         if self._sampler == action_space:  # as in envpool
@@ -73,12 +75,13 @@ class Driver:
         for team, team_seed in zip(self._teams, seeds, strict=False):
             team.seed_actions(team_seed)
 
-        mode, self._pool = autoreset_of(env), is_envpool(env)
+        mode, self._envpool = autoreset_of(env), is_envpool(env)
         self._undeclared, self._same_step = mode is None, mode is AutoresetMode.SAME_STEP
         self.idles = mode in (None, AutoresetMode.NEXT_STEP) and obstacle_of(env) is not None
         # Every batch of a collector has the same keys, also if it turns out that none is cut.
-        self.marks_cuts = self.idles or self._pool
-        self._restarted: Any = None  # under same-step autoreset: who did, and their observations
+        self.marks_cuts = self.idles or self._envpool
+        # Under same-step autoreset: who restarted in the last step, and what that step returned.
+        self._restarted: tuple[np.ndarray, list[Bundle]] = np.zeros(self.count, np.bool_), []
         if self._same_step and serial:
             cleanup.callback(setattr, base, "envs", base.envs)
             base.envs = [CopyFinal(single) for single in base.envs]
@@ -88,17 +91,17 @@ class Driver:
         self._leftovers = None if isinstance(env, VectorEnv) else Leftovers()
         # An environment of tensors is treated as a simulator where it gives no final observation:
         # the observation before the step stands in.
-        self._before: list[Column] | None = None
+        self._before: list[Bundle] | None = None
         self._warned = False
         if self._same_step and device_of(first) is not None:
             self._before = own(self.observations.read(first, self.count))
 
-    def random_action(self) -> list[Column]:
+    def random_action(self) -> list[Bundle]:
         if self._teams:
             return self.actions.gather([team.random_action() for team in self._teams])
         return self.actions.read(self._sampler.sample(), self.count)
 
-    def step(self, action: list[Column]) -> Outcome:
+    def step(self, action: list[Bundle]) -> Outcome:
         """What it returns may change at the next call to the environment."""
         seen, reward, terminated, truncated, info = self._env.step(self.actions.build(iter(action)))
         try:
@@ -129,7 +132,7 @@ class Driver:
                 arrived = ends
         return arrived, reward, terminated, truncated
 
-    def restart(self, arrived: list[Column], done: np.ndarray) -> list[Column]:
+    def restart(self, arrived: list[Bundle], done: np.ndarray) -> list[Bundle]:
         """`arrived`, with the first observation of a new episode where `done`."""
         waiting = done
         if self._same_step:
@@ -139,14 +142,14 @@ class Driver:
         if not len(rows):
             return following
         seen, _ = self._env.reset(options=_Mask(waiting.copy()))
-        if self._pool:  # it returns only the rows that it reset
+        if self._envpool:  # it returns only the rows that it reset
             return _patched(following, rows, self.observations.read(seen, len(rows)))
         return _patched(following, rows, rows_of(self.observations.read(seen, self.count), rows))
 
-    def _check_next_step(self, info: Any, done: np.ndarray, arrived: list[Column]) -> None:
+    def _check_next_step(self, info: Any, done: np.ndarray, arrived: list[Bundle]) -> None:
         """A final observation in `info` is the sign of same-step autoreset."""
         rows = np.flatnonzero(done)
-        finals = final_columns(info, rows, self.observations, self.count)
+        finals = final_bundles(info, rows, self.observations, self.count)
         # Under next-step autoreset, "final_observation" may repeat the returned observation.
         other = finals is not None and not same(finals, rows_of(arrived, rows))
         if self._undeclared and (other or (finals is not None and "final_obs" in info)):
@@ -159,7 +162,7 @@ class Driver:
         if (idle & done).any():
             raise _undeclared("ended an episode in the step that should have reset it")
 
-    def _signals(self, *signals: Any) -> list[np.ndarray]:
+    def _signals(self, *signals: object) -> list[np.ndarray]:
         signals = tuple(to_numpy(x) if isinstance(x, Tensor) else x for x in signals)
         arrays: list[np.ndarray] = list(map(np.asarray, signals, (np.float64, np.bool_, np.bool_)))
         for name, array in zip(("reward", "terminated", "truncated"), arrays, strict=True):
@@ -171,7 +174,7 @@ class Driver:
         return arrays
 
     def _stand_in(
-        self, ends: list[Column], before: list[Column], lost: np.ndarray, terminated: np.ndarray
+        self, ends: list[Bundle], before: list[Bundle], lost: np.ndarray, terminated: np.ndarray
     ) -> None:
         rows = np.flatnonzero(lost)
         _patched(ends, rows, rows_of(before, rows))
@@ -179,8 +182,8 @@ class Driver:
             self._warned = True
             warn_of_stand_in(self._env)
 
-    def _finals(self, info: Any, rows: np.ndarray, arrived: list[Column]) -> list[Column]:
-        finals = final_columns(info, rows, self.observations, self.count)
+    def _finals(self, info: object, rows: np.ndarray, arrived: list[Bundle]) -> list[Bundle]:
+        finals = final_bundles(info, rows, self.observations, self.count)
         if finals is None:
             raise UnsupportedError(
                 'The vector environment has same-step autoreset, but gave no info["final_obs"] '
@@ -192,11 +195,11 @@ class Driver:
         return finals
 
 
-def own(columns: list[Column]) -> list[Column]:
-    return [column.copy() for column in columns]
+def own(bundles: list[Bundle]) -> list[Bundle]:
+    return [bundle.copy() for bundle in bundles]
 
 
-def _has_final(info: Any, seen: Any) -> np.ndarray | bool:
+def _has_final(info: object, seen: object) -> np.ndarray | bool:
     """Which environments have a final observation in `info` that the reset didn't overwrite."""
     finals, mask = finals_in(info)
     if finals is None or finals is seen:
@@ -204,15 +207,15 @@ def _has_final(info: Any, seen: Any) -> np.ndarray | bool:
     return True if mask is None else np.asarray(mask, np.bool_)
 
 
-def _patched(columns: list[Column], rows: np.ndarray, patches: list[Column]) -> list[Column]:
-    """`columns`, whose `rows` are overwritten in place."""
-    for column, patch in zip(columns, patches, strict=True):
-        if type(column) is np.ndarray:
-            column[rows] = patch
+def _patched(bundles: list[Bundle], rows: np.ndarray, patches: list[Bundle]) -> list[Bundle]:
+    """`bundles`, whose `rows` are overwritten in place."""
+    for bundle, patch in zip(bundles, patches, strict=True):
+        if type(bundle) is np.ndarray:
+            bundle[rows] = patch
         else:
             for row, value in zip(rows, patch, strict=True):
-                column[row] = value
-    return columns
+                bundle[row] = value
+    return bundles
 
 
 def _undeclared(symptom: str) -> UnsupportedError:
@@ -222,7 +225,7 @@ def _undeclared(symptom: str) -> UnsupportedError:
     )
 
 
-class _Mask(dict[str, Any]):
+class _Mask(dict[str, object]):
     """The options of a partial reset, whose mask every layer can pop.
 
     From a plain dict the vector environment would take the mask away, and then a wrapper such as
@@ -242,11 +245,11 @@ class _Mask(dict[str, Any]):
             raise KeyError(key)
         return self._mask
 
-    def get(self, key: str, default: Any = None) -> Any:
+    def get(self, key: str, default: object = None) -> object:
         return self._mask if key == "reset_mask" else super().get(key, default)
 
-    def pop(self, key: str, default: Any = None) -> Any:
+    def pop(self, key: str, default: object = None) -> object:
         return super().pop(key, self.get(key, default))
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return dict, (dict(self),)

@@ -2,22 +2,22 @@
 
 import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
 import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 from rlstore.collect.agents import Team
-from rlstore.collect.interfaces import attribute, is_batched
+from rlstore.collect.interfaces import BatchedEnv, attribute, is_batched
 from rlstore.collect.spaces import layout_of
 from rlstore.errors import ArgumentError, DtypeError, EntryError, ShapeError, UnsupportedError
 
 
-def factory_of(env: Any) -> Callable[[], Any] | None:
+def factory_of(env: object) -> Callable[[], object] | None:
     """What makes `env`, or None if it is an environment already."""
     if isinstance(env, str):
         return partial(gymnasium.make, _spec(env))  # a worker's registry may lack the id
@@ -31,7 +31,7 @@ def factory_of(env: Any) -> Callable[[], Any] | None:
     )
 
 
-def _spec(name: str) -> Any:
+def _spec(name: str) -> gymnasium.envs.registration.EnvSpec:
     module, _, bare = name.rpartition(":")
     atari = bare.startswith("ALE/") or "NoFrameskip" in bare
     try:
@@ -45,7 +45,7 @@ def _spec(name: str) -> Any:
         ) from None
 
 
-def _is_environment(env: Any) -> bool:
+def _is_environment(env: object) -> TypeGuard[gymnasium.Env]:
     zoo = sys.modules.get("pettingzoo")  # without it, there are none of its environments
     if zoo and isinstance(env, zoo.AECEnv):
         raise ArgumentError(
@@ -54,7 +54,9 @@ def _is_environment(env: Any) -> bool:
     return isinstance(env, (gymnasium.Env, VectorEnv, *([zoo.ParallelEnv] if zoo else [])))
 
 
-def shares_of(num_envs: int, workers: int, env: Any, factory: Any) -> list[int | None]:
+def shares_of(
+    num_envs: int, workers: int, env: object, factory: Callable[[], object] | None
+) -> list[int | None]:
     """How many environments each process has. None is as many as `env` gives."""
     if workers and factory is None:
         raise ArgumentError(
@@ -77,8 +79,8 @@ def too_few(num_envs: int, workers: int) -> ArgumentError:
 
 
 def open_vector(
-    env: Any, count: int | None, max_steps: int | None, cleanup: ExitStack
-) -> tuple[Any, bool]:
+    env: object, count: int | None, max_steps: int | None, cleanup: ExitStack
+) -> tuple[BatchedEnv, bool]:
     """`count` environments, or as many as `env` has, and whether they came as a vector.
 
     Those made here are closed by `cleanup`.
@@ -128,20 +130,19 @@ class _Borrowed(gymnasium.Wrapper):
     is added to its own.
     """
 
-    def __init__(self, env: Any, advice: str) -> None:
+    def __init__(self, env: gymnasium.Env, advice: str) -> None:
         super().__init__(env)
         self._advice = advice and f" {advice}"
         self.metadata = dict(env.metadata)
-        if isinstance(env, Team):
-            self.step = env.step
-        else:
+        self.step = env.step
+        if not isinstance(env, Team):
             self.reset, self.step = self._first_reset, self._first_step
 
-    def _first_reset(self, **options: Any) -> Any:
+    def _first_reset(self, **options: object) -> Sequence[object]:
         self.reset = self.env.reset  # from now on, one call fewer
         return self._checked(self.env.reset(**options), "reset", ("observation", "info"))
 
-    def _first_step(self, action: Any) -> Any:
+    def _first_step(self, action: object) -> Sequence[object]:
         self.step = self.env.step
         names = ("observation", "reward", "terminated", "truncated", "info")
         outcome = self._checked(self.env.step(action), "step", names)
@@ -156,7 +157,7 @@ class _Borrowed(gymnasium.Wrapper):
             )
         return outcome
 
-    def _checked(self, outcome: Any, method: str, names: tuple[str, ...]) -> Any:
+    def _checked(self, outcome: object, method: str, names: tuple[str, ...]) -> Sequence[object]:
         if not (isinstance(outcome, (tuple, list)) and len(outcome) == len(names)):
             raise UnsupportedError(
                 f"The environment's {method}() must return ({', '.join(names)}), but returned "

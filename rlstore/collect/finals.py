@@ -9,32 +9,34 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from rlstore.collect.entries import Column, rows_of
-from rlstore.collect.interfaces import attribute, layers
+from rlstore.collect.bundles import Bundle, rows_of
+from rlstore.collect.interfaces import BatchedEnv, attribute, layers
 from rlstore.collect.spaces import Layout, layout_of
-from rlstore.errors import UnsupportedError
+from rlstore.errors import ArgumentError, UnsupportedError
 
 _NAMES = ("final_obs", "final_observation")  # since Gymnasium 1.0, and before
 
 
-def finals_in(info: Any) -> tuple[Any, Any]:
+def finals_in(info: object) -> tuple[Any, Any]:
     """The final observations in a step's info, and the mask of their rows. Either may be None."""
     if isinstance(info, list):
         return [finals_in(single)[0] for single in info], None
-    for name in _NAMES if isinstance(info, Mapping) else ():
-        if info.get(name) is not None:
+    for name in _NAMES:
+        if isinstance(info, Mapping) and info.get(name) is not None:
             return info[name], info.get(f"_{name}")
     return None, None
 
 
-def are_singles(finals: Any) -> bool:
+def are_singles(finals: object) -> bool:
     """Whether `finals` lists each environment's own, or None, rather than being a batched value."""
     if isinstance(finals, tuple):
         return any(single is None for single in finals)
     return isinstance(finals, list) or (isinstance(finals, np.ndarray) and finals.dtype == object)
 
 
-def final_columns(info: Any, rows: np.ndarray, layout: Layout, count: int) -> list[Column] | None:
+def final_bundles(
+    info: object, rows: np.ndarray, layout: Layout, count: int
+) -> list[Bundle] | None:
     """The final observations of `rows`, or None unless `info` has them all."""
     finals, mask = finals_in(info)
     if finals is None or (mask is not None and not np.asarray(mask, np.bool_)[rows].all()):
@@ -45,12 +47,14 @@ def final_columns(info: Any, rows: np.ndarray, layout: Layout, count: int) -> li
     return None if any(single is None for single in singles) else layout.gather(singles)
 
 
-def watch_steps(env: Any, note: Callable[[Any, Any], None], cleanup: ExitStack) -> None:
+def watch_steps(
+    env: BatchedEnv, note: Callable[[object, object], None], cleanup: ExitStack
+) -> None:
     """Until `cleanup`, give `note` each step's observation and info, from beneath the wrappers."""
     *_, base = layers(env)
     step = base.step
 
-    def noted(actions: Any) -> Any:
+    def noted(actions: object) -> object:
         outcome = step(actions)
         note(outcome[0], outcome[-1])
         return outcome
@@ -62,7 +66,7 @@ def watch_steps(env: Any, note: Callable[[Any, Any], None], cleanup: ExitStack) 
     base.step = noted
 
 
-def overlooked(env: Any) -> UnsupportedError:
+def overlooked(env: object) -> UnsupportedError:
     return UnsupportedError(
         f'A wrapper in {env} changes the observations but not info["final_obs"], where same-step '
         "autoreset puts the last one of an episode.\nChange that too, make the change in the "
@@ -70,7 +74,7 @@ def overlooked(env: Any) -> UnsupportedError:
     )
 
 
-def warn_of_stand_in(env: Any) -> None:
+def warn_of_stand_in(env: object) -> None:
     warnings.warn(
         f"{env} gave no final observation for an episode that timed out. At such a step, "
         '("next", "observation") repeats "observation", so the value is bootstrapped from one step '
@@ -81,9 +85,9 @@ def warn_of_stand_in(env: Any) -> None:
 
 
 class CopyFinal(gymnasium.Wrapper):
-    """Same-step autoreset keeps the final observation by reference while `reset` may edit it."""
+    """Copies an episode's final observation, which the reset in the same step might overwrite."""
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: object) -> tuple[object, ...]:
         seen, reward, terminated, truncated, info = self.env.step(action)
         seen = copy.deepcopy(seen) if terminated or truncated else seen
         return seen, reward, terminated, truncated, info
@@ -92,23 +96,23 @@ class CopyFinal(gymnasium.Wrapper):
 class Witness:
     """Sees the steps beneath the vector wrappers, which may overlook info["final_obs"]."""
 
-    def __init__(self, env: Any, cleanup: ExitStack) -> None:
+    def __init__(self, env: BatchedEnv, cleanup: ExitStack) -> None:
         *_, base = layers(env)
         self._name, self._count = str(env), attribute(env, "num_envs")
-        self._info: dict[str, Any] = {}
+        self._info: dict[str, object] = {}
         try:
             self._layout = layout_of(base.single_observation_space, ("observation",))
-        except UnsupportedError:  # it can't be collected as it is, so it won't pass unchanged
+        except (ArgumentError, UnsupportedError):  # so a wrapper has changed the observations
             return
         watch_steps(env, self._note, cleanup)
 
-    def _note(self, seen: Any, info: Any) -> None:
+    def _note(self, seen: object, info: object) -> None:
         finals, self._info = finals_in(info)[0], {}
         if finals is not None:
             self._seen, self._info = copy.deepcopy(seen), {"final_obs": copy.deepcopy(finals)}
             self._finals = list(finals) if are_singles(finals) else finals
 
-    def check(self, arrived: list[Column], rows: np.ndarray, info: Any) -> None:
+    def check(self, arrived: list[Bundle], rows: np.ndarray, info: object) -> None:
         """Refuse final observations that the wrappers left alone, if they changed the others."""
         if not self._info:
             return
@@ -117,13 +121,13 @@ class Witness:
             ours, theirs = ours[rows[0]], theirs[rows[0]]
         if ours is not theirs:
             return
-        now, then = (final_columns(x, rows[:1], layout, self._count) for x in (info, self._info))
+        now, then = (final_bundles(x, rows[:1], layout, self._count) for x in (info, self._info))
         if same(now, then) and not same(arrived, layout.read(self._seen, self._count)):
             raise overlooked(self._name)
 
 
-def same(ours: Any, theirs: Any) -> bool:
-    """Whether two columns, or lists of them, are equal once floats are rounded to float32."""
+def same(ours: object, theirs: object) -> bool:
+    """Whether two bundles, or lists of them, are equal once floats are rounded to float32."""
     if isinstance(ours, list) and isinstance(theirs, list):
         return len(ours) == len(theirs) and all(map(same, ours, theirs))
     if not (isinstance(ours, np.ndarray) and isinstance(theirs, np.ndarray)):

@@ -2,15 +2,15 @@
 
 import mmap
 import os
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Container, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from rlstore.collect.recycling import Recycler
-from rlstore.collect.tapes import dense_variable, workspace_of
+from rlstore.collect.tracks import dense_variable, workspace_of
 from rlstore.disk.folder import disk_errors
 from rlstore.disk.streams import raw
 from rlstore.errors import EntryError
@@ -32,7 +32,7 @@ class Note(NamedTuple):
 
     keys: list[Key]
     dense: dict[Key, Place]
-    meta: Any
+    meta: dict[str, object]
     others: dict[str, Place]
 
 
@@ -56,12 +56,12 @@ def write(descriptor: int, workspace: Workspace) -> Note:
         return Note(list(variables), dense, meta, {name: put(x) for name, x in tensors.items()})
 
 
-class Reader:
-    """Views of the file. Copy them before the worker writes again."""
+class SharedFile:
+    """The parent's end of a worker's file. It gives views: copy them before the next write."""
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
-        self._mapping: Any = b""
+        self._mapping: bytes | mmap.mmap = b""
 
     def array(self, place: Place) -> np.ndarray:
         offset, shape, kind, _ = place
@@ -73,7 +73,7 @@ class Reader:
             self._mapping = mmap.mmap(self.descriptor, 0)
             return np.ndarray(shape, kind, self._mapping, offset)
 
-    def workspace(self, note: Note, without: Any) -> Workspace:
+    def workspace(self, note: Note, without: Container[Key]) -> Workspace:
         def tensor(place: Place) -> Tensor:
             return to_tensor(self.array(place), place[3])
 
@@ -86,7 +86,7 @@ class Reader:
         os.close(self.descriptor)
 
 
-def read(batches: Sequence[tuple[Reader, Note]], memory: Recycler) -> Workspace:
+def read(batches: Sequence[tuple[SharedFile, Note]], memory: Recycler) -> Workspace:
     """A copy of the workers' batches, side by side."""
     first = batches[0][1]
     for _, note in batches[1:]:
@@ -97,14 +97,14 @@ def read(batches: Sequence[tuple[Reader, Note]], memory: Recycler) -> Workspace:
             )
     joined: dict[Key, Variable] = {}
     for key, (_, shape, kind, dtype) in first.dense.items():
-        places = [(reader, note.dense[key]) for reader, note in batches if key in note.dense]
+        places = [(file, note.dense[key]) for file, note in batches if key in note.dense]
         alike = all(place[1][2:] == shape[2:] and place[3] is dtype for _, place in places)
         if alike and len(places) == len(batches):
             width = sum(place[1][1] for _, place in places)
             out = memory.empty(key, (shape[0], width, *shape[2:]), np.dtype(kind))
-            np.concatenate([reader.array(place) for reader, place in places], 1, out)
+            np.concatenate([file.array(place) for file, place in places], 1, out)
             joined[key] = dense_variable(to_tensor(out, dtype))
     if len(joined) < len(first.keys):
-        rest = Workspace.cat_batch([reader.workspace(note, joined) for reader, note in batches])
+        rest = Workspace.cat_batch([file.workspace(note, joined) for file, note in batches])
         joined |= rest._variables.by_key
     return workspace_of({key: joined[key] for key in first.keys})

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeAlias
 
 import gymnasium
 from gymnasium.spaces import Box, MultiDiscrete
@@ -11,6 +11,9 @@ from gymnasium.vector.utils import batch_space
 from gymnasium.wrappers import vector as wrappers
 
 from rlstore.errors import ArgumentError, UnsupportedError
+
+BatchedEnv: TypeAlias = VectorEnv | gymnasium.Env
+"""A VectorEnv, or a simulator that is an Env but steps a batch."""
 
 # Wrappers that a reset of some environments doesn't disturb. Any other may keep state for all.
 _MASKABLE = (
@@ -25,7 +28,7 @@ _MASKABLE = (
 )
 
 
-def layers(env: Any) -> Iterator[Any]:
+def layers(env: BatchedEnv) -> Iterator[BatchedEnv]:
     """The wrappers of `env` from the outermost inward, and then what they wrap."""
     while isinstance(env, (gymnasium.Wrapper, VectorWrapper)):
         yield env
@@ -33,12 +36,12 @@ def layers(env: Any) -> Iterator[Any]:
     yield env
 
 
-def attribute(env: Any, name: str, default: Any = None) -> Any:
+def attribute(env: BatchedEnv, name: str, default: object = None) -> Any:
     """The attribute of the outermost layer that has it. Wrappers don't pass attributes on."""
     return next((getattr(layer, name) for layer in layers(env) if hasattr(layer, name)), default)
 
 
-def single_action_space(env: Any) -> Any:
+def single_action_space(env: BatchedEnv) -> Any:
     """The action space of one environment of a batch, or None if `env` doesn't show it."""
     if (single := attribute(env, "single_action_space")) is not None:
         return single
@@ -52,7 +55,7 @@ def single_action_space(env: Any) -> Any:
     return Box(space.low[0], space.high[0], space.shape[1:], space.dtype)
 
 
-def is_batched(env: Any) -> bool:
+def is_batched(env: BatchedEnv) -> bool:
     """Whether `env` steps a batch: a VectorEnv, or an Env that has a VectorEnv's attributes."""
     if isinstance(env, VectorEnv):
         return True
@@ -66,25 +69,25 @@ def is_batched(env: Any) -> bool:
     return space != single and (space.shape == batch.shape if batch.shape else space == batch)
 
 
-def follows_gymnasium(env: Any) -> bool:
+def follows_gymnasium(env: BatchedEnv) -> bool:
     """Whether `env` is a VectorEnv other than ManiSkill's, which has conventions of its own."""
     return isinstance(env, VectorEnv) and type(env).__module__.partition(".")[0] != "mani_skill"
 
 
-def is_native(env: Any) -> bool:
+def is_native(env: BatchedEnv) -> bool:
     """Whether a batched environment does its own batching, and isn't one of Gymnasium's two."""
     return not isinstance(env.unwrapped, (SyncVectorEnv, AsyncVectorEnv))
 
 
-def is_envpool(env: Any) -> bool:
+def is_envpool(env: BatchedEnv) -> bool:
     return _comes_from("envpool", env)
 
 
-def _comes_from(package: str, env: Any) -> bool:
+def _comes_from(package: str, env: BatchedEnv) -> bool:
     return any(kind.__module__.partition(".")[0] == package for kind in type(env).__mro__)
 
 
-def autoreset_of(env: Any) -> AutoresetMode | None:
+def autoreset_of(env: BatchedEnv) -> AutoresetMode | None:
     """The mode of a batched environment, or None if it declares none."""
     base = env.unwrapped
     # The attribute comes first: environments of one class may share one metadata dict.
@@ -94,7 +97,7 @@ def autoreset_of(env: Any) -> AutoresetMode | None:
     return None if unknown or isinstance(base, VectorEnv) else AutoresetMode.SAME_STEP
 
 
-def obstacle_of(env: Any) -> str | None:
+def obstacle_of(env: BatchedEnv) -> str | None:
     """What keeps the environments of a batch from being reset singly, if anything."""
     mode = autoreset_of(env)
     if mode is AutoresetMode.DISABLED:
@@ -112,7 +115,7 @@ def obstacle_of(env: Any) -> str | None:
     return "shared_memory=False" if unshared and mode is AutoresetMode.NEXT_STEP else None
 
 
-def check_batched(env: Any, max_steps: int | None) -> None:
+def check_batched(env: BatchedEnv, max_steps: int | None) -> None:
     """Refuse a batched environment whose steps would be misread."""
     base = env.unwrapped
     if _comes_from("mani_skill", base) and not attribute(env, "auto_reset"):
@@ -132,7 +135,7 @@ def check_batched(env: Any, max_steps: int | None) -> None:
         )
 
 
-def first_reset(env: Any, seed: int | None) -> tuple[Any, Any]:
+def first_reset(env: BatchedEnv, seed: int | None) -> tuple[object, object]:
     """The first observations and info of a batched environment."""
     # A pool is seeded when it is made, and warns of any seed given to `reset`. Spare the warning
     # where the seeds agree.

@@ -1,27 +1,24 @@
 """The loop that fills a workspace in host memory, from environments that give arrays."""
 
 from contextlib import ExitStack
-from typing import Any
 
 import numpy as np
 
 from rlstore.collect.actor import Actor
 from rlstore.collect.driver import Driver, own
-from rlstore.collect.entries import Entry
+from rlstore.collect.interfaces import BatchedEnv
 from rlstore.collect.recycling import Recycler
 from rlstore.collect.settings import Settings
-from rlstore.collect.tapes import (
+from rlstore.collect.tracks import (
     CUT,
     SIGNALS,
     STREAM,
-    Tape,
-    assemble,
+    Tracks,
     check_width,
-    new_tape,
     reserved_keys,
+    under_next,
 )
 from rlstore.devices import CPU
-from rlstore.schema.keys import Key
 from rlstore.schema.tree import nest
 from rlstore.workspace import selections
 from rlstore.workspace.core import Workspace
@@ -35,8 +32,8 @@ class HostLoop:
 
     def __init__(
         self,
-        env: Any,
-        first: tuple[Any, Any],
+        env: BatchedEnv,
+        first: tuple[object, object],
         streams: np.ndarray,
         action_seed: int | None,
         settings: Settings,
@@ -45,14 +42,14 @@ class HostLoop:
         self._settings, self._streams, self._memory = settings, streams, Recycler()
         cleanup.callback(self._memory.close)
         self._driver = driver = Driver(env, first[0], action_seed, cleanup)
-        entries, count = driver.observations.entries, driver.count
+        specs, count = driver.observations.specs, driver.count
         # What happened to each agent in a step is known only after it.
-        self._shown = [i for i, entry in enumerate(entries) if entry.key[0] != "agents"]
-        self._inputs = [entries[i] for i in self._shown]
+        self._shown = [i for i, spec in enumerate(specs) if spec.key[0] != "agents"]
+        self._inputs = [specs[i] for i in self._shown]
         self.actor = Actor(
             self._inputs,
-            driver.actions.entries,
-            reserved_keys(entries),
+            driver.actions.leaves,
+            reserved_keys(specs),
             streams,
             settings.initial_state,
             settings.dtypes,
@@ -67,21 +64,15 @@ class HostLoop:
         driver, actor, count = self._driver, self.actor, self._driver.count
         idles, limit = driver.idles, self._settings.max_steps
         room = 2 * steps if idles else steps  # at worst, every other step is a reset
-        tapes: dict[Key, tuple[Entry, Tape]] = {}
-
-        def open_tapes(entries: list[Entry], prefix: Key = ()) -> list[Tape]:
-            keyed = {(*prefix, *entry.key): entry for entry in entries}
-            opened = {k: (e, new_tape(k, e, room, count, self._memory)) for k, e in keyed.items()}
-            tapes.update(opened)
-            return [tape for _, tape in opened.values()]
-
-        before, actions = open_tapes(self._inputs), open_tapes(driver.actions.entries)
-        open_tapes([STREAM])[0][:] = self._streams
-        after = open_tapes(driver.observations.entries, ("next",))
-        signals = [tape[..., 0] for tape in open_tapes(SIGNALS)]
+        tracks = Tracks(room, count, self._memory)
+        before = [tracks.add(spec) for spec in self._inputs]
+        actions = [tracks.add(spec) for spec in driver.actions.specs]
+        tracks.array(STREAM)[:] = self._streams
+        after = [tracks.add(spec) for spec in under_next(driver.observations.specs)]
+        signals = [tracks.array(spec)[..., 0] for spec in SIGNALS]
         is_init, rewards, terminations, truncations, dones, totals, counts = signals
         if driver.marks_cuts:
-            (cuts,) = open_tapes([CUT])
+            cuts = tracks.array(CUT)
             cuts[:] = False
         real = np.ones((room, count), np.bool_)
         outputs = Workspace()
@@ -93,8 +84,8 @@ class HostLoop:
         for t in range(room):
             if shown:
                 observation = [observation[i] for i in shown]
-            for tape, column in zip(before, observation, strict=True):
-                tape[t] = column
+            for track, bundle in zip(before, observation, strict=True):
+                track[t] = bundle
             is_init[t] = starts
             # An environment that has idled is behind the others.
             random = (taken.min() if idles else t) < random_steps
@@ -106,16 +97,16 @@ class HostLoop:
                         check_width(outputs, count)
             if random:
                 action = driver.random_action()
-            for tape, column in zip(actions, action, strict=True):
-                tape[t] = column
+            for track, bundle in zip(actions, action, strict=True):
+                track[t] = bundle
 
             try:
                 observation, reward, terminated, truncated = driver.step(action)
             except Exception:
                 self.balked = not t
                 raise
-            for tape, column in zip(after, observation, strict=True):
-                tape[t] = column
+            for track, bundle in zip(after, observation, strict=True):
+                track[t] = bundle
             totals[t] = returns = returns + reward
             counts[t] = lengths = lengths + 1
             if limit is not None:
@@ -141,13 +132,13 @@ class HostLoop:
         self._observation, self._starts, self._idle = own(observation), starts, idle
         self._returns, self._lengths = returns, lengths
         if not idles:
-            return assemble(tapes, outputs, steps, self._settings.dtypes)
+            return tracks.workspace(outputs, steps, self._settings.dtypes)
 
-        # Keep each column's first real steps. Where more are dropped, end its episode there.
+        # Keep each environment's first real steps. Where more are dropped, end its episode there.
         times = np.argsort(~real[: t + 1], axis=0, kind="stable")[:steps]
         last = times[-1], np.arange(count)
         cuts[*last, 0] = (taken > steps) & ~dones[last]
         for flags in (truncations, dones):
             flags[last] |= cuts[*last, 0]
-        everything = assemble(tapes, outputs, t + 1, self._settings.dtypes)
+        everything = tracks.workspace(outputs, t + 1, self._settings.dtypes)
         return Workspace._over(selections.gather(everything._variables, (times, last[1])))

@@ -4,7 +4,6 @@ The kernel takes several times as long to supply fresh pages as it takes to copy
 """
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -14,7 +13,7 @@ _LARGE = 1 << 17  # below this, malloc reuses memory by itself
 
 
 class Recycler:
-    """Keeps at most one unused array for each key."""
+    """Allocates a batch's arrays, and keeps the last one given back for each key, to use again."""
 
     def __init__(self) -> None:
         self._spare: dict[Key, np.ndarray] = {}
@@ -42,7 +41,7 @@ class _Loan:
 
     def __init__(self, lender: Recycler, key: Key, array: np.ndarray) -> None:
         self._lender, self._key, self._array = lender, key, array
-        self.__array_interface__: Any = array.__array_interface__
+        self.__array_interface__ = array.__array_interface__
 
     def __del__(self) -> None:
         self._lender.take_back(self._key, self._array)

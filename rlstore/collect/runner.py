@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +11,7 @@ from rlstore.collect.claims import Claim
 from rlstore.collect.environments import open_vector
 from rlstore.collect.interfaces import attribute, check_batched, first_reset, follows_gymnasium
 from rlstore.collect.loop import HostLoop
-from rlstore.collect.settings import Settings
+from rlstore.collect.settings import Policy, Settings
 from rlstore.collect.tensors.loop import TensorLoop, may_simulate, must_simulate
 from rlstore.errors import Error
 from rlstore.workspace.core import Workspace
@@ -26,13 +25,15 @@ class Runner:
     its first step is through, it is collected as a simulator.
     """
 
-    def __init__(self, env: Any, count: int | None, settings: Settings, cleanup: ExitStack) -> None:
+    def __init__(
+        self, env: object, count: int | None, settings: Settings, cleanup: ExitStack
+    ) -> None:
         self._settings, self._cleanup = settings, cleanup
         self._env, self.vectorised = open_vector(env, count, settings.max_steps, cleanup)
         check_batched(self._env, settings.max_steps)
         self.count = int(attribute(self._env, "num_envs"))
 
-    def start(self, first_stream: int, policy: Any) -> None:
+    def start(self, first_stream: int, policy: Policy | None) -> None:
         settings, env = self._settings, self._env
         self.policy = policy
         seed = action_seed = self._torch_seed = None
@@ -57,25 +58,27 @@ class Runner:
                 raise
             self._simulate(first)
 
-    def _reset(self) -> tuple[Any, Any]:
+    def _reset(self) -> tuple[object, object]:
         self._random_states: dict[torch.Generator, torch.Tensor] = {}
         with self._own_random_numbers() if self._draws else nullcontext():
             return first_reset(self._env, self._seed)
 
-    def _open(self, kind: type[HostLoop | TensorLoop], first: tuple[Any, Any]) -> None:
+    def _open(self, kind: type[HostLoop | TensorLoop], first: tuple[object, object]) -> None:
         self._loop = kind(
             self._env, first, self._streams, self._action_seed, self._settings, self._loop_cleanup
         )
         self._draws |= kind is TensorLoop
         self.device = self._settings.device or self._loop.device
 
-    def _simulate(self, first: tuple[Any, Any]) -> None:
+    def _simulate(self, first: tuple[object, object]) -> None:
         """End a trial that has failed."""
         self._loop_cleanup.close()
         self._on_trial = False
         self._open(TensorLoop, first)
 
-    def collect(self, steps: int, random_steps: int, interaction: Any) -> Workspace:
+    def collect(
+        self, steps: int, random_steps: int, interaction: InteractionType | None
+    ) -> Workspace:
         """`steps` transitions from each environment, of which the first take random actions."""
         self._claim.check()
         try:
@@ -90,7 +93,7 @@ class Runner:
         self._claim.check()
         return batch
 
-    def _run(self, steps: int, random_steps: int, interaction: Any) -> Workspace:
+    def _run(self, steps: int, random_steps: int, interaction: InteractionType | None) -> Workspace:
         loop, acts = self._loop, self.policy is not None
         if not (acts or self._draws):
             return loop.run(steps, steps, acts)

@@ -1,16 +1,27 @@
 """The arguments of a collector that are the same in each of its processes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+from tensordict import TensorDict
 
-from rlstore.collect.actor import State
 from rlstore.collect.dtypes import Dtypes
+from rlstore.schema.keys import Key
+
+Policy = Callable[[TensorDict], object]
+"""Writes "action" into the TensorDict that it is called on, or returns one or a dict with it."""
+
+State = dict[Key, torch.Tensor]
+"""What a policy carries from step to step."""
 
 
 @dataclass(frozen=True)
 class Settings:
-    """`device` is for the input of a policy without parameters. None is the environment's."""
+    """A collector's checked arguments.
+
+    `device` is where a policy without parameters gets its input. None is the environment's.
+    """
 
     max_steps: int | None
     initial_state: State

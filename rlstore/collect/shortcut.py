@@ -4,7 +4,7 @@ The wrapper takes about as long as a small network does. Any option, hook or sub
 make it do more than pass tensors in and out rules the short cut out.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from tensordict.nn import TensorDictModule, skip_existing
@@ -13,7 +13,7 @@ from torch.nn.modules import module as modules
 
 from rlstore.schema.keys import Key, as_key
 
-_DEFAULTS: dict[str, Any] = {
+_DEFAULTS: dict[str, object] = {
     "inplace": True,
     "method": None,
     "method_kwargs": {},
@@ -26,12 +26,14 @@ _DEFAULTS: dict[str, Any] = {
 
 
 class Shortcut:
+    """Stands in for a TensorDictModule, and calls its network on tensors."""
+
     def __init__(self, policy: TensorDictModule) -> None:
         self._network = policy.module
         self.in_keys = [as_key(key) for key in policy.in_keys]
         self._out_keys = [as_key(key) for key in policy.out_keys]
 
-    def __call__(self, given: dict[Key, Any]) -> dict[Key, Any] | TensorDictModule:
+    def __call__(self, given: Mapping[Key, object]) -> dict[Key, object] | TensorDictModule:
         """The outputs by key or, unless they are plain tensors, a module that writes them."""
         result = self._network(*[given[key] for key in self.in_keys])
         keys = self._out_keys

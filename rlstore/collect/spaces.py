@@ -1,58 +1,66 @@
-"""Gymnasium's values as columns, one for each leaf of their space, and back.
+"""Gymnasium's values as bundles, one for each leaf of their space, and back.
 
 A value comes *batched*, as a vector environment or a stacked Sequence has it, or as a list of
-*singles*. Dense columns may share the environment's memory. Ragged rows never do.
+*singles*. Dense bundles may share the environment's memory. Ragged rows never do.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence, Sized
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium import spaces
 
-from rlstore.collect.entries import Column, Entry
+from rlstore.collect.bundles import Bundle, Limits, SpaceLeaf
 from rlstore.errors import DtypeError, EntryError, ShapeError, UnsupportedError
+from rlstore.schema.arrays import torch_dtype
+from rlstore.schema.field import Spec
 from rlstore.schema.keys import Key, show
 
 
 class Layout(ABC):
-    """The leaves of a space. By default, a batched value is a tuple of singles."""
+    """Converts the values of one space to and from bundles.
 
-    entries: list[Entry]
+    Unless a subclass says otherwise, a batched value is a tuple of singles.
+    """
+
+    leaves: list[SpaceLeaf]
+
+    @property
+    def specs(self) -> list[Spec]:
+        return [leaf.spec for leaf in self.leaves]
 
     @abstractmethod
-    def gather(self, singles: Sequence[Any]) -> list[Column]:
-        """The columns of a list of values."""
+    def gather(self, singles: Sequence[object]) -> list[Bundle]:
+        """The bundles of a list of values."""
 
     @abstractmethod
-    def scatter(self, columns: Iterator[Column]) -> list[Any]:
+    def scatter(self, bundles: Iterator[Bundle]) -> Sequence[object]:
         """Undo `gather`, in new memory."""
 
-    def read(self, batched: Any, count: int | None) -> list[Column]:
-        """The columns of `count` values, or of any number."""
+    def read(self, batched: Any, count: int | None) -> list[Bundle]:
+        """The bundles of `count` values, or of any number."""
         if len(batched) != count:
-            key = show(self.entries[0].key)
+            key = show(self.leaves[0].key)
             raise ShapeError(f"{key} has {len(batched)} values for {count} environment(s).")
         return self.gather(batched)
 
-    def build(self, columns: Iterator[Column]) -> Any:
+    def build(self, bundles: Iterator[Bundle]) -> object:
         """Undo `read`, in new memory."""
-        return tuple(self.scatter(columns))
+        return tuple(self.scatter(bundles))
 
 
-def layout_of(space: Any, key: Key) -> Layout:
+def layout_of(space: spaces.Space, key: Key) -> Layout:
     if isinstance(space, spaces.Discrete):
         low = int(space.start)
-        return _Array(Entry(key, (), space.dtype, limits=(low, low + int(space.n) - 1)))
+        return _Array(space, key, (low, low + int(space.n) - 1))
     if isinstance(space, spaces.MultiDiscrete):
-        limits = space.start, space.start + (space.nvec - 1)
-        return _Array(Entry(key, tuple(space.shape), space.dtype, limits=limits))
+        return _Array(space, key, (space.start, space.start + (space.nvec - 1)))
     if isinstance(space, spaces.MultiBinary):
-        return _Array(Entry(key, tuple(space.shape), space.dtype, limits=(0, 1)))
+        return _Array(space, key, (0, 1))
     if isinstance(space, spaces.Box):
-        return _Array(Entry(key, tuple(space.shape), space.dtype))
+        return _Array(space, key)
     if isinstance(space, (spaces.Dict, spaces.Tuple)) and len(space.spaces):
         return _Group(space, key)
     if isinstance(space, spaces.Text):
@@ -69,33 +77,33 @@ def layout_of(space: Any, key: Key) -> Layout:
 
 
 class _Array(Layout):
-    def __init__(self, entry: Entry) -> None:
-        self.entries = [entry]
-        self._array = entry.array
+    def __init__(self, space: spaces.Space, key: Key, limits: Limits | None = None) -> None:
+        leaf = SpaceLeaf(Spec(key, "dense", torch_dtype(space.dtype), tuple(space.shape)), limits)
+        self.leaves, self._array = [leaf], leaf.array
 
-    def read(self, batched: Any, count: int | None) -> list[Column]:
+    def read(self, batched: object, count: int | None) -> list[Bundle]:
         return [self._array(batched, count)]
 
-    def gather(self, singles: Sequence[Any]) -> list[Column]:
+    def gather(self, singles: Sequence[object]) -> list[Bundle]:
         return [self._array(singles, None)]
 
-    def build(self, columns: Iterator[Column]) -> Any:
-        return next(columns).copy()
+    def build(self, bundles: Iterator[Bundle]) -> object:
+        return next(bundles).copy()
 
-    def scatter(self, columns: Iterator[Column]) -> list[Any]:
-        return list(self.build(columns))
+    def scatter(self, bundles: Iterator[Bundle]) -> Sequence[object]:
+        return list(next(bundles).copy())
 
 
 class _Group(Layout):
     """A Dict, or a Tuple, whose keys become "0", "1" and so on."""
 
-    def __init__(self, space: Any, key: Key) -> None:
+    def __init__(self, space: spaces.Space, key: Key) -> None:
         self._key, self._named = key, isinstance(space, spaces.Dict)
         members = space.spaces.items() if self._named else enumerate(space.spaces)
         self._parts = {name: layout_of(part, (*key, str(name))) for name, part in members}
-        self.entries = [entry for part in self._parts.values() for entry in part.entries]
+        self.leaves = [leaf for part in self._parts.values() for leaf in part.leaves]
 
-    def _members(self, value: Any) -> list[Any]:
+    def _members(self, value: Any) -> Sequence[object]:
         try:
             if len(value) == len(self._parts):
                 return [value[name] for name in self._parts]
@@ -107,23 +115,23 @@ class _Group(Layout):
             "Correct the value or the space."
         )
 
-    def _joined(self, members: Sequence[Any]) -> Any:
+    def _joined(self, members: Sequence[object]) -> object:
         return dict(zip(self._parts, members, strict=True)) if self._named else tuple(members)
 
-    def read(self, batched: Any, count: int | None) -> list[Column]:
+    def read(self, batched: object, count: int | None) -> list[Bundle]:
         pairs = zip(self._parts.values(), self._members(batched), strict=True)
-        return [column for part, member in pairs for column in part.read(member, count)]
+        return [bundle for part, member in pairs for bundle in part.read(member, count)]
 
-    def gather(self, singles: Sequence[Any]) -> list[Column]:
+    def gather(self, singles: Sequence[object]) -> list[Bundle]:
         members = [self._members(single) for single in singles]
         parts = enumerate(self._parts.values())
-        return [column for i, part in parts for column in part.gather([m[i] for m in members])]
+        return [bundle for i, part in parts for bundle in part.gather([m[i] for m in members])]
 
-    def build(self, columns: Iterator[Column]) -> Any:
-        return self._joined([part.build(columns) for part in self._parts.values()])
+    def build(self, bundles: Iterator[Bundle]) -> object:
+        return self._joined([part.build(bundles) for part in self._parts.values()])
 
-    def scatter(self, columns: Iterator[Column]) -> list[Any]:
-        members = [part.scatter(columns) for part in self._parts.values()]
+    def scatter(self, bundles: Iterator[Bundle]) -> Sequence[object]:
+        members = [part.scatter(bundles) for part in self._parts.values()]
         if len({len(member) for member in members}) > 1:
             raise _uneven(self._key, members)
         return [self._joined(single) for single in zip(*members, strict=True)]
@@ -131,46 +139,49 @@ class _Group(Layout):
 
 class _Text(Layout):
     def __init__(self, key: Key) -> None:
-        self.entries = [Entry(key, (), None)]
+        self.leaves = [SpaceLeaf(Spec.text(key))]
 
-    def gather(self, singles: Sequence[Any]) -> list[Column]:
+    def gather(self, singles: Sequence[object]) -> list[Bundle]:
         for single in singles:
             if not isinstance(single, str):
-                key = show(self.entries[0].key)
+                key = show(self.leaves[0].key)
                 raise DtypeError(f"{key} is a {type(single).__name__}, but its space is Text.")
         return [list(map(str, singles))]
 
-    def scatter(self, columns: Iterator[Column]) -> list[Any]:
-        return list(next(columns))
+    def scatter(self, bundles: Iterator[Bundle]) -> Sequence[object]:
+        return list(next(bundles))
 
 
-class _Rows:
+class _Elements:
     """Any number of elements of a dense space: one ragged row for each of its leaves."""
 
-    def __init__(self, space: Any, key: Key) -> None:
+    def __init__(self, space: spaces.Space, key: Key) -> None:
         self._key, self.layout = key, layout_of(space, key)
-        if not all(entry.dense for entry in self.layout.entries):
+        if not all(spec.kind == "dense" for spec in self.layout.specs):
             raise UnsupportedError(
                 f"{show(key)} has a varying number of elements of the space {space!r}, which vary "
                 "in size themselves.\nWrap the environment to pad them, or to join them and give "
                 "their lengths."
             )
-        self.entries = [replace(entry, dim=0) for entry in self.layout.entries]
+        self.leaves = []
+        for leaf in self.layout.leaves:
+            spec = Spec(leaf.key, "ragged", leaf.spec.dtype, (None, *leaf.spec.shape))
+            self.leaves.append(SpaceLeaf(spec, leaf.limits))
 
-    def read(self, value: Any, stacked: bool = True) -> list[np.ndarray]:
+    def read(self, value: Any, stacked: bool = True) -> Sequence[Bundle]:
         if value is None or not stacked:
             rows = self.layout.gather(() if value is None else tuple(value))
         else:
             rows = [row.copy() for row in self.layout.read(value, None)]
         return self.even(rows)
 
-    def even(self, rows: Any) -> Any:
+    def even(self, rows: Sequence[Bundle]) -> Sequence[Bundle]:
         if len(rows) > 1 and len({len(row) for row in rows}) > 1:
             raise _uneven(self._key, rows)
         return rows
 
 
-def _uneven(key: Key, rows: Sequence[Any]) -> ShapeError:
+def _uneven(key: Key, rows: Sequence[Sized]) -> ShapeError:
     return ShapeError(
         f"The entries of {show(key)} have the lengths {[len(row) for row in rows]}.\n"
         "Give each one value for every element."
@@ -178,17 +189,17 @@ def _uneven(key: Key, rows: Sequence[Any]) -> ShapeError:
 
 
 class _Sequence(Layout):
-    def __init__(self, space: Any, key: Key) -> None:
-        self._rows, self._stacked = _Rows(space.feature_space, key), space.stack
-        self.entries = self._rows.entries
+    def __init__(self, space: spaces.Space, key: Key) -> None:
+        self._elements, self._stacked = _Elements(space.feature_space, key), space.stack
+        self.leaves = self._elements.leaves
 
-    def gather(self, singles: Sequence[Any]) -> list[Column]:
-        rows = [self._rows.read(single, self._stacked) for single in singles]
-        return [list(column) for column in zip(*rows, strict=True)]
+    def gather(self, singles: Sequence[object]) -> list[Bundle]:
+        rows = [self._elements.read(single, self._stacked) for single in singles]
+        return [list(bundle) for bundle in zip(*rows, strict=True)]
 
-    def scatter(self, columns: Iterator[Column]) -> list[Any]:
-        layout = self._rows.layout
-        singles = map(self._rows.even, zip(*[next(columns) for _ in self.entries], strict=True))
+    def scatter(self, bundles: Iterator[Bundle]) -> Sequence[object]:
+        layout = self._elements.layout
+        singles = map(self._elements.even, zip(*[next(bundles) for _ in self.leaves], strict=True))
         if self._stacked:
             return [layout.build(iter(rows)) for rows in singles]
         return [tuple(layout.scatter(iter(rows))) for rows in singles]
@@ -197,17 +208,19 @@ class _Sequence(Layout):
 class _Graph(Layout):
     """`nodes`, `edge_index` and, if the space has edge features, `edges`."""
 
-    def __init__(self, space: Any, key: Key) -> None:
-        self._key, self._nodes = key, _Rows(space.node_space, (*key, "nodes"))
-        self._links = Entry((*key, "edge_index"), (2,), np.dtype(np.int64), dim=1)
-        self._edges = None if space.edge_space is None else _Rows(space.edge_space, (*key, "edges"))
-        edges = self._edges.entries if self._edges else []
-        self.entries = [*self._nodes.entries, self._links, *edges]
+    def __init__(self, space: spaces.Space, key: Key) -> None:
+        self._key, self._nodes = key, _Elements(space.node_space, (*key, "nodes"))
+        self._links = SpaceLeaf(Spec((*key, "edge_index"), "ragged", torch.int64, (2, None)))
+        self._edges = (
+            None if space.edge_space is None else _Elements(space.edge_space, (*key, "edges"))
+        )
+        edges = self._edges.leaves if self._edges else []
+        self.leaves = [*self._nodes.leaves, self._links, *edges]
 
-    def gather(self, singles: Sequence[Any]) -> list[Column]:
-        return [list(column) for column in zip(*map(self._rows_of, singles), strict=True)]
+    def gather(self, singles: Sequence[object]) -> list[Bundle]:
+        return [list(bundle) for bundle in zip(*map(self._rows_of, singles), strict=True)]
 
-    def _rows_of(self, graph: Any) -> list[np.ndarray]:
+    def _rows_of(self, graph: object) -> list[Bundle]:
         if not isinstance(graph, spaces.GraphInstance):
             raise DtypeError(
                 f"{show(self._key)} is a {type(graph).__name__}, but its space is Graph.\n"
@@ -227,9 +240,9 @@ class _Graph(Layout):
             )
         return [*self._nodes.read(graph.nodes), links.copy(), *edges]
 
-    def scatter(self, columns: Iterator[Column]) -> list[Any]:
+    def scatter(self, bundles: Iterator[Bundle]) -> Sequence[object]:
         graphs = []
-        for single in zip(*[next(columns) for _ in self.entries], strict=True):
+        for single in zip(*[next(bundles) for _ in self.leaves], strict=True):
             rows = iter(single)
             nodes, links = self._nodes.layout.build(rows), next(rows).copy()
             edges = self._edges.layout.build(rows) if self._edges else None

@@ -7,7 +7,7 @@ import sys
 import traceback
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 import torch
@@ -62,6 +62,6 @@ def _serve(connection: Connection, memory: int, cleanup: ExitStack) -> NoReturn:
         connection.send(("collected", handover.write(memory, runner.collect(*request))))
 
 
-def _stop(*_: Any) -> None:
+def _stop(*_: object) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     raise SystemExit("it received SIGTERM")

@@ -142,4 +142,4 @@ def test_collecting_loads_only_what_it_uses():
     code = "import rlstore, sys; rlstore.rollout('CartPole-v1', 2); print(*sys.modules)"
     loaded = set(python("-c", code).split())
     assert "gymnasium" in loaded
-    assert not loaded & {"numba", "pettingzoo", "ale_py", "rlstore.collect.pool"}
+    assert not loaded & {"numba", "pettingzoo", "ale_py", "rlstore.collect.processes"}

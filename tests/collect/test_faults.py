@@ -35,7 +35,7 @@ def assert_they_end(pids):
 
 
 def pids_of(collector):
-    return [worker.process.pid for worker in collector._pool.workers]
+    return [worker.process.pid for worker in collector._workers.all]
 
 
 def test_an_exception_arrives_with_its_traceback_while_another_worker_is_stuck(tmp_path):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from rlstore import Workspace, errors
-from rlstore.collect.handover import Reader, read, write
+from rlstore.collect.handover import SharedFile, read, write
 from rlstore.collect.recycling import Recycler
 from rlstore.system.files import nameless_file
 from tests.collect.support import contents
@@ -17,8 +17,8 @@ pytestmark = pytest.mark.posix
 @pytest.fixture
 def readers():
     with (
-        closing(Reader(nameless_file(on_disk=False))) as a,
-        closing(Reader(nameless_file(on_disk=False))) as b,
+        closing(SharedFile(nameless_file(on_disk=False))) as a,
+        closing(SharedFile(nameless_file(on_disk=False))) as b,
     ):
         yield a, b
 

@@ -8,12 +8,11 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from rlstore.collect.entries import Entry
+from rlstore.collect.bundles import SpaceLeaf
 from rlstore.collect.spaces import layout_of
 from rlstore.collect.tensors.alarms import Alarms
-from rlstore.collect.tensors.observations import is_plain
 from rlstore.errors import RangeError, UnsupportedError
-from rlstore.schema.arrays import torch_dtype
+from rlstore.schema.arrays import is_plain
 from rlstore.schema.keys import show
 
 _DRAWS = 2**62
@@ -23,15 +22,21 @@ class Actions:
     """The leaves of one environment's action space, for `count` environments."""
 
     def __init__(
-        self, space: Any, count: int, device: torch.device, seed: int | None, alarms: Alarms
+        self,
+        space: spaces.Space,
+        count: int,
+        device: torch.device,
+        seed: int | None,
+        alarms: Alarms,
     ) -> None:
-        self._space, self.entries = space, layout_of(space, ("action",)).entries
-        if not all(entry.dense for entry in self.entries):
+        layout = layout_of(space, ("action",))
+        self._space, self.specs = space, layout.specs
+        if any(spec.kind != "dense" for spec in self.specs):
             raise UnsupportedError(
                 f"The simulator has the action space {space!r}, but takes tensors of one shape.\n"
                 "Use Box, Discrete, MultiDiscrete or MultiBinary, alone or in a Dict or a Tuple."
             )
-        pairs = zip(self.entries, _leaf_spaces(space), strict=True)
+        pairs = zip(layout.leaves, _leaf_spaces(space), strict=True)
         self.leaves = [ActionLeaf(*pair, count, device, alarms) for pair in pairs]
         self._generator = torch.Generator("cpu" if device.type == "meta" else device)
         self._generator.manual_seed(int(np.random.default_rng(seed).integers(2**63)))
@@ -39,21 +44,21 @@ class Actions:
     def random(self) -> list[Tensor]:
         return [leaf.random(self._generator) for leaf in self.leaves]
 
-    def build(self, columns: list[Tensor]) -> Any:
-        """The columns in the dicts and tuples of the space."""
-        return _nested(self._space, iter(columns))
+    def build(self, bundles: list[Tensor]) -> object:
+        """The bundles in the dicts and tuples of the space."""
+        return _nested(self._space, iter(bundles))
 
 
 class ActionLeaf:
-    """A Box or a discrete space."""
+    """Checks and draws the actions of a Box or a discrete space, on a device."""
 
     def __init__(
-        self, entry: Entry, space: Any, count: int, device: torch.device, alarms: Alarms
+        self, leaf: SpaceLeaf, space: spaces.Space, count: int, device: torch.device, alarms: Alarms
     ) -> None:
-        self.key, self._entry, self._alarms = entry.key, entry, alarms
-        self._shape, self._device = (count, *entry.shape), device
-        self._dtype = torch_dtype(entry.dtype)
-        low, high = (np.asarray(x) for x in entry.limits or (space.low, space.high))
+        self.key, self._leaf, self._alarms = leaf.key, leaf, alarms
+        self._shape, self._device = (count, *leaf.spec.unit), device
+        self._dtype = leaf.spec.dtype
+        low, high = (np.asarray(x) for x in leaf.limits or (space.low, space.high))
         self._low, self._high = (torch.tensor(x, device=device) for x in (low, high))
         self._below, self._above = self._low.isfinite(), self._high.isfinite()
         if not self._dtype.is_floating_point:
@@ -61,20 +66,20 @@ class ActionLeaf:
             self._choices = torch.tensor(np.asarray(choices, np.int64), device=device)
         self._bounded = bool(np.isfinite(low).all() and np.isfinite(high).all())
 
-    def action(self, value: Any, count: int) -> Tensor:
+    def action(self, value: object, count: int) -> Tensor:
         """What a policy wrote, in memory of its own, which the simulator may keep or edit."""
         if not (is_plain(value) and value.shape == self._shape):
             # The host converts it, or refuses it.
-            return torch.from_numpy(self._entry.action(value, count)).to(self._device)
+            return torch.from_numpy(self._leaf.action(value, count)).to(self._device)
         value = value.detach().to(self._device, copy=True, memory_format=torch.contiguous_format)
         value = self._alarms.cast(self.key, value, self._dtype)
-        if self._entry.limits is not None:
+        if self._leaf.limits is not None:
             outside = (value < self._low) | (value > self._high)
             self._alarms.watch(("range", self.key), outside, lambda: self._refuse(value))
         return value
 
     def _refuse(self, latest: Tensor) -> None:
-        self._entry.check_limits(latest.numpy(force=True))  # it shows the value, if that is here
+        self._leaf.check_limits(latest.numpy(force=True))  # it shows the value, if that is here
         raise RangeError(
             f"In an earlier step, the policy wrote a value in {show(self.key)} that is outside "
             f"its space.\nChoose from {self._low.tolist()} to {self._high.tolist()}."
@@ -100,7 +105,7 @@ class ActionLeaf:
         )
 
 
-def _leaf_spaces(space: Any) -> Iterator[Any]:
+def _leaf_spaces(space: spaces.Space) -> Iterator[spaces.Space]:
     if isinstance(space, (spaces.Dict, spaces.Tuple)):
         for part in space.values() if isinstance(space, spaces.Dict) else space:
             yield from _leaf_spaces(part)
@@ -108,9 +113,9 @@ def _leaf_spaces(space: Any) -> Iterator[Any]:
         yield space
 
 
-def _nested(space: Any, columns: Iterator[Tensor]) -> Any:
+def _nested(space: spaces.Space, bundles: Iterator[Tensor]) -> object:
     if isinstance(space, spaces.Dict):
-        return {name: _nested(part, columns) for name, part in space.items()}
+        return {name: _nested(part, bundles) for name, part in space.items()}
     if isinstance(space, spaces.Tuple):
-        return tuple(_nested(part, columns) for part in space)
-    return next(columns)
+        return tuple(_nested(part, bundles) for part in space)
+    return next(bundles)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 import torch
 from torch import Tensor
 
-from rlstore.collect.tapes import cast_now
+from rlstore.collect.tracks import cast_now
 from rlstore.errors import DtypeError
 from rlstore.schema.arrays import dtype_name
 from rlstore.schema.cast import cast_with_changes

@@ -13,7 +13,7 @@ from rlstore.collect.finals import (
     warn_of_stand_in,
     watch_steps,
 )
-from rlstore.collect.interfaces import autoreset_of, layers
+from rlstore.collect.interfaces import BatchedEnv, autoreset_of, layers
 from rlstore.collect.tensors.alarms import Alarms
 from rlstore.collect.tensors.leftovers import Leftovers, Stamp, differences
 from rlstore.collect.tensors.observations import Observations, leaves_of
@@ -21,9 +21,9 @@ from rlstore.errors import UnsupportedError
 from rlstore.schema.keys import Key
 
 
-def by_row(mask: Tensor, column: Tensor) -> Tensor:
-    """A mask with one value, or one for each environment, shaped to broadcast over `column`."""
-    return mask.reshape(-1, *[1] * (column.ndim - 1))
+def by_row(mask: Tensor, bundle: Tensor) -> Tensor:
+    """A mask with one value, or one for each environment, shaped to broadcast over `bundle`."""
+    return mask.reshape(-1, *[1] * (bundle.ndim - 1))
 
 
 class Finals:
@@ -35,7 +35,12 @@ class Finals:
     """
 
     def __init__(
-        self, env: Any, info: Any, observations: Observations, alarms: Alarms, cleanup: ExitStack
+        self,
+        env: BatchedEnv,
+        info: object,
+        observations: Observations,
+        alarms: Alarms,
+        cleanup: ExitStack,
     ) -> None:
         self._name, self._observations, self._alarms = str(env), observations, alarms
         self._undeclared = autoreset_of(env) is None
@@ -46,9 +51,14 @@ class Finals:
             watch_steps(env, self._note, cleanup)
 
     def read(
-        self, info: Any, before: list[Tensor], seen: list[Tensor], done: Tensor, terminated: Tensor
+        self,
+        info: object,
+        before: list[Tensor],
+        seen: list[Tensor],
+        done: Tensor,
+        terminated: Tensor,
     ) -> list[Tensor]:
-        """Columns that hold the final observation in each row that is `done`."""
+        """Bundles that hold the final observation in each row that is `done`."""
         finals, mask = finals_in(info)
         renewed = self._leftovers.renewed(finals)
         if renewed is False:
@@ -56,20 +66,20 @@ class Finals:
             return before
         self._undeclared = False
         if are_singles(finals):
-            columns, mask = self._batched(finals, before), [x is not None for x in finals]
+            bundles, mask = self._batched(finals, before), [x is not None for x in finals]
         else:
             # A key that the final observation lacks counts as overwritten, below.
-            following = {e.key: x for e, x in zip(self._observations.entries, seen, strict=True)}
+            following = {e.key: x for e, x in zip(self._observations.specs, seen, strict=True)}
             leaves = self._wanted(leaves_of(finals))
             if leaves.keys() <= following.keys():
                 leaves = following | leaves
-            columns = self._observations.read(leaves, "final observation")
+            bundles = self._observations.read(leaves, "final observation")
             self._check_wrappers(finals, seen)
         # What shares its memory with the returned observation was overwritten by the reset.
-        for i, (final, fresh) in enumerate(zip(columns, seen, strict=True)):
+        for i, (final, fresh) in enumerate(zip(bundles, seen, strict=True)):
             if final is fresh or final.data_ptr() == fresh.data_ptr() != 0:
                 self._expect_none(done, terminated)
-                columns[i] = before[i]
+                bundles[i] = before[i]
 
         known = None if renewed is True else renewed
         if mask is not None:
@@ -77,23 +87,23 @@ class Finals:
             known = mask if known is None else mask & known
         if known is not None:
             self._expect_none(done & ~known, terminated)
-            columns = [x.where(by_row(known, x), y) for x, y in zip(columns, before, strict=True)]
-        return columns
+            bundles = [x.where(by_row(known, x), y) for x, y in zip(bundles, before, strict=True)]
+        return bundles
 
     def _wanted(self, leaves: dict[Key, Any]) -> dict[Key, Any]:
         """Without the keys that a wrapper has left out. If none remains, all, to be refused."""
-        keys = [entry.key for entry in self._observations.entries]
+        keys = [spec.key for spec in self._observations.specs]
         return {key: leaves[key] for key in keys if key in leaves} or leaves
 
     def _batched(self, singles: Any, before: list[Tensor]) -> list[Tensor]:
-        """Gymnasium's own form, with an item or None for each environment, as whole columns."""
-        columns = [column.clone() for column in before]
+        """Gymnasium's own form, with an item or None for each environment, as whole bundles."""
+        bundles = [bundle.clone() for bundle in before]
         for row, single in enumerate(singles):
             if single is not None:
                 leaves = leaves_of(single)
-                for entry, column in zip(self._observations.entries, columns, strict=True):
-                    column[row] = torch.as_tensor(leaves[entry.key])
-        return columns
+                for spec, bundle in zip(self._observations.specs, bundles, strict=True):
+                    bundle[row] = torch.as_tensor(leaves[spec.key])
+        return bundles
 
     def _expect_none(self, unknown: Tensor, terminated: Tensor) -> None:
         """Speak up if an episode ended in a row whose final observation is unknown."""
@@ -111,7 +121,7 @@ class Finals:
     def _warn(self) -> None:
         warn_of_stand_in(self._name)
 
-    def _note(self, seen: Any, info: Any) -> None:
+    def _note(self, seen: object, info: object) -> None:
         finals = finals_in(info)[0]
         self._beneath = None if finals is None else (Stamp(seen), Stamp(finals))
 

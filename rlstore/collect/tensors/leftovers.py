@@ -13,9 +13,12 @@ _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Stamp:
-    """Equal to another if both are of the same objects, and torch wrote to none in between."""
+    """The identities and versions of the tensors in a value.
 
-    def __init__(self, value: Any) -> None:
+    Two stamps are equal if they are of the same objects, and torch wrote to none in between.
+    """
+
+    def __init__(self, value: object) -> None:
         self.by_key = leaves_of(value)
         self.leaves = tuple(self.by_key.values())  # alive, so that their ids aren't reused
         self._marks = [

@@ -1,7 +1,6 @@
 """The loop that fills a workspace on a simulator's device."""
 
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,8 +10,8 @@ from torch import Tensor
 
 from rlstore.collect.actor import Actor
 from rlstore.collect.dtypes import Dtypes, dtype_of
-from rlstore.collect.entries import Entry
 from rlstore.collect.interfaces import (
+    BatchedEnv,
     autoreset_of,
     follows_gymnasium,
     is_native,
@@ -20,39 +19,37 @@ from rlstore.collect.interfaces import (
 )
 from rlstore.collect.recycling import Recycler
 from rlstore.collect.settings import Settings
-from rlstore.collect.tapes import SIGNALS, STREAM, assemble, new_tape, reserved_keys
 from rlstore.collect.tensors.actions import Actions
 from rlstore.collect.tensors.alarms import Alarms
 from rlstore.collect.tensors.finals import Finals, by_row
 from rlstore.collect.tensors.observations import Observations, device_of, leaves_of
 from rlstore.collect.tensors.outputs import Outputs
+from rlstore.collect.tracks import SIGNALS, STREAM, Tracks, reserved_keys, under_next
 from rlstore.devices import CPU
 from rlstore.errors import ShapeError, UnsupportedError
-from rlstore.schema.arrays import torch_dtype
-from rlstore.schema.keys import Key
+from rlstore.schema.field import Spec
 from rlstore.workspace.core import Workspace
 
 
-def may_simulate(env: Any, first: Any) -> bool:
+def may_simulate(env: BatchedEnv, first: object) -> bool:
     """Whether a batched environment gives tensors, as in `first`, and may reset inside `step`."""
     modes = None, AutoresetMode.SAME_STEP
     return is_native(env) and autoreset_of(env) in modes and device_of(first) is not None
 
 
-def must_simulate(env: Any, first: Any) -> bool:
+def must_simulate(env: BatchedEnv, first: object) -> bool:
     """Whether one that `may_simulate` is known to, before it has been given any action."""
     resident = device_of(first) != CPU and getattr(env.unwrapped, "device", None) is not None
     return resident or not (follows_gymnasium(env) and hasattr(env, "action_space"))
 
 
-def _signals_on(device: torch.device, dtypes: Dtypes) -> list[Entry]:
+def _signals_on(device: torch.device, dtypes: Dtypes) -> list[Spec]:
     """`SIGNALS` with float32 wherever that will do: some devices have no float64."""
     is_init, reward, *flags, total, length = SIGNALS
-    single = np.dtype(np.float32)
-    if dtype_of(reward.key, reward, dtypes) is not torch.float64:
-        reward = replace(reward, dtype=single)
-        if device != CPU and dtype_of(total.key, total, dtypes) is not torch.float64:
-            total = replace(total, dtype=single)
+    if dtype_of(reward, dtypes) is not torch.float64:
+        reward = reward._replace(dtype=torch.float32)
+        if device != CPU and dtype_of(total, dtypes) is not torch.float64:
+            total = total._replace(dtype=torch.float32)
     return [is_init, reward, *flags, total, length]
 
 
@@ -65,8 +62,8 @@ class TensorLoop:
 
     def __init__(
         self,
-        env: Any,
-        first: tuple[Any, Any],
+        env: BatchedEnv,
+        first: tuple[object, object],
         streams: np.ndarray,
         action_seed: int | None,
         settings: Settings,
@@ -84,9 +81,9 @@ class TensorLoop:
         self._finals = Finals(env, first[1], self._observations, alarms, cleanup)
         self._streams = torch.as_tensor(streams, device=device)
         self.actor = Actor(
-            self._observations.entries,
+            self._observations.specs,
             self._actions.leaves,
-            reserved_keys(self._observations.entries),
+            reserved_keys(self._observations.specs),
             self._streams,
             settings.initial_state,
             settings.dtypes,
@@ -96,45 +93,39 @@ class TensorLoop:
         ]
         self._starts = torch.ones(count, dtype=torch.bool, device=device)
         self._signals = _signals_on(device, settings.dtypes)
-        self._returns = torch.zeros(count, dtype=torch_dtype(self._signals[5].dtype), device=device)
+        self._returns = torch.zeros(count, dtype=self._signals[5].dtype, device=device)
         self._lengths = torch.zeros(count, dtype=torch.int64, device=device)
 
     def run(self, steps: int, random_steps: int, acts: bool) -> Workspace:
         """`steps` transitions from each environment. If `acts`, there is a policy to call."""
-        actor, count, entries = self.actor, self._count, self._observations.entries
-        tapes: dict[Key, tuple[Entry, Tensor]] = {}
-
-        def open_tapes(entries: list[Entry], prefix: Key = ()) -> list[Tensor]:
-            keyed = {(*prefix, *entry.key): entry for entry in entries}
-            for key, entry in keyed.items():
-                tapes[key] = entry, new_tape(key, entry, steps, count, self._memory, self.device)
-            return [tapes[key][1] for key in keyed]
-
-        before, actions = open_tapes(entries), open_tapes(self._actions.entries)
-        open_tapes([STREAM])[0].copy_(self._streams)
-        after = open_tapes(entries, ("next",))
-        is_init, *signals = (tape.view(steps, count) for tape in open_tapes(self._signals))
+        actor, count, device = self.actor, self._count, self.device
+        tracks = Tracks(steps, count, self._memory)
+        before = [tracks.tensor(spec, device) for spec in self._observations.specs]
+        actions = [tracks.tensor(spec, device) for spec in self._actions.specs]
+        tracks.tensor(STREAM, device).copy_(self._streams)
+        after = [tracks.tensor(spec, device) for spec in under_next(self._observations.specs)]
+        is_init, *signals = (tracks.tensor(x, device).view(steps, count) for x in self._signals)
         outputs = Outputs(steps, count)
 
         seen, starts = self._observation, self._starts
         returns, lengths = self._returns, self._lengths
         for t in range(steps):
-            reward, terminated, truncated, done, total, length = [tape[t] for tape in signals]
+            reward, terminated, truncated, done, total, length = [track[t] for track in signals]
             # `seen` is the simulator's memory, which its next step may overwrite.
-            observation = [tape[t].copy_(x) for tape, x in zip(before, seen, strict=True)]
+            observation = [track[t].copy_(x) for track, x in zip(before, seen, strict=True)]
             if acts:
                 action, written = actor.act(observation, starts, t < random_steps)
                 outputs.write(t, written)
             if t < random_steps:
                 action = self._actions.random()
-            for tape, column in zip(actions, action, strict=True):
-                tape[t] = column
+            for track, bundle in zip(actions, action, strict=True):
+                track[t] = bundle
 
             seen, info = self._step(action, reward, terminated, truncated)
             starts = torch.logical_or(terminated, truncated, out=done)
             finals = self._finals.read(info, observation, seen, done, terminated)
-            for tape, final, column in zip(after, finals, seen, strict=True):
-                torch.where(by_row(done, column), final, column, out=tape[t])
+            for track, final, bundle in zip(after, finals, seen, strict=True):
+                torch.where(by_row(done, bundle), final, bundle, out=track[t])
             returns = torch.add(returns, reward, out=total).masked_fill(done, 0)
             lengths = torch.add(lengths, 1, out=length).masked_fill(done, 0)
             actor.restart(done)
@@ -142,11 +133,11 @@ class TensorLoop:
         is_init[0] = self._starts
         if steps > 1:
             is_init[1:] = signals[3][:-1]
-        self._observation, self._starts = [column.clone() for column in seen], starts.clone()
+        self._observation, self._starts = [bundle.clone() for bundle in seen], starts.clone()
         self._returns, self._lengths = returns, lengths
-        return assemble(tapes, outputs.workspace(), steps, self._dtypes, self._alarms.cast)
+        return tracks.workspace(outputs.workspace(), steps, self._dtypes, self._alarms.cast)
 
-    def _step(self, action: list[Tensor], *signals: Tensor) -> tuple[list[Tensor], Any]:
+    def _step(self, action: list[Tensor], *signals: Tensor) -> tuple[list[Tensor], object]:
         """Copy the reward and the two flags into `signals`. Return the observation and the info."""
         outcome = self._env.step(self._actions.build(action))
         if len(outcome) != 5:

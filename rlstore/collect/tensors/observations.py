@@ -1,41 +1,36 @@
-"""A simulator's observations as columns, one for each tensor in them."""
+"""A simulator's observations as bundles, one for each tensor in them."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TypeGuard
 
 import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from rlstore.collect.entries import Entry
 from rlstore.collect.tensors.alarms import Alarms
 from rlstore.errors import DtypeError, EntryError, ShapeError
-from rlstore.schema.arrays import NATIVE, from_user_array, torch_dtype
+from rlstore.schema.arrays import NATIVE, from_user_array
+from rlstore.schema.field import Spec
 from rlstore.schema.keys import Key, listed, show
 
 
-def is_plain(value: Any) -> bool:
-    """Whether `value` is an ordinary dense tensor."""
-    return type(value) is Tensor and value.layout is torch.strided and not value.is_nested
-
-
-def is_numeric(value: Any) -> bool:
+def is_numeric(value: object) -> TypeGuard[np.ndarray]:
     """Whether `value` is a NumPy array of numbers."""
     return isinstance(value, np.ndarray) and value.dtype.kind in "biufc"
 
 
-def leaves_of(value: Any, key: Key = ("observation",)) -> dict[Key, Any]:
+def leaves_of(value: object, key: Key = ("observation",)) -> dict[Key, object]:
     """What is inside nested dicts and tuples, by key."""
     if isinstance(value, Tensor) or not isinstance(value, (Mapping, TensorDictBase, tuple)):
         return {key: value}
-    leaves: dict[Key, Any] = {}
+    leaves: dict[Key, object] = {}
     for name, member in enumerate(value) if isinstance(value, tuple) else value.items():
         leaves |= leaves_of(member, (*key, str(name)))
     return leaves
 
 
-def device_of(observation: Any) -> torch.device | None:
+def device_of(observation: object) -> torch.device | None:
     """The device of the tensors in an observation, a card before the CPU. None if it has none."""
     devices = [x.device for x in leaves_of(observation).values() if isinstance(x, Tensor)]
     return min(devices, key=lambda device: device.type == "cpu", default=None)
@@ -47,40 +42,42 @@ class Observations:
     The space isn't asked: Isaac Lab's calls everything float32, and may leave keys out.
     """
 
-    def __init__(self, first: Any, count: int, device: torch.device, alarms: Alarms) -> None:
+    def __init__(self, first: object, count: int, device: torch.device, alarms: Alarms) -> None:
         self._device, self._alarms = device, alarms
-        self.entries = []
+        self.specs = []
         for key, leaf in leaves_of(first).items():
-            column = self._tensor(key, leaf)
-            if column.shape[:1] != (count,):
+            bundle = self._tensor(key, leaf)
+            if bundle.shape[:1] != (count,):
                 raise ShapeError(
-                    f"{show(key)} has shape {tuple(column.shape)}, but there are {count} "
+                    f"{show(key)} has shape {tuple(bundle.shape)}, but there are {count} "
                     "environment(s).\nGive one row for each, or leave it out of the observation."
                 )
-            dtype = NATIVE.get(column.dtype, np.dtype(np.float32))  # NumPy lacks the small floats
-            self.entries.append(Entry(key, tuple(column.shape[1:]), dtype))
-        self._forms = {e.key: ((count, *e.shape), torch_dtype(e.dtype)) for e in self.entries}
+            dtype = (
+                bundle.dtype if bundle.dtype in NATIVE else torch.float32
+            )  # as NumPy must hold it
+            self.specs.append(Spec(key, "dense", dtype, tuple(bundle.shape[1:])))
+        self._expected = {e.key: ((count, *e.shape), e.dtype) for e in self.specs}
 
-    def read(self, leaves: dict[Key, Any], what: str = "observation") -> list[Tensor]:
-        """The columns, in the order of `entries`. They may be the simulator's own memory."""
-        if leaves.keys() != self._forms.keys():
+    def read(self, leaves: Mapping[Key, object], what: str = "observation") -> list[Tensor]:
+        """The bundles, in the order of `specs`. They may be the simulator's own memory."""
+        if leaves.keys() != self._expected.keys():
             raise EntryError(
                 f"The simulator's {what} has {listed(leaves)}, but its first observation had "
-                f"{listed(self._forms)}.\nGive the same keys in both, also in any wrapper."
+                f"{listed(self._expected)}.\nGive the same keys in both, also in any wrapper."
             )
-        columns = []
-        for key, (shape, dtype) in self._forms.items():
-            column = self._tensor(key, leaves[key])
-            if column.shape != shape:
+        bundles = []
+        for key, (shape, dtype) in self._expected.items():
+            bundle = self._tensor(key, leaves[key])
+            if bundle.shape != shape:
                 raise ShapeError(
-                    f"{show(key)} has shape {tuple(column.shape)} in the simulator's {what}, but "
+                    f"{show(key)} has shape {tuple(bundle.shape)} in the simulator's {what}, but "
                     f"had {shape} in its first observation.\nKeep that shape, with a row for every "
                     "environment, also in any wrapper."
                 )
-            columns.append(self._alarms.cast(key, column, dtype))
-        return columns
+            bundles.append(self._alarms.cast(key, bundle, dtype))
+        return bundles
 
-    def _tensor(self, key: Key, leaf: Any) -> Tensor:
+    def _tensor(self, key: Key, leaf: object) -> Tensor:
         if is_numeric(leaf):
             leaf = from_user_array(leaf)
         if not isinstance(leaf, Tensor) or leaf.is_nested or leaf.layout is not torch.strided:

@@ -4,45 +4,49 @@ from typing import Any
 
 from torch import Tensor
 
-from rlstore.collect.tapes import check_width, dense_variable, workspace_of
-from rlstore.collect.tensors.observations import is_plain
+from rlstore.collect.tracks import check_width, dense_variable, workspace_of
+from rlstore.schema.arrays import is_plain
 from rlstore.schema.keys import Key
 from rlstore.schema.tree import nest
 from rlstore.workspace.core import Workspace
 
 
 class Outputs:
-    """`steps` outputs of a policy for `count` environments, which have the same keys each time.
+    """Records what a policy writes besides its action, for `steps` steps in `count` environments.
 
-    Tensors that keep their shape go into tapes of the batch's length, which never have to grow.
+    Tensors that keep their shape go into tracks of the batch's length, which never have to grow.
     At the first value of any other kind, all move to a Workspace, which takes or refuses it.
     """
 
     def __init__(self, steps: int, count: int) -> None:
         self._steps, self._count = steps, count
-        self._tapes: dict[Key, Tensor] = {}
+        self._tracks: dict[Key, Tensor] = {}
         self._general: Workspace | None = None
 
     def write(self, t: int, written: dict[Key, Any]) -> None:
         if self._general is None:
             if all(self._fits(key, value) for key, value in written.items()):
                 for key, value in written.items():
-                    self._tapes[key][t] = value
+                    self._tracks[key][t] = value
                 return
             self._general = Workspace()
             for earlier in range(t):
-                self._general[earlier] = nest({k: x[earlier] for k, x in self._tapes.items()})
+                self._general[earlier] = nest({k: x[earlier] for k, x in self._tracks.items()})
         self._general[t] = nest(written)
         check_width(self._general, self._count)
 
-    def _fits(self, key: Key, value: Any) -> bool:
+    def _fits(self, key: Key, value: object) -> bool:
         if not (is_plain(value) and value.shape[:1] == (self._count,)):
             return False
-        if (tape := self._tapes.get(key)) is None:
-            tape = self._tapes[key] = value.new_empty(self._steps, *value.shape)
-        return (tape.shape[1:], tape.dtype, tape.device) == (value.shape, value.dtype, value.device)
+        if (track := self._tracks.get(key)) is None:
+            track = self._tracks[key] = value.new_empty(self._steps, *value.shape)
+        return (track.shape[1:], track.dtype, track.device) == (
+            value.shape,
+            value.dtype,
+            value.device,
+        )
 
     def workspace(self) -> Workspace:
         if self._general is not None:
             return self._general
-        return workspace_of({key: dense_variable(tape) for key, tape in self._tapes.items()})
+        return workspace_of({key: dense_variable(track) for key, track in self._tracks.items()})

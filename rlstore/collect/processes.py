@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Pipe, wait
 from typing import Any
@@ -21,9 +22,9 @@ import torch
 from rlstore import errors
 from rlstore.collect import launch
 from rlstore.collect.environments import too_few
-from rlstore.collect.handover import Reader, read
+from rlstore.collect.handover import SharedFile, read
 from rlstore.collect.recycling import Recycler
-from rlstore.collect.settings import Settings
+from rlstore.collect.settings import Policy, Settings
 from rlstore.errors import ArgumentError, Error, StateError
 from rlstore.system import require_posix
 from rlstore.system.files import nameless_file
@@ -33,15 +34,17 @@ _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM
 
 
 class Worker:
+    """The parent's handle on one worker process."""
+
     def __init__(self, number: int, cleanup: ExitStack) -> None:
         self.number, self.count = number, 0
         self.policy: bytes | None = None  # one that it hasn't been sent yet
-        self.reader = Reader(nameless_file(on_disk=False))
-        cleanup.callback(self.reader.close)
+        self.file = SharedFile(nameless_file(on_disk=False))
+        cleanup.callback(self.file.close)
         self.connection, theirs = Pipe()
         cleanup.callback(self.connection.close)
         with theirs:
-            files = theirs.fileno(), self.reader.descriptor
+            files = theirs.fileno(), self.file.descriptor
             arguments = json.dumps([os.getpid(), *files, list(map(str, sys.path))])
             self.process = subprocess.Popen(
                 [sys.executable, "-P", launch.__file__, arguments],
@@ -51,7 +54,7 @@ class Worker:
                 env={**os.environ, **_ONE_THREAD},
             )
 
-    def send(self, *message: Any) -> None:
+    def send(self, *message: object) -> None:
         try:
             self.connection.send(message)
         except OSError:
@@ -89,13 +92,16 @@ class Worker:
         return f"Worker {self.number} (pid {self.process.pid})"
 
 
-class Pool:
-    """Workers with `shares[i]` environments each. None is as many as the factory makes."""
+class Workers:
+    """A collector's worker processes.
+
+    Worker i has `shares[i]` environments, or for None as many as the factory makes.
+    """
 
     def __init__(
         self,
-        factory: Any,
-        policy: Any,
+        factory: Callable[[], object] | None,
+        policy: Policy | None,
         shares: list[int | None],
         first_stream: int,
         settings: Settings,
@@ -106,17 +112,17 @@ class Pool:
             "Leave workers= out. For processes, pass a Gymnasium AsyncVectorEnv as the env.",
         )
         job, sent = _pickled("env", (factory, settings)), _pickled_policy(policy)
-        self.workers: list[Worker] = []
+        self.all: list[Worker] = []
         self.busy: list[Worker] = []  # in the order in which they were asked
         self._memory = Recycler()
         cleanup.callback(self._memory.close)
         files = cleanup.enter_context(ExitStack())
-        cleanup.callback(_stop, self.workers)
+        cleanup.callback(_stop, self.all)
         for number in range(len(shares)):
-            self.workers.append(Worker(number, files))
-        for worker, share in zip(self.workers, shares, strict=True):
+            self.all.append(Worker(number, files))
+        for worker, share in zip(self.all, shares, strict=True):
             worker.send(job, share, (first_stream, worker.number), torch.get_default_dtype())
-        for worker, (count, vectorised) in zip(self.workers, self._answers(), strict=True):
+        for worker, (count, vectorised) in zip(self.all, self._answers(), strict=True):
             if len(shares) > 1 and shares[0] is None and not vectorised:
                 raise too_few(1, len(shares))
             worker.count = count
@@ -124,41 +130,41 @@ class Pool:
             first_stream += count
         self._answers()
 
-    def update(self, policy: Any) -> None:
+    def update(self, policy: Policy | None) -> None:
         """Send the policy, as it is now, with each worker's next request."""
         sent = _pickled_policy(policy)
-        for worker in self.workers:
+        for worker in self.all:
             worker.policy = sent
 
-    def ask(self, worker: Worker, *request: Any) -> None:
+    def ask(self, worker: Worker, *request: object) -> None:
         policy, worker.policy = worker.policy, None  # another thread may set one during the send
         worker.send(policy, *request)
         self.busy.append(worker)
 
     def take_all(self) -> Workspace:
         """The batches of all workers, side by side."""
-        notes = zip(self.workers, self._answers(), strict=True)
+        notes = zip(self.all, self._answers(), strict=True)
         self.busy.clear()
-        return read([(worker.reader, note) for worker, note in notes], self._memory)
+        return read([(worker.file, note) for worker, note in notes], self._memory)
 
     def take_first(self) -> tuple[Worker, Workspace]:
         """The batch that was asked for earliest, of those that are finished."""
         worker = self._ready(self.busy)
         self.busy.remove(worker)
-        return worker, read([(worker.reader, worker.receive())], self._memory)
+        return worker, read([(worker.file, worker.receive())], self._memory)
 
     def _answers(self) -> list[Any]:
         answers: dict[Worker, Any] = {}
-        while waiting := [worker for worker in self.workers if worker not in answers]:
+        while waiting := [worker for worker in self.all if worker not in answers]:
             worker = self._ready(waiting)
             answers[worker] = worker.receive()
-        return [answers[worker] for worker in self.workers]
+        return [answers[worker] for worker in self.all]
 
     def _ready(self, workers: list[Worker]) -> Worker:
         while True:
             # A dead worker's connection stays open if a process that it forked still has it.
             ready = wait([worker.connection for worker in workers], timeout=0.2)
-            for worker in self.workers:
+            for worker in self.all:
                 if worker.process.poll() is not None:
                     raise worker.failure()
             for worker in workers:
@@ -181,7 +187,7 @@ def _stop(workers: list[Worker]) -> None:
             worker.process.wait()
 
 
-def _pickled(name: str, value: Any) -> bytes:
+def _pickled(name: str, value: object) -> bytes:
     try:
         return cloudpickle.dumps(value)
     except Exception as error:
@@ -191,7 +197,7 @@ def _pickled(name: str, value: Any) -> bytes:
         ) from error
 
 
-def _pickled_policy(policy: Any) -> bytes:
+def _pickled_policy(policy: Policy | None) -> bytes:
     """Refuse a function that travels by name: it would find the worker's own, stale, network."""
     if inspect.isfunction(policy) and policy.__module__ != "__main__":
         by_name = getattr(sys.modules.get(policy.__module__), policy.__qualname__, None) is policy
