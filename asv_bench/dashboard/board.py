@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from asv_bench import catalog
-from asv_bench.catalog import Case
+from asv_bench.catalog import Case, Entry
 from asv_bench.compare.verdict import THRESHOLD
 from asv_bench.dashboard import history
 from asv_bench.dashboard.history import Commit
@@ -45,6 +45,11 @@ class Finding:
     first: Point
     last_seen: Commit  # the newest commit at which the case was measured there
     mended: Commit | None
+    retired: bool  # the case is no longer in the suite, so nothing could mend it
+
+    @property
+    def stands(self) -> bool:
+        return not (self.mended or self.retired)
 
 
 @dataclass(frozen=True)
@@ -116,6 +121,7 @@ class Board:
             if (case := self.cases.get((reading.benchmark, reading.values)))
         ]
         self._places = {commit: number for number, commit in enumerate(self.line)}
+        self.retired = self._retired(store.suite)
         self.all_points = list(self._excuse_unborn(points))
         self._reasons = {p.case: p.reading.detail for p in self.all_points if p.status == "absent"}
         self._at: dict[Commit, list[Point]] = defaultdict(list)
@@ -132,7 +138,10 @@ class Board:
         return self._places.get(commit, -1)
 
     def verdict(self, commit: Commit, device: str) -> Verdict:
-        return Verdict([point for point in self._at[commit] if point.case.device == device])
+        """That of the newest commit is also the state today, so it leaves out retired cases."""
+        ignored = self.retired if commit == self.newest() else ()
+        points = (point for point in self._at[commit] if point.case not in ignored)
+        return Verdict([point for point in points if point.case.device == device])
 
     def newest(self, device: str | None = None) -> Commit | None:
         """The newest commit that was measured, on `device` or on any."""
@@ -164,6 +173,14 @@ class Board:
         newest = {(row.family, row.name): (run, row) for run, row in rows}
         return sorted(newest.values(), key=lambda pair: pair[1].family)
 
+    def _retired(self, suite: list[Entry]) -> set[Case]:
+        """The cases that `suite` lacks, or else the suite as the newest commit's run found it."""
+        runs = [run for run in self.runs if run.entries and run.origin != "plain asv"]
+        runs.sort(key=lambda run: self.place(self.commits[run.commit]))
+        suite = suite or (runs[-1].entries if runs else list(self.entries.values()))
+        kept = {case.name for entry in suite for case in catalog.cases(entry)}
+        return {case for case in self.cases.values() if case.name not in kept}
+
     def _excuse_unborn(self, points: list[Point]) -> Iterator[Point]:
         """What fails until the first commit that can run it is a feature to come, not a crash."""
         born: dict[Case, int] = {}
@@ -181,13 +198,13 @@ class Board:
 
     def _findings(self, track: list[Point]) -> Iterator[Finding]:
         points = [point for point in track if point.status != "absent"]
-        recoveries = _recoveries(self._shifts(points))
+        recoveries, retired = _recoveries(self._shifts(points)), track[0].case in self.retired
         for index, point in enumerate(points):
             if point.status == "worsened" and point in recoveries:
-                yield Finding(point, points[-1].commit, recoveries[point])
+                yield Finding(point, points[-1].commit, recoveries[point], retired)
             elif point.status == "crashed" and (not index or points[index - 1].status != "crashed"):
                 later = (each.commit for each in points[index:] if each.status != "crashed")
-                yield Finding(point, points[-1].commit, next(later, None))
+                yield Finding(point, points[-1].commit, next(later, None), retired)
 
     def _shifts(self, points: list[Point]) -> dict[Point, float]:
         """The changes along a track that can be trusted, as logarithms, each counted once.

@@ -104,7 +104,7 @@ def runs_at(path: Path, repo: Path, tip: str) -> list[Run]:
 def summarise(board: Board) -> int:
     """Print what the front page says first, and return the exit status."""
     for finding in board.findings:
-        if not finding.mended:
+        if finding.stands:
             point, reading = finding.first, finding.first.reading
             what = "crashed" if point.status == "crashed" else f"{reading.change:+.0%}"
             print(f"{point.case.name}: {what} at {point.commit.short} {point.commit.subject}")

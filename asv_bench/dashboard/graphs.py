@@ -104,8 +104,8 @@ class Benchmark:
         return found
 
     def standing(self) -> str | None:
-        """The worst finding that hasn't been mended: "crashed", "worsened" or None."""
-        found = (f.first for f in self.board.findings if not f.mended)
+        """The worst finding that stands: "crashed", "worsened" or None."""
+        found = (f.first for f in self.board.findings if f.stands)
         return min((point.status for point in found if point.case in self.measured), default=None)
 
 

@@ -43,6 +43,7 @@ class Measurer:
         """Measure what `commits`, oldest first, lack of the cases that `pattern` finds."""
         entries, has_cuda = self._discover(commits)
         self.store.describe(entries)
+        self.store.suite = entries
         cases = [case for case in _select(entries, pattern) if case.device == "cpu" or has_cuda]
         gpu = rounds.name_gpu(self._tree(commits[-1]), self.suite) if has_cuda else ""
         here = machine.current(gpu, self.machine_name)
@@ -67,7 +68,7 @@ class Measurer:
         A commit can be so broken that a family doesn't load beside it. An earlier one then tells.
         """
         entries: dict[str, Entry] = {}
-        has_cuda = False
+        has_cuda, unloaded = False, {}
         for commit in history.changes(self.repo, commits[-1])[: len(commits) + LOOK_BACK]:
             found: Discovery | Fault = rounds.ask_once(self._tree(commit), self.suite, "discover")
             if isinstance(found, Fault):
@@ -76,11 +77,13 @@ class Measurer:
             entries = {entry["name"]: entry for entry in found.entries} | entries
             has_cuda = found.has_cuda
             loaded = {name.partition(".")[0] for name in entries}
-            faults = [fault for family, fault in found.faults.items() if family not in loaded]
-            if not faults:
+            unloaded = {name: fault for name, fault in found.faults.items() if name not in loaded}
+            if not (faults := list(unloaded.values())):
                 break
         if crashes := "\n".join(fault.detail for fault in faults if fault.kind == "crashed"):
             raise UsageError(f"The suite can't be loaded beside any of these commits:\n{crashes}")
+        known = self.store.entries.items()  # a family that doesn't load is still in the suite
+        entries |= {name: entry for name, entry in known if name.partition(".")[0] in unloaded}
         return list(entries.values()), has_cuda
 
     def _jobs(self, commits: list[str]) -> list[Job]:

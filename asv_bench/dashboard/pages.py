@@ -50,8 +50,8 @@ def _write(site: Path, board: Board) -> None:
 
     devices = {
         device: {
-            "standing": _by_commit(board, device, mended=False),
-            "mended": _by_commit(board, device, mended=True),
+            "standing": _by_commit(board, device, stands=True),
+            "mended": _by_commit(board, device, stands=False),
             "suspects": _suspects(board, device),
             "changes": _chart_of_changes(board, device),
             "peers": board.peers(device),
@@ -111,11 +111,11 @@ def _worst_first(items: Iterable[Item], point: Callable[[Item], Point] = lambda 
     return sorted(items, key=rank)
 
 
-def _by_commit(board: Board, device: str, mended: bool) -> list[tuple[Commit, list[Finding]]]:
-    """The findings on `device` that have or haven't been mended, with the newest commit first."""
+def _by_commit(board: Board, device: str, stands: bool) -> list[tuple[Commit, list[Finding]]]:
+    """The findings on `device` that do or don't stand, with the newest commit first."""
     found = defaultdict(list)
     for finding in _worst_first(board.findings, lambda finding: finding.first):
-        if finding.first.case.device == device and bool(finding.mended) == mended:
+        if finding.first.case.device == device and finding.stands == stands:
             found[finding.first.commit].append(finding)
     return [(commit, found[commit]) for commit in reversed(board.line) if commit in found]
 
@@ -123,7 +123,7 @@ def _by_commit(board: Board, device: str, mended: bool) -> list[tuple[Commit, li
 def _suspects(board: Board, device: str) -> list[Point]:
     """The largest slowdowns of the recent commits that noise kept from being confirmed."""
     found = (p for commit in board.line[-RECENT:] for p in board.verdict(commit, device).suspects)
-    return _worst_first(found)[:MOST_SUSPECTS]
+    return _worst_first(p for p in found if p.case not in board.retired)[:MOST_SUSPECTS]
 
 
 def _chart_of_changes(board: Board, device: str) -> dict[str, list[object]]:

@@ -34,6 +34,7 @@ class Store:
         self.folder = folder
         self.entries: dict[str, Entry] = {}
         self.runs: list[Run] = []
+        self.suite: list[Entry] = []  # today's benchmarks, once a build has loaded them
         try:
             listed = util.load_json(folder / "benchmarks.json", Benchmarks.api_version)
         except (FileNotFoundError, util.UserError):

@@ -67,6 +67,19 @@ def test_a_comment_keeps_the_history_and_a_new_workload_is_a_break(project, read
     assert reader.open_graph("control.Add").texts(".badge.break") == []
 
 
+def test_a_renamed_benchmarks_findings_do_not_stand_for_ever(project, reader):
+    broken = project.commit("Drop sample", sample="raise KeyError('gone')")
+    project.build("--last=1", status=3)
+    project.edit("control", "class Sample", "class Draw")
+    project.edit("workload", "rlstore.sample(", "rlstore.add(")
+    project.build("--last=1")
+    project.build("--publish-only")
+    assert reader.open().findings() == {}
+    assert FINE in reader.text("#cpu-card.fine")
+    assert reader.findings(which="mended")[broken][0].endswith("no longer in the suite")
+    assert reader.open_tiles() == ["Add", "Draw", "Sample"]
+
+
 def test_a_filter_leaves_no_dead_tile_and_takes_away_no_live_one(project, reader):
     project.build("--filter=Add")
     assert reader.open_tiles() == ["Add"]
