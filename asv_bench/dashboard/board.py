@@ -12,7 +12,7 @@ from asv_bench.catalog import Case, Entry
 from asv_bench.compare.verdict import THRESHOLD
 from asv_bench.dashboard import history
 from asv_bench.dashboard.history import Commit
-from asv_bench.dashboard.store import Store
+from asv_bench.dashboard.store import Store, alias
 from asv_bench.runs import PeerRow, Reading, Run
 
 DEVICES = {"cpu": "CPU", "cuda": "GPU"}
@@ -114,12 +114,7 @@ class Board:
             for entry in self.entries.values()
             for case in catalog.cases(entry)
         }
-        points = [
-            Point(case, self.commits[run.commit], run, reading)
-            for run in self.runs
-            for reading in run.readings
-            if (case := self.cases.get((reading.benchmark, reading.values)))
-        ]
+        points = [point for run in self.runs for point in self._points(run)]
         self._places = {commit: number for number, commit in enumerate(self.line)}
         self.retired = self._retired(store.suite)
         self.all_points = list(self._excuse_unborn(points))
@@ -172,6 +167,17 @@ class Board:
         rows = [(run, row) for run in runs for row in run.peers if row.device == device]
         newest = {(row.family, row.name): (run, row) for run, row in rows}
         return sorted(newest.values(), key=lambda pair: pair[1].family)
+
+    def _points(self, run: Run) -> Iterator[Point]:
+        aliases = {
+            entry["name"]: alias(entry)
+            for entry in run.entries
+            if entry["param_names"] != self.entries[entry["name"]]["param_names"]
+        }
+        for reading in run.readings:
+            name = aliases.get(reading.benchmark, reading.benchmark)
+            if case := self.cases.get((name, reading.values)):
+                yield Point(case, self.commits[run.commit], run, reading)
 
     def _retired(self, suite: list[Entry]) -> set[Case]:
         """The cases that `suite` lacks, or else the suite as the newest commit's run found it."""

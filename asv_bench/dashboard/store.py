@@ -22,6 +22,7 @@ from asv.machine import Machine as AsvMachine
 from asv.results import Results, iter_results_paths
 from asv.runner import BenchmarkResult
 
+from asv_bench import catalog
 from asv_bench.catalog import Entry
 from asv_bench.machine import Machine
 from asv_bench.runs import Reading, Run
@@ -49,12 +50,17 @@ class Store:
             self.describe(run.entries)
 
     def describe(self, entries: list[Entry]) -> None:
-        """Take the newest word on these benchmarks, but keep the cases that they once had."""
+        """Take the newest word on these benchmarks, but keep the cases that they once had.
+
+        Cases that had other parameters can't share a graph with these, and stay under an alias.
+        """
         for entry in entries:
             old, params = self.entries.get(entry["name"]), entry["params"]
             if old and old["param_names"] == entry["param_names"]:
                 pairs = zip(params, old["params"], strict=True)
                 params = [list(dict.fromkeys(new + earlier)) for new, earlier in pairs]
+            elif old:
+                self.describe([old | {"name": alias(old)}])
             words = {key: old[key] for key in ("operation", "data") if old and not entry[key]}
             self.entries[entry["name"]] = entry | words | {"params": params}
 
@@ -92,6 +98,12 @@ class Store:
             file.write_text(json.dumps(json.loads(file.read_text()) | {"run": ours}))
             file.replace(home / file.name)
         bisect.insort(self.runs, run, key=lambda run: run.time)
+
+
+def alias(entry: Entry) -> str:
+    """The name of a benchmark's results once it has other parameters than those of `entry`."""
+    names = "_".join(entry["param_names"])
+    return f"{catalog.title(entry['name'])}_{f'by_{names}' if names else 'without_parameters'}"
 
 
 def _as_result(readings: list[Reading | None]) -> BenchmarkResult:

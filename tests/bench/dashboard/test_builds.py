@@ -67,6 +67,18 @@ def test_a_comment_keeps_the_history_and_a_new_workload_is_a_break(project, read
     assert reader.open_graph("control.Add").texts(".badge.break") == []
 
 
+def test_a_new_parameter_keeps_the_history_from_before_it(project, reader):
+    project.build("--filter=Add")
+    parameter = 'params, param_names = ([1],), ("steps",)'
+    project.edit("control", "staticmethod(workload.add)", f"staticmethod(workload.add); {parameter}")
+    project.edit("workload", "def add():", "def add(steps):")
+    second = project.commit("Tidy up")
+    project.build("--filter=Add", "--last=1")
+    assert reader.open_graph("control.Add").lines() == [{second: 10}]
+    assert reader.open_graph("control.Add_without_parameters").lines() == [{project.first: 10}]
+    assert "no longer in the suite" in reader.text("#above")
+
+
 def test_a_renamed_benchmarks_findings_do_not_stand_for_ever(project, reader):
     broken = project.commit("Drop sample", sample="raise KeyError('gone')")
     project.build("--last=1", status=3)
