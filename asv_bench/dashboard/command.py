@@ -2,6 +2,7 @@
 
 Results are kept, so a later run measures only what is new. Exit status: 0 the site is built,
 2 a bad argument, 3 the site is built and a benchmark crashes at its newest commit.
+After Ctrl-C it publishes the commits that are finished, and exits with 130.
 """
 
 import argparse
@@ -17,6 +18,8 @@ from asv_bench.dashboard.measure import Measurer
 from asv_bench.dashboard.store import Store
 from asv_bench.runs import Run
 from asv_bench.trees import UsageError
+
+INTERRUPTED = 130  # as a shell reports Ctrl-C
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -64,6 +67,7 @@ def build(given: argparse.Namespace) -> int:
     described = history.describe(repo, {run.commit for run in added})
     for run in added:
         store.add(run, described[run.commit].time)
+    interrupted = False
     if not given.publish_only:
         if not (suite / "__init__.py").is_file():
             raise UsageError(f"--suite: {suite} is not a package of benchmarks.")
@@ -71,7 +75,13 @@ def build(given: argparse.Namespace) -> int:
         measurer = Measurer(
             repo, suite, output / "trees", store, given.machine, effort, given.limit
         )
-        measurer.run(chosen, given.filter, given.again)
+        try:
+            measurer.run(chosen, given.filter, given.again)
+        except KeyboardInterrupt:
+            print("\nInterrupted. The next build goes on from this commit.", file=sys.stderr)
+            interrupted = True
+    if interrupted and not store.runs:
+        return INTERRUPTED
     if not store.runs:
         raise UsageError(f"There is nothing to publish: {store.folder} has no results.")
 
@@ -79,7 +89,7 @@ def build(given: argparse.Namespace) -> int:
     pages.publish(board, output / "html", output / "npm")
     status = summarise(board)
     print(f"To see it: python -m http.server --bind 127.0.0.1 --directory {output / 'html'}")
-    return status
+    return INTERRUPTED if interrupted else status
 
 
 def runs_at(path: Path, repo: Path, tip: str) -> list[Run]:

@@ -69,8 +69,7 @@ def test_a_comment_keeps_the_history_and_a_new_workload_is_a_break(project, read
 
 def test_a_new_parameter_keeps_the_history_from_before_it(project, reader):
     project.build("--filter=Add")
-    parameter = 'params, param_names = ([1],), ("steps",)'
-    project.edit("control", "staticmethod(workload.add)", f"staticmethod(workload.add); {parameter}")
+    project.edit("control", '`add` of one step."""', '"""; params, param_names = [[1]], ["steps"]')
     project.edit("workload", "def add():", "def add(steps):")
     second = project.commit("Tidy up")
     project.build("--filter=Add", "--last=1")
@@ -170,6 +169,23 @@ def test_a_commit_that_takes_too_long_is_published_and_finished_later(project, r
     assert "left 1 of them for the next build" in capsys.readouterr().out
     assert project.build("--last=1", status=3) == [stuck]
     assert reader.open().verdicts() == {stuck: "1 crashed, of 2 measured"}
+
+
+def test_ctrl_c_publishes_the_finished_commits_and_the_next_build_goes_on(
+    project, reader, monkeypatch
+):
+    second, together = project.commit("Tidy up"), rounds.together
+
+    def interrupt_a_pair(workers, *arguments):
+        if len(workers) == 2:  # the first commit has no earlier one to take turns with
+            raise KeyboardInterrupt
+        return together(workers, *arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(rounds, "together", interrupt_a_pair)
+        assert project.build("--filter=Add", status=130) == [project.first]
+    assert f"Not measured yet: 1 newer, up to {second}" in reader.open().text(".alert")
+    assert project.build("--filter=Add") == [second]
 
 
 def test_a_damaged_result_is_named_and_measured_again(project, capsys):
