@@ -19,12 +19,14 @@ def as_run(comparison: Comparison) -> Run:
     return Run(head, machine.current(comparison.gpu), comparison.entries, readings)
 
 
-def as_reading(result: Result, base: str | None) -> Reading:
+def as_reading(result: Result, base: str | None, once_ran: bool = False) -> Reading:
+    """`once_ran` says that the case is known to run on some earlier commit, if not on `base`."""
     case, value, before = result.case, result.median(HEAD), result.median(BASE)
     reading = Reading(case.benchmark, case.values, case.version, "unpaired", value, base, before)
     if fault := result.faults.get(HEAD):
-        # To lose a name that the base had is to break what used it.
-        broken = fault.kind == "crashed" or (fault.kind == "missing" and before is not None)
+        # To lose a name that an earlier commit had is to break what used it.
+        lost = fault.kind == "missing" and (once_ran or before is not None)
+        broken = lost or fault.kind == "crashed"
         return replace(reading, status="crashed" if broken else "absent", detail=fault.detail)
     reading = replace(reading, samples=result.samples[HEAD])
     if estimate := result.estimate:

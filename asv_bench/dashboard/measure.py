@@ -119,6 +119,11 @@ class Measurer:
                     known[reading.benchmark, reading.values].append(reading)
         return known
 
+    def _ran_at(self, commits: set[str]) -> set[tuple[str, tuple[str, ...], str]]:
+        """The cases, with their versions, that gave this machine a figure at one of `commits`."""
+        readings = (r for run in self._own_runs() if run.commit in commits for r in run.readings)
+        return {(r.benchmark, r.values, r.version) for r in readings if r.value is not None}
+
     def _own_runs(self) -> list[Run]:
         return [run for run in self.store.runs if run.machine.name == self.machine_name]
 
@@ -129,13 +134,17 @@ class Measurer:
         """
         end = time.monotonic() + self.limit
         readings: dict[Case, Reading] = {}
+        ran = self._ran_at(set(job.bases))
 
         def compare(base: str | None, chosen: list[Case]) -> list[rounds.Result]:
             sides = (self._tree(base) if base else None, self._tree(job.commit))
             left = max(end - time.monotonic(), self.limit / 10)  # for an earlier base, too
             comparison = rounds.Comparison(*sides, self.suite, self.effort, limit=left)
             results = comparison.run_cases(chosen).results
-            readings.update({r.case: record.as_reading(r, base) for r in results if r.rounds})
+            for result in (result for result in results if result.rounds):
+                case = result.case
+                once_ran = (case.benchmark, case.values, case.version) in ran
+                readings[case] = record.as_reading(result, base, once_ran)
             return results
 
         todo, tries = cases, 0

@@ -146,6 +146,15 @@ def test_a_slowdown_among_commits_that_were_passed_over_is_found(project, reader
     assert list(reader.open().findings()) == [slow]
 
 
+def test_a_name_that_was_lost_among_commits_passed_over_is_still_a_crash(project, reader):
+    project.build("--filter=Add")
+    project.commit("Drop add", add="pass\ndel add")
+    after, last = project.commit("Tidy up"), project.commit("Tidy up again")
+    project.build("--filter=Add", "--last=1", status=3)
+    assert list(reader.open().findings()) == [after]
+    assert reader.verdicts()[last] == "1 crashed, of 1 measured"
+
+
 def test_a_slowdown_that_stays_unconfirmed_is_named_until_it_is_settled(
     project, reader, monkeypatch
 ):
