@@ -9,8 +9,6 @@ __version__ = "0.1.0"
 
 TYPE_CHECKING = False  # type checkers take this as True; `typing` is slow to import
 if TYPE_CHECKING:
-    from typing import Any
-
     from rlstore import datasets, distributed, errors, losses, ragged, returns
     from rlstore.buffer.presets import TensorDictPrioritizedReplayBuffer, TensorDictReplayBuffer
     from rlstore.buffer.replay import ReplayBuffer
@@ -88,7 +86,7 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> "Any":
+def __getattr__(name: str) -> object:
     if name in _SUBMODULES:
         return importlib.import_module(f"rlstore.{name}")
     if name not in _HOMES:

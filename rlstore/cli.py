@@ -4,14 +4,13 @@ import argparse
 import sys
 from collections.abc import Sequence
 from contextlib import closing
-from typing import Any
 
 import numpy as np
 
 from rlstore import __version__
 from rlstore.disk import checkpoint
 from rlstore.disk.folder import Folder, as_path, disk_errors
-from rlstore.disk.manifest import LIVE, NAME, UNFINISHED, Manifest, malformed
+from rlstore.disk.manifest import LIVE, NAME, UNFINISHED, Json, Manifest, malformed
 from rlstore.errors import DiskError, Error
 from rlstore.schema.table import Line, as_text
 
@@ -93,7 +92,7 @@ def _buffer(folder: Folder, manifest: Manifest) -> tuple[str, list[Line]]:
 def _workspace(manifest: Manifest) -> tuple[str, list[Line]]:
     variables, lines, steps = manifest.content["variables"], [], 0
     for i, variable in enumerate(variables):
-        kind, shape = variable["kind"], list[Any](manifest.arrays[f"{i}.values"].shape)
+        kind, shape = variable["kind"], list[int | None](manifest.arrays[f"{i}.values"].shape)
         shape = shape[2:] if kind == "dense" else shape[1:]
         sparse_dim = manifest.arrays[f"{i}.shapes"].shape[1] if kind == "sparse" else 0
         for dim in variable["dims"] or range(min(sparse_dim, 64)):
@@ -104,7 +103,7 @@ def _workspace(manifest: Manifest) -> tuple[str, list[Line]]:
     return _printable(f"A workspace of {steps:,} steps, with batch size {batch}"), lines
 
 
-def _line(entry: dict[str, Any], shape: list[Any], parts: list[int], manifest: Manifest) -> Line:
+def _line(entry: Json, shape: list[int | None], parts: list[int], manifest: Manifest) -> Line:
     prefixes = set(map(str, parts))
     arrays = [array for name, array in manifest.arrays.items() if name.split(".")[0] in prefixes]
     size = str(tuple(shape)).replace("None", "*") + (" sparse" if entry["kind"] == "sparse" else "")

@@ -1,12 +1,12 @@
 """The import of an optional dependency."""
 
 import importlib
-from typing import Any
+from types import ModuleType
 
 from rlstore.errors import ExtraError
 
 
-def require(module: str, extra: str, purpose: str) -> Any:
+def require(module: str, extra: str, purpose: str) -> ModuleType:
     """Import `module`, or say that `purpose`, such as "Collecting", needs the extra that has it."""
     try:
         return importlib.import_module(module)

@@ -20,7 +20,7 @@ def load(
     scratch_dir: str | os.PathLike[str] | None = None,
     device: torch.device | str | int | None = None,
     max_size: int | None = None,
-    sampler: Any = None,
+    sampler: object = None,
 ) -> Any:
     """A copy of the `Workspace` or `ReplayBuffer` saved at `path`, or of a `scratch_dir`'s items.
 
@@ -46,7 +46,7 @@ def load(
         "sampler": sampler,
     }
 
-    def opened(source: checkpoint.Checkpoint) -> Any:
+    def opened(source: checkpoint.Checkpoint) -> object:
         if source.kind != "workspace":
             from rlstore.buffer.replay import ReplayBuffer
 

@@ -58,7 +58,10 @@ class Task(Generic[T]):
 
 
 class Worker:
-    """A thread, which ends when this object is closed or dropped. `job` is for its name."""
+    """A thread that runs `Task`s in order, until this object is closed or dropped.
+
+    `job` goes into the thread's name.
+    """
 
     def __init__(self, job: str) -> None:
         self._tasks: SimpleQueue[Task[object] | None] = SimpleQueue()

@@ -1,6 +1,6 @@
 """Joins a storage and a sampler: for a new buffer, or in a process that is handed a shared one."""
 
-from typing import Any
+from collections.abc import Callable
 
 from rlstore.buffer.children import Birth
 from rlstore.buffer.core import Core
@@ -15,6 +15,9 @@ from rlstore.samplers.uniform import RandomSampler
 from rlstore.slots.base import LOADS
 from rlstore.storage.base import Storage
 from rlstore.system.files import Handle
+
+Parts = tuple[Storage, Callable[[], BaseSampler], Options, Birth, Memory, Handle]
+"""The arguments of `rejoin`."""
 
 
 def check_parts(storage: object, sampler: object, options: Options) -> BaseSampler:
@@ -67,14 +70,22 @@ def join(storage: Storage, sampler: BaseSampler, options: Options, seed: int) ->
     return guard
 
 
-def handle(guard: Any) -> tuple[Any, ...]:
+def handle(guard: Guard) -> Parts:
     """What `rejoin` needs. It holds descriptors of the shared memory, and no items."""
+    from rlstore.buffer.sharing import SharedGuard
+
+    assert isinstance(guard, SharedGuard)
     core, (lock, birth) = guard.core, guard.send()
     return core.storage, core.sampler.recipe(), core.options, birth, core.memory, lock
 
 
 def rejoin(
-    storage: Storage, sampler: Any, options: Options, birth: Birth, memory: Memory, lock: Handle
+    storage: Storage,
+    sampler: Callable[[], BaseSampler],
+    options: Options,
+    birth: Birth,
+    memory: Memory,
+    lock: Handle,
 ) -> Guard:
     from rlstore.buffer.sharing import SharedGuard
 

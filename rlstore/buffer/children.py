@@ -23,7 +23,7 @@ def worker_seed() -> int | None:
 
 
 class Birth(NamedTuple):
-    """What a process is told by the one that gave it a buffer."""
+    """What a process needs to derive its own seed for a buffer that it has been handed."""
 
     seed: int  # of the buffer, there
     ordinal: int  # how many processes had been given it, with this one

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
@@ -55,7 +55,7 @@ class Want(NamedTuple):
 
 
 class Claim(NamedTuple):
-    """The items of a batch, each of which loses a use when the caller receives it."""
+    """The items of a drawn batch, each of which loses a use when the caller receives the batch."""
 
     slots: np.ndarray
     numbers: np.ndarray
@@ -103,7 +103,7 @@ class Core:
             self.chains = Chains(slots, memory, lambda: storage.links)
         # How often the items were all replaced, and the limiter's samples owed.
         self.epoch = memory.block("epoch", (1,), torch.int64).data
-        self.balance = memory.block("balance", (1,), torch.float64).data
+        self.balance = cast("memoryview[float]", memory.block("balance", (1,), torch.float64).data)
         # The `LOADS` that the sampler's arrays belong to, and the largest batch waited for.
         self.settled = memory.block("settled", (1,), torch.int64).data
         self.wanted = memory.block("wanted", (1,), torch.int64).data
@@ -203,7 +203,7 @@ class Core:
                 return self.write(self.intake.checked(schema, batch, _ONE_STREAM)).item()
         return self.extend(inputs.one_item(item)).item()
 
-    def extend(self, items: inputs.Items) -> np.ndarray:
+    def extend(self, items: inputs.Incoming) -> np.ndarray:
         """Write a batch, and return the slot of each item, or -1."""
         self.refuse_capture()
         if not len(items.streams):
@@ -401,7 +401,7 @@ class Core:
         if want.generations and "index_generation" not in draw.info:
             generations = self.generations.of(draw.info["index"])
         if self.options.max_uses and chosen is None:
-            claim = Claim(draw.slots.copy(), self.slots.numbers(draw.slots), self.epoch[0])
+            claim = Claim(draw.slots.copy(), self.slots.numbers(draw.slots), self.epoch[0])  # type: ignore[arg-type,union-attr]
         return Drawn(schema, payload, draw, extras, generations, claim)
 
     # The end.

@@ -3,9 +3,9 @@
 Importing this registers that list with torch's `default_collate`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from tensordict import TensorDict
@@ -18,14 +18,20 @@ from rlstore.schema.leaves import as_leaf, text_entry
 from rlstore.schema.tensordicts import entries_of, new_tensordict
 
 
-def fetch(buffer: Any, cls: Any, indices: Sequence[int]) -> list[Any]:
+class Indexable(Protocol):
+    """A buffer, local or in Ray."""
+
+    def __getitem__(self, index: object) -> object: ...
+
+
+def fetch(buffer: Indexable, cls: type[Indexable], indices: Sequence[int]) -> list[object]:
     """`[buffer[i] for i in indices]`, in one read unless a subclass of `cls` makes the items."""
     if type(buffer).__getitem__ is not cls.__getitem__ or not len(indices):
         return [buffer[index] for index in indices]
     return Fetched(buffer[indices], len(indices))
 
 
-class Fetched(list[Any]):
+class Fetched(list[object]):
     """The items of a batch, as a list that takes the batch apart only when it is used.
 
     `default_collate` returns the batch itself. Any other `collate_fn` finds an ordinary list.
@@ -47,15 +53,15 @@ class Fetched(list[Any]):
         self.fill()
         return super().__getitem__(index)
 
-    def __radd__(self, other: list[Any]) -> list[Any]:
+    def __radd__(self, other: list[object]) -> list[object]:
         return [*other, *self]
 
-    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         return list, (list(self),)
 
 
-def _after_filling(method: Callable[..., Any]) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
+def _after_filling(method: Callable[..., object]) -> Callable[..., object]:
+    def call(*args: object, **kwargs: object) -> object:
         for arg in args:
             if type(arg) is Fetched:
                 arg.fill()
@@ -76,19 +82,25 @@ class _Placeholder:
     """What a `Fetched` holds at first. `torch.stack` reads a list without calling its methods."""
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         for value in (kwargs or {}).values():
             if type(value) is Fetched:
                 value.fill()
         return _after_filling(func)(*args, **kwargs or {})
 
 
-def _items(batch: Any, count: int, in_tensordict: bool = False) -> list[Any]:
+def _items(batch: Any, count: int, in_tensordict: bool = False) -> list[object]:
     """The first `count` items of `batch`, each as `rb[slot]` gives it."""
     if type(batch) is TensorDict:
         columns = {name: _items(entry, count, True) for name, entry in entries_of(batch).items()}
-        rows = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
-        return [new_tensordict(row, torch.Size(), batch.device) for row in rows]
+        each = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
+        return [new_tensordict(entries, torch.Size(), batch.device) for entries in each]
     jagged = getattr(batch, "is_nested", False)  # opened without a copy, unlike a leaf
     data: Any = Segments(batch).packed if jagged else as_leaf(batch, 1).data
     if isinstance(data, Packed):

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
@@ -49,7 +49,7 @@ class Lock:
     def run(
         self,
         function: Callable[..., T],
-        *arguments: Any,
+        *arguments: object,
         writes: bool = False,
         deadline: float | None = None,
     ) -> T:
@@ -80,6 +80,8 @@ class Lock:
 
 
 class _Timed:
+    """Holds `lock` for a `with` block, or raises `Held` if it isn't free by `deadline`."""
+
     def __init__(self, lock: "RLock", deadline: float) -> None:
         self._lock, self._deadline = lock, deadline
 

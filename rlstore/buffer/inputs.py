@@ -20,14 +20,17 @@ from rlstore.slots.base import Slots
 
 
 class Plain(NamedTuple):
-    """A dict or TensorDict, which often needn't be taken apart, and the sizes that count items."""
+    """A dict or TensorDict as the user gave it, which can often be stored without conversion.
 
-    data: dict[str, Any] | TensorDict
+    `batch` has the leading sizes that count its items.
+    """
+
+    data: dict[str, object] | TensorDict
     batch: tuple[int, ...]
 
 
-class Items(NamedTuple):
-    """A batch that is ready to be checked against a schema."""
+class Incoming(NamedTuple):
+    """The items of one write, before they are checked against a schema."""
 
     source: Leaves | Plain
     streams: np.ndarray  # of each item, in the order of writing, for items that name none
@@ -40,16 +43,16 @@ class Items(NamedTuple):
         return self.source
 
 
-def one_item(item: Any) -> Items:
-    return Items(_some(read_leaves(_single(item), 0)), np.zeros(1, np.int64))
+def one_item(item: object) -> Incoming:
+    return Incoming(_some(read_leaves(_single(item), 0)), np.zeros(1, np.int64))
 
 
-def many_items(data: Any) -> Items:
+def many_items(data: Any) -> Incoming:
     """The items of an `extend`. Steps are written in order of time, and a column is a stream."""
     if type(data) is TensorDict and len(size := data.batch_size) == 1:  # the usual write
-        return Items(Plain(data, (size[0],)), np.zeros(size[0], np.int64))
+        return Incoming(Plain(data, (size[0],)), np.zeros(size[0], np.int64))
     if type(data) is dict and (count := _first_length(data)):
-        return Items(Plain(data, (count,)), np.zeros(count, np.int64))
+        return Incoming(Plain(data, (count,)), np.zeros(count, np.int64))
     if _is_workspace(data):
         data = _steps_of(data, "extend")
     time = None
@@ -69,19 +72,19 @@ def many_items(data: Any) -> Items:
     plain = type(data) is TensorDict
     if time is None:
         if plain:
-            return Items(Plain(data, (len(data),)), np.zeros(len(data), np.int64))
+            return Incoming(Plain(data, (len(data),)), np.zeros(len(data), np.int64))
         leaves = _some(read_leaves(_stacked(data), 1))
-        return Items(leaves, np.zeros(next(iter(leaves.values())).batch[0], np.int64))
+        return Incoming(leaves, np.zeros(next(iter(leaves.values())).batch[0], np.int64))
     shape = tuple(data.batch_size)
     count, steps = math.prod(shape), shape[time]
     if not count:
         return _no_items()
     order = np.moveaxis(np.arange(count).reshape(shape), time, 0).ravel() if time else None
     source = Plain(data, shape) if plain else _some(read_leaves(data, len(shape)))
-    return Items(source, np.arange(count) % (count // steps), order)
+    return Incoming(source, np.arange(count) % (count // steps), order)
 
 
-def _first_length(data: dict[str, Any]) -> int:
+def _first_length(data: dict[str, object]) -> int:
     """The number of items in a dict that begins with an array or a dense tensor, or else 0."""
     first = next(iter(data.values()), None)
     if type(first) is np.ndarray or (type(first) is Tensor and not first.is_nested):
@@ -89,7 +92,7 @@ def _first_length(data: dict[str, Any]) -> int:
     return 0
 
 
-def replacements(data: Any, shape: tuple[int, ...], ignored: Collection[str]) -> Leaves:
+def replacements(data: object, shape: tuple[int, ...], ignored: Collection[str]) -> Leaves:
     """The items of `rb[index] = data`, where the index has `shape`."""
     if type(data) is list and not data and shape == (0,):
         return {}
@@ -123,11 +126,11 @@ def nested(entries: object) -> object:
     return tree
 
 
-def _no_items() -> Items:
-    return Items({}, np.zeros(0, np.int64))
+def _no_items() -> Incoming:
+    return Incoming({}, np.zeros(0, np.int64))
 
 
-def _is_workspace(data: Any) -> bool:
+def _is_workspace(data: object) -> bool:
     return hasattr(type(data), "_require_complete")  # without importing it
 
 
@@ -136,13 +139,13 @@ def _steps_of(workspace: Any, action: str) -> TensorDictBase:
     return workspace.to_tensordict()
 
 
-def _stacked(data: Any) -> Any:
+def _stacked(data: object) -> object:
     """A list of items is dense where their sizes agree, unlike a list of rows under a key."""
     _refuse_tuple(data)
-    return Stacked(map(_single, data)) if type(data) in (list, tuple) else data
+    return Stacked(map(_single, data)) if type(data) is list or type(data) is tuple else data
 
 
-def _single(item: Any) -> Any:
+def _single(item: object) -> object:
     """A Workspace as one item is a whole episode."""
     if type(item) is dict:
         return item
@@ -150,7 +153,7 @@ def _single(item: Any) -> Any:
     return _steps_of(item, "add") if _is_workspace(item) else item
 
 
-def _refuse_tuple(data: Any) -> None:
+def _refuse_tuple(data: object) -> None:
     if type(data) is tuple and any(isinstance(x, (Tensor, np.ndarray)) for x in data):
         raise DtypeError(
             "A tuple of tensors could be the fields of an item, or several items. Nothing was "
@@ -164,7 +167,7 @@ def _some(leaves: Leaves) -> Leaves:
     return leaves
 
 
-def integers(name: str, value: Any) -> Array:
+def integers(name: str, value: object) -> Array:
     """`value` as an int64 array. A tensor stays a tensor, on its device."""
     if isinstance(value, Tensor):
         if type(value) is Tensor and value.layout is torch.strided and not value.is_nested:
@@ -184,13 +187,13 @@ def integers(name: str, value: Any) -> Array:
     raise ArgumentError(f"{name} must be an integer or an array of integers, but is {found}.")
 
 
-def addresses(index: Any, generation: Any) -> tuple[np.ndarray, np.ndarray | None]:
+def addresses(index: object, generation: object) -> tuple[np.ndarray, np.ndarray | None]:
     """The arguments `index` and `generation` on the host, in one shape."""
     slots, generations = all_on_host(*paired(index, generation))
     return slots, generations
 
 
-def paired(index: Any, generation: Any) -> tuple[Array, Array | None]:
+def paired(index: object, generation: object) -> tuple[Array, Array | None]:
     """`addresses`, where they are."""
     slots = integers("index", index)
     if generation is None:
@@ -204,7 +207,7 @@ def paired(index: Any, generation: Any) -> tuple[Array, Array | None]:
     return slots, generation
 
 
-def named(keys: Any) -> tuple[Key, ...]:
+def named(keys: object) -> tuple[Key, ...]:
     """The argument `keys`: one key, or several in anything but a tuple of strings."""
     if isinstance(keys, str) or (
         type(keys) is tuple and keys and all(type(k) is str for k in keys)
@@ -215,7 +218,7 @@ def named(keys: Any) -> tuple[Key, ...]:
     return tuple(map(as_key, keys))
 
 
-def slots_at(index: Any, stored: Slots) -> np.ndarray:
+def slots_at(index: object, stored: Slots) -> np.ndarray:
     """The slots that `rb[index]` names, in its shape. Each holds an item."""
     if isinstance(index, slice):
         return _sliced(index, stored)

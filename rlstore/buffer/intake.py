@@ -24,18 +24,18 @@ def stages_for(options: Options) -> list[Stage]:
 
 
 class Checked(NamedTuple):
-    """Items that a storage can only refuse for want of room."""
+    """Items that have passed every check, so a storage can only refuse them for want of room."""
 
     schema: Schema
     payload: Payload
-    streams: np.ndarray  # as in `inputs.Items`
+    streams: np.ndarray  # as in `inputs.Incoming`
     order: np.ndarray | None
     priorities: np.ndarray | None  # that they bring for the sampler
     scores: np.ndarray | None  # for the eviction rule
 
 
 class Intake:
-    """The parts that a buffer's arguments call for, and their checks of a write."""
+    """Checks a buffer's writes, for the read stages, eviction rule and sampler that it has."""
 
     def __init__(self, options: Options, sampler: BaseSampler) -> None:
         self.stages = stages_for(options)
@@ -78,7 +78,7 @@ class Intake:
             stage.check(schema)
 
     def take(
-        self, items: inputs.Items, schema: Schema | None, infer: Callable[[Leaves], Schema]
+        self, items: inputs.Incoming, schema: Schema | None, infer: Callable[[Leaves], Schema]
     ) -> Checked:
         """Check a batch against `schema`, or before the first write the one that `infer` gives."""
         source, streams, order = items

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import torch
+from tensordict import TensorDict
 from torch import Tensor
 
 from rlstore.buffer.options import Options
@@ -25,9 +25,10 @@ SUMS = "sums of rewards"
 
 
 class NStep(Stage):
-    """Gives a step the reward `Σ gamma**k · reward[t + k]`, over up to n linked steps.
+    """The read stage that gives a step the reward `Σ gamma**k · reward[t + k]`.
 
-    The rest of its "next" is that of the last step summed.
+    The sum is over up to n linked steps. The rest of the step's "next" is that of the last one
+    summed.
     """
 
     adds = (STEPS,)
@@ -55,7 +56,7 @@ class NStep(Stage):
                 "Keep a reward for each agent under another key, and the team's here."
             )
 
-    def check_update(self, given: Any, schema: Schema) -> None:
+    def check_update(self, given: object, schema: Schema) -> None:
         sampled = isinstance(given, Mapping) and STEPS in given.keys()  # noqa: SIM118
         if self.n > 1 and sampled and any(key[:1] == ("next",) for key in schema.fields):
             raise ArgumentError(
@@ -70,14 +71,14 @@ class NStep(Stage):
         if chains is None or self.n == 1:
             steps = np.ones(len(request.slots), np.int64)
         else:
-            request.slots = on_host(request.slots)
+            request.slots = on_host(request.slots)  # type: ignore[arg-type]
             chains.catch_up()
             chain, steps = chains.ahead(request.slots, self.n)
             request.next_slots = chain[-1]
         if request.padding is not None:
             steps[request.padding] = 0
         if request.next_slots is not None and REWARD in request.schema.fields:
-            sums = self._sum(contents.read_parts([position], chain.ravel())[0], dtype, steps)
+            sums = self._sum(contents.read_fixed(position, chain.ravel()), dtype, steps)
             sums = (
                 to_numpy(sums) if isinstance(sums, Tensor) and not contents.memory.device else sums
             )
@@ -85,7 +86,12 @@ class NStep(Stage):
         return extras | {STEPS: steps.repeat(math.prod(shape)).reshape(len(steps), *shape)}
 
     def finish(
-        self, batch: Any, extras: Extras, schema: Schema, shape: tuple[int, ...], output: Output
+        self,
+        batch: TensorDict,
+        extras: Extras,
+        schema: Schema,
+        shape: tuple[int, ...],
+        output: Output,
     ) -> Info:
         size = (*shape, *extras[STEPS].shape[1:])
         if SUMS in extras:
@@ -110,8 +116,8 @@ class NStep(Stage):
                 return terms.sum(0).astype(rewards.dtype)
         rewards = to_tensor(rewards, dtype).view(size)
         # Not every device has float64.
-        weights = beside(weights.astype("f8" if dtype is torch.float64 else "f4"), rewards)
-        total = (rewards.to(weights.dtype) * weights).where(weights > 0, 0.0).sum(0)
+        factors = beside(weights.astype("f8" if dtype is torch.float64 else "f4"), rewards)
+        total = (rewards.to(factors.dtype) * factors).where(factors > 0, 0.0).sum(0)
         return total.to(summed_dtype(dtype))
 
 

@@ -9,6 +9,7 @@ import torch
 
 from rlstore.arguments import flag, real, whole
 from rlstore.devices import as_device
+from rlstore.disk.manifest import Json
 from rlstore.errors import ArgumentError
 from rlstore.schema.keys import Key, as_key
 from rlstore.storage.eviction import RULES
@@ -23,7 +24,7 @@ MAX_USES = 2**62
 
 @dataclass
 class Options:
-    """Those of `ReplayBuffer` that a checkpoint holds."""
+    """The arguments of `ReplayBuffer` that are plain values, checked. A checkpoint holds them."""
 
     batch_size: int | None
     device: Any
@@ -89,7 +90,7 @@ class Options:
             )
         return self.batch_size
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> Json:
         """The options as JSON values. Those that format 1 lacks are left out at their defaults."""
         device = None if self.device is None else str(self.device)
         described = {**asdict(self), "device": device, "priority_key": list(self.priority_key)}

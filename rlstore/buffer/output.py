@@ -1,7 +1,7 @@
 """Turns drawn items into what the caller gets: tensors on the right device, transformed."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from tensordict import TensorDict
@@ -37,7 +37,7 @@ class Finisher:
         self._device = options.device or home or CPU
         self._pin = options.pin_memory and torch.cuda.is_available()
         self._plain = home is None and self._device == CPU and not self._pin
-        self._stream: Any = None
+        self._stream: torch.cuda.Stream | None = None
         self._queued: type[Output] | None = None
         if self._device == home and has_kernels(home):
             from rlstore.transfer.card_output import CardOutput
@@ -49,14 +49,14 @@ class Finisher:
         """`function`, for a prefetch thread to queue its work where this thread now queues its."""
         streams = [torch.cuda.current_stream(card) for card in self._cards]
 
-        def run(*arguments: Any) -> T:
+        def run(*arguments: object) -> T:
             for stream in streams:
                 torch.cuda.set_stream(stream)
             return function(*arguments)
 
         return run
 
-    def items(self, drawn: Drawn, ahead: bool = False) -> tuple[Any, Info]:
+    def items(self, drawn: Drawn, ahead: bool = False) -> tuple[object, Info]:
         """The items and what the sampler says of them. `ahead` is set on the prefetch thread."""
         schema, payload, draw, extras, generations, _ = drawn
         output = Output(CPU) if self._plain else self._placed(ahead)
@@ -73,7 +73,7 @@ class Finisher:
         output.finish()
         return batch, info
 
-    def sample(self, drawn: Drawn, ahead: bool = False) -> tuple[Any, Info]:
+    def sample(self, drawn: Drawn, ahead: bool = False) -> tuple[object, Info]:
         batch, info = self.items(drawn, ahead)
         if self.transform is not None:
             batch = self.transform(batch)
@@ -90,11 +90,14 @@ class Finisher:
 
 
 class _Placed(Output):
-    """Moves each tensor to `device`: through pinned memory if `pin`, and on `stream` if given."""
+    """An `Output` that moves each tensor to `device`.
+
+    It goes through pinned memory if `pin` is set, and on `stream` if one is given.
+    """
 
     __slots__ = ("_pin", "_stream")
 
-    def __init__(self, device: torch.device, pin: bool, stream: Any) -> None:
+    def __init__(self, device: torch.device, pin: bool, stream: torch.cuda.Stream | None) -> None:
         super().__init__(device)
         self._pin, self._stream = pin, stream
 

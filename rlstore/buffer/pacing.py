@@ -13,7 +13,7 @@ from typing import TypeVar
 from rlstore.atomic import publish
 from rlstore.buffer.core import Core, Want
 from rlstore.buffer.guard import Guard, Held
-from rlstore.buffer.prefetch import Batch, Prefetcher
+from rlstore.buffer.prefetch import Finished, Prefetcher
 from rlstore.errors import CapacityError, EmptyError, StateError, WaitError
 from rlstore.samplers.base import NoBatch
 from rlstore.slots.base import NEXT
@@ -106,7 +106,7 @@ class Pacer:
     def can_read(self, count: int) -> bool:
         return self._core.ready(count) and (not self._ratio or self._core.balance[0] > 0)
 
-    def read(self, want: Want, within: int | None, timeout: float | None) -> Batch | NoBatch:
+    def read(self, want: Want, within: int | None, timeout: float | None) -> Finished | NoBatch:
         """The next batch, or the end of the pass `within`. With `max_uses`, a lack is an end."""
         ends = within is not None and bool(self._core.options.max_uses)
         return self.until(partial(self._prefetcher.next, want, within), want.size, timeout, ends)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from rlstore.atomic import publish
 from rlstore.buffer.core import Claim, Core, Drawn, Want
@@ -11,6 +11,7 @@ from rlstore.buffer.output import Finisher
 from rlstore.buffer.stages import Info
 from rlstore.errors import StateError
 from rlstore.samplers.base import NoBatch
+from rlstore.samplers.random import Position
 from rlstore.threads import Task, Worker
 
 T = TypeVar("T")
@@ -22,21 +23,21 @@ _NESTED = (
 )
 
 
-class Batch(NamedTuple):
-    """A finished sample."""
+class Finished(NamedTuple):
+    """A batch that is ready for the caller: decoded, on its device and transformed."""
 
-    data: Any
+    data: object
     info: Info
     rows: int
     claim: Claim | None  # the uses that are still to be counted
 
 
 class _Mark(NamedTuple):
-    """Where the draws stood."""
+    """The state of the sampler and the generators before a draw, from which to undo that draw."""
 
     epoch: int
-    position: Any
-    random: Any
+    position: object
+    random: Position
 
 
 class _Order:
@@ -51,8 +52,10 @@ class _Order:
 
 
 class _Job(NamedTuple):
+    """An order, and the task on the prefetch thread that carries it out."""
+
     order: _Order
-    task: Task[Batch | NoBatch]
+    task: Task[Finished | NoBatch]
 
 
 class Prefetcher:
@@ -73,7 +76,7 @@ class Prefetcher:
         self._jobs: list[_Job] = []
         self._worker: Worker | None = None
 
-    def next(self, want: Want, within: int | None, deadline: float | None) -> Batch | NoBatch:
+    def next(self, want: Want, within: int | None, deadline: float | None) -> Finished | NoBatch:
         """The next batch, as `Core.draw` would give it, if `samples_per_insert` allows one."""
         if not self._depth:
             return self._draw(want, within, deadline)
@@ -81,7 +84,7 @@ class Prefetcher:
         want = want._replace(generations=True)  # a later caller may ask for them
         return self._lock.run(self._next, want, within, deadline, deadline=deadline)
 
-    def _draw(self, want: Want, within: int | None, deadline: float | None) -> Batch | NoBatch:
+    def _draw(self, want: Want, within: int | None, deadline: float | None) -> Finished | NoBatch:
         # A transform may raise, and its items must then keep their uses.
         core, at_once = self._core, self._finisher.transform is None
         run = partial(self._guard.run, writes=bool(core.options.max_uses), deadline=deadline)
@@ -90,7 +93,7 @@ class Prefetcher:
             if isinstance(batch, NoBatch) or not batch.claim or run(core.charge, batch.claim):
                 return batch
 
-    def _next(self, want: Want, within: int | None, deadline: float | None) -> Batch | NoBatch:
+    def _next(self, want: Want, within: int | None, deadline: float | None) -> Finished | NoBatch:
         options, batch = self._core.options, None
         if task := self._prefetched(want, within, deadline):
             if task.error is None and (options.samples_per_insert or options.max_uses):
@@ -104,15 +107,15 @@ class Prefetcher:
         if batch is None:
             self._discard(deadline)
             batch = self._draw(want, within, deadline)
-        if isinstance(batch, Batch):
+        if isinstance(batch, Finished):
             self._fill(want)
         return batch
 
-    def _buy_first(self) -> Batch | NoBatch | None:
+    def _buy_first(self) -> Finished | NoBatch | None:
         """Take the first job's batch, if the limiter allows. It is None if an item has left."""
         core, (order, task) = self._core, self._jobs[0]
         batch, owed = task.result(), core.balance[0]
-        assert isinstance(batch, Batch)
+        assert isinstance(batch, Finished)
         if core.options.samples_per_insert:
             if owed <= 0:
                 return NoBatch.NOT_YET
@@ -124,7 +127,7 @@ class Prefetcher:
 
     def _prefetched(
         self, want: Want, within: int | None, deadline: float | None
-    ) -> Task[Batch | NoBatch] | None:
+    ) -> Task[Finished | NoBatch] | None:
         """The first job's task, once it is done, if it has the batch that is wanted or an error."""
         if not self._jobs or self._guard.closed:
             return None
@@ -136,7 +139,7 @@ class Prefetcher:
             raise Held
         task.wait()
         stale = order.mark is None or order.mark.epoch != self._core.epoch[0]
-        return None if stale or not (task.error or isinstance(task.value, Batch)) else task
+        return None if stale or not (task.error or isinstance(task.value, Finished)) else task
 
     def _fill(self, want: Want) -> None:
         try:
@@ -153,7 +156,7 @@ class Prefetcher:
         self._jobs = jobs
         worker.submit(jobs[-1].task)
 
-    def paused(self, function: Callable[..., T], *arguments: Any, writes: bool = False) -> T:
+    def paused(self, function: Callable[..., T], *arguments: object, writes: bool = False) -> T:
         """Throw away what was drawn ahead, and run `function` through the guard before any more."""
         call = partial(self._guard.run, function, *arguments, writes=writes)
         if not self._depth:
@@ -235,7 +238,7 @@ def limited_draw(core: Core, want: Want, within: int | None) -> Drawn | NoBatch:
     return drawn
 
 
-def _produce(guard: Guard, finisher: Finisher, order: _Order) -> Batch | NoBatch:
+def _produce(guard: Guard, finisher: Finisher, order: _Order) -> Finished | NoBatch:
     return _finish(finisher, guard.run(_marked_draw, guard.core, order), ahead=True)
 
 
@@ -249,7 +252,7 @@ def _marked_draw(core: Core, order: _Order) -> Drawn | NoBatch:
     return drawn
 
 
-def _finish(finisher: Finisher, drawn: Drawn | NoBatch, ahead: bool = False) -> Batch | NoBatch:
+def _finish(finisher: Finisher, drawn: Drawn | NoBatch, ahead: bool = False) -> Finished | NoBatch:
     if isinstance(drawn, NoBatch):
         return drawn
-    return Batch(*finisher.sample(drawn, ahead), drawn.draw.shape[0], drawn.claim)
+    return Finished(*finisher.sample(drawn, ahead), drawn.draw.shape[0], drawn.claim)

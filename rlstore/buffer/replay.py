@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
@@ -19,10 +19,11 @@ from rlstore.buffer.guard import Guard
 from rlstore.buffer.options import Options, Transform, seed_from
 from rlstore.buffer.output import Finisher
 from rlstore.buffer.pacing import Pacer
-from rlstore.buffer.prefetch import Batch, Prefetcher, limited_draw
+from rlstore.buffer.prefetch import Finished, Prefetcher, limited_draw
 from rlstore.buffer.summary import table
 from rlstore.buffer.updates import entries_to_update, read_update
-from rlstore.disk.streams import Source
+from rlstore.disk.manifest import Json
+from rlstore.disk.streams import Source, Stream
 from rlstore.errors import StateError
 from rlstore.kernels.fused import capturing
 from rlstore.samplers.base import BaseSampler, NoBatch
@@ -30,6 +31,7 @@ from rlstore.samplers.custom import Sampler
 from rlstore.schema.table import Line, as_html, as_text
 from rlstore.storage.base import Storage
 
+T = TypeVar("T")
 Path = str | os.PathLike[str]
 
 
@@ -126,7 +128,7 @@ class ReplayBuffer:
     # Writing.
 
     def add(
-        self, data: Any, *, return_generation: bool = False, timeout: float | None = None
+        self, data: object, *, return_generation: bool = False, timeout: float | None = None
     ) -> Any:
         """Write one item, and return its slot. A Workspace is one item here: a whole episode.
 
@@ -138,7 +140,7 @@ class ReplayBuffer:
         return (found[0], int(found[1])) if return_generation else found
 
     def extend(
-        self, data: Any, *, return_generation: bool = False, timeout: float | None = None
+        self, data: object, *, return_generation: bool = False, timeout: float | None = None
     ) -> Any:
         """Write a batch, a list of items, or the T × B steps of something with a time dimension.
 
@@ -168,17 +170,17 @@ class ReplayBuffer:
         seconds = None if timeout is None else real("timeout", timeout)
         return self._pacer.write(write, data, count, seconds)
 
-    def _items(self) -> inputs.Items:
+    def _items(self) -> inputs.Incoming:
         stored = self._guard.run(addressed.by_age, self._core)
         if stored is None:
             return inputs.many_items([])
         return inputs.many_items(self._finisher.items(stored[0])[0])._replace(streams=stored[1])
 
-    def __setitem__(self, index: Any, data: Any) -> None:
+    def __setitem__(self, index: object, data: object) -> None:
         """Replace the items in these slots. They keep their priorities."""
         self._guard.run(addressed.assign, self._core, index, data, writes=True)
 
-    def update(self, index: Any, entries: Any, generation: Any = None) -> Tensor:
+    def update(self, index: object, entries: object, generation: object = None) -> Tensor:
         """Replace only the keys in `entries`, in the slots `index`. Return which were written.
 
         Slot -1 is skipped. With `generation`, so is a slot whose item has left; without it, a free
@@ -189,7 +191,7 @@ class ReplayBuffer:
             self._guard.run(addressed.update, *arguments, writes=True), device="cpu"
         )
 
-    def remove(self, index: Any, generation: Any = None) -> Tensor:
+    def remove(self, index: object, generation: object = None) -> Tensor:
         """Drop the items in the slots `index`, and return a mask of the slots freed.
 
         Slots are skipped or refused as in `update`.
@@ -203,7 +205,7 @@ class ReplayBuffer:
         """Drop every item. The keys, shapes and dtypes stay fixed, and the memory stays held."""
         self._prefetcher.paused(self._core.empty, writes=True)
 
-    def update_priority(self, index: Any, priority: Any, generation: Any = None) -> None:
+    def update_priority(self, index: object, priority: object, generation: object = None) -> None:
         """Set the priorities of the slots `index`. A sampler without priorities ignores this.
 
         Slot -1 is skipped. With `generation`, so is a slot overwritten since it was sampled.
@@ -213,14 +215,14 @@ class ReplayBuffer:
                 self._core.update_priority, *read_update(sampler, index, priority, generation)
             )
 
-    def update_tensordict_priority(self, data: Any) -> None:
+    def update_tensordict_priority(self, data: object) -> None:
         """`update_priority` from a sample to which the `priority_key` entry has been added."""
         if sampler := self._core.prioritized:
             self.update_priority(*entries_to_update(data, self._options.priority_key, sampler))
 
     # Reading.
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: object) -> Any:
         """A copy of the items in these slots, as stored: with no n-step sum and no transform."""
         return self._finisher.items(self._guard.run(addressed.read, self._core, index))[0]
 
@@ -228,7 +230,7 @@ class ReplayBuffer:
         """The slots that hold items, oldest first."""
         return torch.from_numpy(self._guard.run(lambda: self._core.slots.by_age()))
 
-    def get(self, keys: Any, index: Any = None) -> Any:
+    def get(self, keys: object, index: object = None) -> Any:
         """A copy of only these entries, as stored, for the slots `index` or else for `slots()`.
 
         It is a TensorDict that also has `"index"` and `"index_generation"`.
@@ -252,7 +254,7 @@ class ReplayBuffer:
         batch_size: int | None = None,
         return_info: bool = False,
         *,
-        keys: Any = None,
+        keys: object = None,
         timeout: float | None = None,
     ) -> Any:
         """Draw a batch. With `return_info`, also return a dict of what the sampler says of it.
@@ -280,20 +282,20 @@ class ReplayBuffer:
         if capturing():
             self._guard.run(self._core.check_capture, False)
 
-        def begin(deadline: float | None) -> Any:
+        def begin(deadline: float | None) -> int | NoBatch:
             return self._prefetcher.paused(self._core.begin_pass, count)
 
         within = self._pacer.until(begin, count, None, ends=bool(self._options.max_uses))
-        return iter(()) if within is NoBatch.END else self._batches(Want(count), within)
+        return iter(()) if isinstance(within, NoBatch) else self._batches(Want(count), within)
 
-    def _batches(self, want: Want, within: Any) -> Iterator[Any]:
+    def _batches(self, want: Want, within: int) -> Iterator[Any]:
         while True:
             if capturing():
                 self._guard.run(self._core.check_capture, False)
             drawn = self._guard.run(self._direct, want, within) if self._direct else None
             if type(drawn) is Drawn:
                 yield self._finisher.sample(drawn)[0]
-            elif type(batch := self._pacer.read(want, within, None)) is Batch:
+            elif type(batch := self._pacer.read(want, within, None)) is Finished:
                 yield batch.data
             else:
                 return
@@ -330,7 +332,7 @@ class ReplayBuffer:
         with malformed("The state dict"):
             self._prefetcher.paused(self._restore, state_source(state_dict), writes=True)
 
-    def _export(self, sink: Any) -> Any:
+    def _export(self, sink: Callable[[Json, dict[str, Stream]], T]) -> T:
         from rlstore.buffer.saving import export
 
         transformed = self._finisher.transform is not None
@@ -359,7 +361,7 @@ class ReplayBuffer:
             raise
         return buffer
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         if self._options.shared:
             raise StateError(
                 "A shared buffer goes to another process only through multiprocessing: as the "
@@ -368,7 +370,7 @@ class ReplayBuffer:
         parts = (type(self), self.state_dict(), self._finisher.transform, *_own_sampler(self))
         return _copied, parts, _extra_attributes(self)
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         ForkingPickler.register(cls, _for_process)
 
@@ -410,8 +412,8 @@ def _with_generations(
     return slots, core.generations.of(np.asarray(slots))
 
 
-def _extra_attributes(buffer: ReplayBuffer) -> dict[str, Any]:
-    """Those of a subclass."""
+def _extra_attributes(buffer: ReplayBuffer) -> dict[str, object]:
+    """The attributes that a subclass has added."""
     return {name: value for name, value in vars(buffer).items() if name not in _OWN}
 
 
@@ -421,14 +423,19 @@ def _own_sampler(buffer: ReplayBuffer) -> list[Sampler]:
 
 
 def _copied(
-    cls: type[ReplayBuffer], state: dict[str, Any], transform: Any, sampler: Sampler | None = None
+    cls: type[ReplayBuffer],
+    state: object,
+    transform: Transform | None,
+    sampler: Sampler | None = None,
 ) -> ReplayBuffer:
     from rlstore.buffer.saving import state_source
 
     return cls._open(state_source(state), transform=transform, sampler=sampler)
 
 
-def _for_process(buffer: ReplayBuffer) -> tuple[Any, ...]:
+def _for_process(
+    buffer: ReplayBuffer,
+) -> tuple[Callable[..., ReplayBuffer], tuple[object, ...], object]:
     """`__reduce__`, when it is `multiprocessing` that pickles the buffer."""
     from rlstore.buffer.saving import as_source
 
@@ -457,7 +464,9 @@ def _received_copy(
     return buffer
 
 
-def _received(cls: type[ReplayBuffer], handle: Any, transform: Any) -> ReplayBuffer:
+def _received(
+    cls: type[ReplayBuffer], handle: assembly.Parts, transform: Transform | None
+) -> ReplayBuffer:
     buffer, guard = cls.__new__(cls), assembly.rejoin(*handle)
     buffer._start(guard, Finisher(guard.core.options, None, transform))
     return buffer

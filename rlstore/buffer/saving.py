@@ -1,5 +1,6 @@
 """A buffer as JSON content and named arrays, and back."""
 
+import os
 import warnings
 import zlib
 from collections.abc import Callable, Mapping
@@ -11,9 +12,10 @@ import torch
 from rlstore.arguments import real
 from rlstore.atomic import always
 from rlstore.buffer.core import Core
+from rlstore.buffer.options import Transform
 from rlstore.buffer.resizing import copy_into
 from rlstore.devices import CPU, saved_device
-from rlstore.disk.manifest import LIVE, VERSION, distrusted, version_of
+from rlstore.disk.manifest import LIVE, VERSION, Json, distrusted, version_of
 from rlstore.disk.streams import Arrays, Source, Stream
 from rlstore.errors import ArgumentError
 from rlstore.memory.base import Memory
@@ -48,9 +50,7 @@ SAMPLERS: dict[str, type[BaseSampler]] = {
 }
 
 
-def export(
-    core: Core, transformed: bool, sink: Callable[[dict[str, Any], dict[str, Stream]], T]
-) -> T:
+def export(core: Core, transformed: bool, sink: Callable[[Json, dict[str, Stream]], T]) -> T:
     """Hand the buffer to `sink`, which must have read the arrays by the time it returns."""
     core.drawer.catch_up()
     content = {
@@ -68,7 +68,7 @@ def export(
         return sink(content, core.storage.export() | core.drawer.export() | eras)
 
 
-def as_state(content: dict[str, Any], arrays: dict[str, Stream]) -> dict[str, Any]:
+def as_state(content: Json, arrays: dict[str, Stream]) -> dict[str, object]:
     """A state dict, which `torch.load(weights_only=True)` accepts."""
     tensors = {name: torch.from_numpy(stream.collect()) for name, stream in arrays.items()}
     return {
@@ -79,7 +79,7 @@ def as_state(content: dict[str, Any], arrays: dict[str, Stream]) -> dict[str, An
     }
 
 
-def as_source(content: dict[str, Any], arrays: dict[str, Stream]) -> Source:
+def as_source(content: Json, arrays: dict[str, Stream]) -> Source:
     """A copy for another process. It has no tensors, which torch would move to shared memory."""
     return Arrays(KIND, content, {name: stream.collect() for name, stream in arrays.items()})
 
@@ -174,8 +174,8 @@ def _balance(content: dict[str, Any]) -> float:
 class Changes(NamedTuple):
     """The arguments of `rlstore.load` that take the place of saved ones."""
 
-    transform: Any = None
-    scratch_dir: Any = None
+    transform: Transform | None = None
+    scratch_dir: str | os.PathLike[str] | None = None
     device: torch.device | None = None
     max_size: int | None = None
     sampler: object = None
@@ -205,7 +205,7 @@ def arguments_for(source: Source, changes: Changes) -> dict[str, Any]:
     return {**arguments, "storage": _storage(content["storage"], changes)}
 
 
-def _content(source: Source) -> dict[str, Any]:
+def _content(source: Source) -> Json:
     if source.kind not in (KIND, LIVE):
         raise ArgumentError(f"This is a {source.kind}, not a buffer. Open it with rlstore.load().")
     if source.kind == LIVE and not source.content:
@@ -213,7 +213,7 @@ def _content(source: Source) -> dict[str, Any]:
     return source.content
 
 
-def saved_sampler(content: dict[str, Any]) -> BaseSampler:
+def saved_sampler(content: Json) -> BaseSampler:
     """A new sampler like the saved one."""
     name, arguments = content["sampler"]["type"], content["sampler"]["arguments"]
     if name == Custom.name:
@@ -225,14 +225,14 @@ def saved_sampler(content: dict[str, Any]) -> BaseSampler:
         return SAMPLERS[name](**arguments)
 
 
-def _same_sampler(content: dict[str, Any], sampler: BaseSampler) -> bool:
+def _same_sampler(content: Json, sampler: BaseSampler) -> bool:
     name, arguments = content["sampler"]["type"], content["sampler"]["arguments"]
     if name != Custom.name:
         arguments = saved_sampler(content).arguments()
     return name == sampler.name and arguments | {"beta": 0} == sampler.arguments() | {"beta": 0}
 
 
-def check_sampler(content: dict[str, Any], sampler: BaseSampler) -> None:
+def check_sampler(content: Json, sampler: BaseSampler) -> None:
     """Refuse a checkpoint whose sampler differs from `sampler` in more than its beta."""
     if not _same_sampler(content, sampler):
         own = content["sampler"]["type"] == Custom.name
@@ -243,7 +243,7 @@ def check_sampler(content: dict[str, Any], sampler: BaseSampler) -> None:
         )
 
 
-def _storage(described: dict[str, Any], changes: Changes) -> Storage:
+def _storage(described: Json, changes: Changes) -> Storage:
     name, scratch_dir, device = described["type"], changes.scratch_dir, changes.device
     storage: Storage
     with distrusted():
@@ -253,7 +253,7 @@ def _storage(described: dict[str, Any], changes: Changes) -> Storage:
         storage = LazyMemmapStorage(size, scratch_dir=scratch_dir)
     elif name == LazyTensorStorage.name:
         on_host = described["device"] == "cpu"
-        place: Any = CPU if on_host else device or saved_device(described["device"])
+        place = CPU if on_host else device or saved_device(described["device"])
         storage = LazyTensorStorage(size, device=place)
     else:
         storage = {ListStorage.name: ListStorage}[name](size)

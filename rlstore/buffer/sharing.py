@@ -30,7 +30,7 @@ class SharedGuard(Guard):
     def __init__(self, core: Core, handle: Handle | None = None) -> None:
         super().__init__(core)
         self._plain = False
-        self._state = memoryview(core.memory.block("guard", (3,), torch.int64))
+        self._state = core.memory.block("guard", (3,), torch.int64).data
         with disk_errors("open", "the lock of a shared buffer"):
             self._among_processes = ProcessLock(handle)
         self._creator = handle is None

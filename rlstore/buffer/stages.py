@@ -2,9 +2,9 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from tensordict import TensorDict
 from torch import Tensor
 
 from rlstore.samplers.chains import Chains
@@ -30,9 +30,10 @@ class Request:
 
 
 class Stage(ABC):
-    """Reads further rows with the lock held, and finishes the batch once it is released.
+    """A step in making a batch that needs more than the rows of its items, such as n-step sums.
 
-    A new stage is a subclass, and a function in `intake.STAGES` that makes it from the options.
+    It reads further rows with the lock held, and finishes the batch once the lock is released. A
+    new stage is a subclass, and a function in `intake.STAGES` that makes it from the options.
     """
 
     adds: tuple[str, ...] = ()  # the keys that `finish` returns
@@ -41,7 +42,7 @@ class Stage(ABC):
     def check(self, schema: Schema) -> None:  # noqa: B027
         """Refuse items that this can't work on."""
 
-    def check_update(self, given: Any, schema: Schema) -> None:  # noqa: B027
+    def check_update(self, given: object, schema: Schema) -> None:  # noqa: B027
         """Refuse to store the entries of `schema` from `given` if this stage has changed them."""
 
     @abstractmethod
@@ -50,7 +51,12 @@ class Stage(ABC):
 
     @abstractmethod
     def finish(
-        self, batch: Any, extras: Extras, schema: Schema, shape: tuple[int, ...], output: Output
+        self,
+        batch: TensorDict,
+        extras: Extras,
+        schema: Schema,
+        shape: tuple[int, ...],
+        output: Output,
     ) -> Info:
         """Change the decoded `batch`, which has `schema` and `shape`, and return what it gains."""
 

@@ -37,7 +37,7 @@ def _shape(contents: Contents, spec: Spec) -> str:
         return spec.shape_text
     position = contents.schema.positions[spec.key][-1]
     if spec.kind == "sparse":
-        sizes = contents.read_parts([position], slots)[0][:, dims]
+        sizes = contents.read_fixed(position, slots)[:, dims]
     else:
         sizes = contents.owners[position].extents(slots)
     low, high = (np.array([size or 0 for size in spec.shape]) for _ in range(2))

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 
 from rlstore.buffer import inputs
-from rlstore.buffer.core import Core, Want
+from rlstore.buffer.core import Core, Drawn, Want
 from rlstore.buffer.options import Options
 from rlstore.memory.base import Memory
 from rlstore.samplers.base import BaseSampler, Draw
@@ -28,9 +27,10 @@ def sums_agree(device: torch.device) -> bool:
     for batch in batches():
         for core in (host, card):
             core.extend(inputs.many_items(batch))
-        drawn: Any = card.draw(Want(_COUNT), None)
+        drawn = _drawn(card)
         (slots,) = all_on_host(drawn.draw.info["index"])
-        contents: Any = host.storage.contents
+        contents = host.storage.contents
+        assert contents is not None
         expected = host.fetch(contents, Draw(slots, slots.shape, {"index": slots}), Want(1), None)
         if not _close(_arrays(expected), _arrays(drawn)):
             return False
@@ -61,13 +61,19 @@ def _samples(core: Core) -> list[np.ndarray]:
     for batch in batches():
         slots = core.extend(inputs.many_items(batch))[::3].copy()
         core.update_priority(slots, slots % 7 / 2, None)
-        found += _arrays(core.draw(Want(_COUNT), None))
+        found += _arrays(_drawn(core))
     return found
 
 
-def _arrays(drawn: Any) -> list[np.ndarray]:
-    named = drawn.draw.info | drawn.extras
-    return all_on_host(*drawn.payload, *(named[name] for name in sorted(named)))
+def _drawn(core: Core) -> Drawn:
+    drawn = core.draw(Want(_COUNT), None)
+    assert isinstance(drawn, Drawn)
+    return drawn
+
+
+def _arrays(drawn: Drawn) -> list[np.ndarray]:
+    named = {**drawn.draw.info, **(drawn.extras or {})}
+    return all_on_host(*drawn.payload, *(named[name] for name in sorted(named)))  # type: ignore[arg-type]
 
 
 def _close(ours: list[np.ndarray], theirs: list[np.ndarray]) -> bool:

@@ -1,7 +1,7 @@
 """Turns errors, however they are shaped, into one float64 priority for each slot."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -21,16 +21,19 @@ from rlstore.schema.tensordicts import time_dim_of
 _PLAIN = (torch.float32, torch.float64)
 
 
-class Errors(NamedTuple):
+_Values = TypeVar("_Values", bound=Array, covariant=True)
+
+
+class Errors(NamedTuple, Generic[_Values]):
     """A dense array of errors, or the values and the extents of ragged rows of them."""
 
-    values: Array
-    extents: Array | None
+    values: _Values
+    extents: _Values | None
     shape: tuple[int, ...]  # of the array, or of the batch of rows
 
 
 def read_update(
-    sampler: Prioritized, index: Any, priority: Any, generation: Any
+    sampler: Prioritized, index: object, priority: object, generation: object
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
     """Flat slots, priorities and generations on the host, after one wait for a device.
 
@@ -39,9 +42,9 @@ def read_update(
     slots, generation = paired(index, generation)
     if windows := slots.ndim > 1 and sampler.window:
         _check_windows(tuple(slots.shape), windows, True)
-    values, extents, shape = _errors(priority, slots.ndim)
-    slots, generation, values, extents = all_on_host(slots, generation, values, extents)
-    errors = Errors(values.astype(np.float64), extents, shape)
+    given = _errors(priority, slots.ndim)
+    slots, generation, values, extents = all_on_host(slots, generation, given.values, given.extents)
+    errors = Errors(values.astype(np.float64), extents, given.shape)
     if windows:
         values = _of_windows(errors, slots, sampler)
         slots, generation = slots[:, 0], generation if generation is None else generation[:, 0]
@@ -91,7 +94,7 @@ def written_priorities(
     return priorities
 
 
-def _errors(priority: Any, ndim: int) -> Errors:
+def _errors(priority: Any, ndim: int) -> Errors[Array]:
     """What the user gave, in a dtype that NumPy has. Ragged rows have `ndim` batch dimensions."""
     plain = type(priority) is Tensor and priority.layout is torch.strided and not priority.is_nested
     if plain and priority.dtype in _PLAIN:
@@ -110,7 +113,9 @@ def _errors(priority: Any, ndim: int) -> Errors:
     return Errors(values, *((leaf.data.extents, leaf.batch) if rows else (None, values.shape)))
 
 
-def _of_items(errors: Errors, shape: tuple[int, ...], sampler: Prioritized) -> np.ndarray:
+def _of_items(
+    errors: Errors[np.ndarray], shape: tuple[int, ...], sampler: Prioritized
+) -> np.ndarray:
     """A priority for each element of `shape`. Further dimensions are reduced."""
     values, extents, found = errors
     if extents is not None:
@@ -135,7 +140,7 @@ def _of_items(errors: Errors, shape: tuple[int, ...], sampler: Prioritized) -> n
     )
 
 
-def _of_windows(errors: Errors, slots: np.ndarray, sampler: Prioritized) -> np.ndarray:
+def _of_windows(errors: Errors[np.ndarray], slots: np.ndarray, sampler: Prioritized) -> np.ndarray:
     """A priority for each row of `[n, slice_len]` slots, given for the row or for each step."""
     count = len(slots)
     if errors.extents is None and errors.shape in ((), (count,), (count, 1)):
@@ -146,7 +151,7 @@ def _of_windows(errors: Errors, slots: np.ndarray, sampler: Prioritized) -> np.n
 
 def _reduced(values: np.ndarray, real_steps: np.ndarray | None, max_share: float) -> np.ndarray:
     """One priority for each row of `[n, k]` errors."""
-    count: Any = values.shape[1]
+    count: int | np.ndarray = values.shape[1]
     if real_steps is not None:
         values, count = np.where(real_steps, values, 0.0), np.maximum(real_steps.sum(1), 1)
     if values.shape[1] < 2:
@@ -176,7 +181,9 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
     return [size for size in shape if size != 1]
 
 
-def entries_to_update(data: Any, key: Key, sampler: Prioritized) -> tuple[Any, Any, Any]:
+def entries_to_update(
+    data: object, key: Key, sampler: Prioritized
+) -> tuple[object, object, object]:
     """The index, the priority and the generation in a sample."""
     if not isinstance(data, TensorDictBase):
         raise ArgumentError(

@@ -67,7 +67,7 @@ def _as_tensor(value: object) -> object:
 
 
 def _copy(bundle: Array) -> Tensor:
-    return torch.from_numpy(bundle.copy()) if type(bundle) is np.ndarray else bundle.clone()
+    return torch.from_numpy(bundle.copy()) if isinstance(bundle, np.ndarray) else bundle.clone()
 
 
 class Action(Protocol):

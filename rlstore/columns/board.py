@@ -14,7 +14,9 @@ FIRST, NEXT, TRIED, FAILED, COUNTED, POSITIVE, REPLAYS = range(7)
 
 
 class Board:
-    """Kernels read and update `tensor`, so that neither a write nor a sample waits for the card.
+    """A storage's counters, as a tensor on its card, and the host's last knowledge of them.
+
+    Kernels read and update `tensor`, so that neither a write nor a sample waits for the card.
 
     | Integer | Is |
     |---|---|
@@ -26,7 +28,7 @@ class Board:
 
     def __init__(self, memory: Memory, ring: Slots) -> None:
         self._ring = ring
-        self.tensor = memory.block("board", (REPLAYS + 1,), torch.int64, on_host=False)
+        self.tensor = memory.tensor("board", (REPLAYS + 1,), torch.int64)
         self.address = self.tensor.data_ptr()
         self.unread = 0  # steps that were linked since the ring's counts were fetched
         self.positive = 0  # what the host can prove of `POSITIVE`

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -10,12 +10,17 @@ from torch import Tensor
 
 from rlstore.disk.streams import CHUNK_BYTES, Source, Stream
 from rlstore.schema.arrays import Array, to_numpy, to_tensor
+from rlstore.schema.parts import PartData
 from rlstore.slots.base import Runs, Slots, Stored
 from rlstore.system.pages import Stretches
 
+Given = TypeVar("Given")  # the rows that a column is asked to write
+Many = TypeVar("Many")  # those rows once they are staged
+One = TypeVar("One")  # the staged row of a single item
+
 
 class Located(NamedTuple):
-    """Where the rows of n slots lie in a pool."""
+    """Where the rows of n slots lie in a pool, for a kernel that gathers them itself."""
 
     values: Array
     spans: np.ndarray  # [n, spans of a row, 1 + rank]: an address, then the extents
@@ -23,42 +28,46 @@ class Located(NamedTuple):
 
 
 class Readable(ABC):
-    """What a transfer gathers from: a column, or one of the two entries that share a column."""
+    """Anything that rows can be read from: a column, or one of two entries that share a column."""
 
     found_on_host = True  # whether `take` needs its slots on the host
 
     @abstractmethod
-    def take(self, slots: Array) -> Any:
-        """A fresh copy of the rows at `slots`."""
+    def take(self, slots: np.ndarray) -> PartData:
+        """A fresh copy of the rows at `slots`, which may be a tensor unless `found_on_host`."""
 
     def locate(self, slots: np.ndarray) -> Located | None:
         """Where the rows at `slots` lie, if that is in a pool on a device."""
         return None
 
     def footprint(self, slots: np.ndarray) -> Iterator[Stretches]:
-        """What `take` reads of arrays that may be mapped. Finding one may read those before it."""
+        """The stretches of mapped arrays that `take` would read, to be fetched ahead of it.
+
+        Working out a stretch may read the stretches that came before it.
+        """
         return iter(())
 
 
-class Column(Readable):
-    """A row for each slot. A write has three steps: `make_room` if needed, `stage`, and the copy.
+class Column(Readable, Generic[Given, Many, One]):
+    """The stored values of one part of an entry, with a row for each slot.
 
-    The copy can't fail, and may be made again: it is a step for `atomic.publish`.
+    A write has three steps: `make_room` if needed, `stage`, and the copy. The copy can't fail and
+    may be repeated, so it can be a step for `atomic.publish`.
     """
 
     grows = False  # whether `fits` and `make_room` matter
     stages = False  # whether `stage` and `stage_one` do
 
     @abstractmethod
-    def put(self, slot: int, row: Any) -> None:
+    def put(self, slot: int, row: One) -> None:
         """Write the part of one item."""
 
     @abstractmethod
-    def write(self, start: int, rows: Any) -> None:
+    def write(self, start: int, rows: Many) -> None:
         """Write consecutive slots from `start`, going on at 0 after the last."""
 
     @abstractmethod
-    def scatter(self, slots: np.ndarray, rows: Any) -> None:
+    def scatter(self, slots: np.ndarray, rows: Many) -> None:
         """Write distinct slots."""
 
     @abstractmethod
@@ -82,20 +91,20 @@ class Column(Readable):
         """About where `count` rows written from slot `start` on would go in mapped arrays."""
         return iter(())
 
-    def fits(self, rows: Any) -> bool:
+    def fits(self, rows: Given) -> bool:
         """Whether `rows` can be written without `make_room`."""
         return True
 
-    def make_room(self, rows: Any, kept: Stored, leaving: Runs) -> None:
+    def make_room(self, rows: Given, kept: Stored, leaving: Runs) -> None:
         """Prepare to write `rows` once the slots `leaving` are given up. No row is changed."""
 
-    def stage(self, rows: Any) -> Any:
-        """What `write` and `scatter` take. It holds until this column is next changed."""
-        return rows
+    def stage(self, rows: Given) -> Many:
+        """Convert `rows` for `write` or `scatter`. That holds until the column next changes."""
+        return rows  # type: ignore[return-value]
 
-    def stage_one(self, row: Any) -> Any:
-        """What `put` takes."""
-        return row
+    def stage_one(self, row: Given) -> One:
+        """Convert the row of one item for `put`."""
+        return row  # type: ignore[return-value]
 
     def release(self, slots: np.ndarray) -> None:
         """Let go of the rows of items that have left, if `make_room` wouldn't find their space."""

@@ -7,7 +7,7 @@ would be in an unbroken stream shares that one's span. Any other is stored, so n
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, final
 
 import numpy as np
 import torch
@@ -18,41 +18,47 @@ from rlstore.columns.packing import Packing, SharedRows
 from rlstore.columns.pool import HEAD, Pool, Staged
 from rlstore.kernels.rows import take_rows
 from rlstore.memory.base import Memory
+from rlstore.schema.arrays import Array
 from rlstore.schema.judges import Judge
-from rlstore.schema.parts import Part, Rows, beside, runs_of, select, sizes_of
+from rlstore.schema.parts import Part, PartData, Payload, Rows, beside, runs_of, select, sizes_of
 from rlstore.slots.base import Both, Runs
 from rlstore.system.pages import Stretches
 
 _MOST_MOVED = 0.15
 
 
-class Plan(NamedTuple):
+class FramePlan(NamedTuple):
     """How to write n steps. Frames are numbered as they lie in `[n, refs]`."""
 
-    values: Any  # the frames that are new: end to end, or `_Unpicked`
+    values: "Array | _Unpicked"  # the frames that are new: end to end, or `_Unpicked`
     extents: np.ndarray  # [new, rank]
     source: np.ndarray  # [n, refs]: a position among the new frames, then among the borrowed
     borrowed: np.ndarray  # the stored spans that are shared, as positions in [capacity * refs]
 
 
+@final
 class _Unpicked:
     """Frames of a large write, which are picked a run at a time as they are stored."""
 
     def __init__(
-        self, sides: list[Any], side: np.ndarray, position: np.ndarray, runs: list[slice]
+        self, sides: Payload, side: np.ndarray, position: np.ndarray, runs: list[slice]
     ) -> None:
         self._sides, self._side, self._position, self._runs = sides, side, position, runs
 
     def __len__(self) -> int:
         return len(self._side)
 
-    def __iter__(self) -> Iterator[tuple[int, np.ndarray]]:
+    def __iter__(self) -> Iterator[tuple[int, Array]]:
         for run in self._runs:
-            yield run.start, _picked(self._sides, self._side[run], self._position[run])
+            yield run.start, _picked(self._sides, self._side[run], self._position[run])  # type: ignore[misc]
 
 
 class FramePool(Pool):
-    """`sides` is 2 for an entry with a twin, else 1. `depth` is the stack's, or None."""
+    """A pool that stores each frame once, for an entry and perhaps its twin under "next".
+
+    `sides` is 2 for an entry with a twin, else 1. `depth` is the number of frames in a stack, or
+    None if the entry is no stack.
+    """
 
     def __init__(
         self, memory: Memory, name: str, capacity: int, part: Part, sides: int, depth: int | None
@@ -65,18 +71,18 @@ class FramePool(Pool):
         super().__init__(memory, name, capacity, frame, sides * self.depth)
 
     def extents(self, slots: np.ndarray) -> np.ndarray:
-        """Those of both sides."""
+        """The extents of the frames at `slots`, for the entry and for its twin."""
         return self.spans[slots, :, 1:].reshape(-1, self.part.rank)
 
-    def frames(self, spans: np.ndarray) -> Any:
+    def frames(self, spans: np.ndarray) -> PartData:
         """A copy of the frames with these spans."""
         if self.part.rank:
             return self.read(spans)
         return take_rows(self.values, beside(spans[:, 0] % len(self.values), self.values))
 
     def repeats(
-        self, sides: list[Any], earlier: np.ndarray, stored: np.ndarray, judge: Judge
-    ) -> tuple[list[Any], np.ndarray, np.ndarray]:
+        self, sides: Payload, earlier: np.ndarray, stored: np.ndarray, judge: Judge
+    ) -> tuple[Payload, np.ndarray, np.ndarray]:
         """Find the repeats among the parts of n steps, and return the arguments of `plan`.
 
         The step before step i is step `earlier[i]` of these, or in slot `stored[i]`, or neither
@@ -84,17 +90,19 @@ class FramePool(Pool):
         """
         count, depth, refs = len(earlier), self.depth, self.spans.shape[1]
         if not self.part.rank:
-            sides = [side.reshape(count * depth, *self.part.shape) for side in sides]
+            sides = [side.reshape(count * depth, *self.part.shape) for side in sides]  # type: ignore[union-attr]
         source = np.arange(count * refs).reshape(count, refs)
         steps = np.arange(count)
 
-        def frames(rows: np.ndarray, ref: int) -> Any:
+        def frames(rows: np.ndarray, ref: int) -> PartData:
             return select(sides[ref // depth], rows * depth + ref % depth)
 
-        def same(rows: np.ndarray, ref: int, other: int, before: np.ndarray | None = None) -> Any:
+        def same(
+            rows: np.ndarray, ref: int, other: int, before: np.ndarray | None = None
+        ) -> np.ndarray:
             """Those of `rows` whose frame `ref` is frame `other` of theirs, or of a step before."""
 
-            def pair(run: slice) -> tuple[Any, Any]:
+            def pair(run: slice) -> tuple[PartData, PartData]:
                 some = rows[run]
                 if before is stored:
                     return frames(some, ref), self.frames(self.spans[stored[some], other])
@@ -125,7 +133,7 @@ class FramePool(Pool):
                 source[rows, depth + ref - 1] = rows * refs + ref
         return sides, source, borrowed
 
-    def plan(self, sides: list[Any], source: np.ndarray, borrowed: np.ndarray) -> Plan:
+    def plan(self, sides: Payload, source: np.ndarray, borrowed: np.ndarray) -> FramePlan:
         """Follow each frame's chain of repeats to its end, and collect the frames that are new."""
         depth, refs = self.depth, source.shape[1]
         ends = np.append(source.ravel(), source.size + np.arange(len(borrowed)))
@@ -141,9 +149,11 @@ class FramePool(Pool):
             joined = _picked(sides, side, position)
         rows = joined if self.part.rank else Rows(joined, np.zeros((len(new), 0), np.int64))
         numbers = is_end.cumsum() - 1
-        return Plan(rows[0], rows[1], numbers[ends[: source.size]].reshape(source.shape), borrowed)
+        return FramePlan(
+            rows[0], rows[1], numbers[ends[: source.size]].reshape(source.shape), borrowed
+        )
 
-    def _needing(self, rows: Plan, kept: Runs) -> Runs:
+    def _needing(self, rows: FramePlan, kept: Runs) -> Runs:  # type: ignore[override]
         return Both(kept, [np.unique(rows.borrowed // self.spans.shape[1])])
 
     def _packing(self, leaving: Runs, kept: Runs, needing: Runs) -> Packing:
@@ -161,7 +171,7 @@ class FramePool(Pool):
         few = packing.base - packing.start <= _MOST_MOVED * len(self.values)
         return few and super()._pays(packing, tail)
 
-    def _items_in(self, rows: Any) -> int:
+    def _items_in(self, rows: FramePlan) -> int:  # type: ignore[override]
         return len(rows.source)
 
     def _size_for(self, units: int, items: int) -> int:
@@ -173,26 +183,26 @@ class FramePool(Pool):
         size = math.ceil(max(self.capacity * min(each, refs), units) * self.growth) + refs
         return max(size, len(self.values))
 
-    def _append(self, address: int, values: Any) -> None:
+    def _append(self, address: int, values: Array | _Unpicked) -> None:
         for start, frames in values if type(values) is _Unpicked else [(0, values)]:
             super()._append(address + start, frames)
 
-    def stage(self, rows: Plan) -> Staged:
-        address, values, new = super().stage(rows)
+    def stage(self, rows: FramePlan) -> Staged:  # type: ignore[override]
+        address, values, new = super().stage(rows)  # type: ignore[arg-type]
         borrowed = self.spans.reshape(-1, self.spans.shape[-1])[rows.borrowed]
         return address, values, np.concatenate([new[:, 0], borrowed])[rows.source]
 
 
 class Side(Readable):
-    """The entry (side 0) or its twin (side 1) in a pool of frames."""
+    """Reads one of the two entries in a `FramePool`: side 0 is the entry, and side 1 its twin."""
 
     def __init__(self, pool: FramePool, side: int) -> None:
         self._pool, self._refs = pool, slice(side * pool.depth, (side + 1) * pool.depth)
 
-    def take(self, slots: np.ndarray) -> Any:
+    def take(self, slots: np.ndarray) -> PartData:
         _, spans, shape = self.locate(slots)
         frames = self._pool.frames(spans.reshape(-1, spans.shape[-1]))
-        return frames if shape is None else frames.reshape(len(slots), *shape)
+        return frames if shape is None else frames.reshape(len(slots), *shape)  # type: ignore[union-attr]
 
     def locate(self, slots: np.ndarray) -> Located:
         pool = self._pool
@@ -203,7 +213,7 @@ class Side(Readable):
         return self._pool.footprint(slots, self._refs)
 
 
-def _picked(sides: list[Any], side: np.ndarray, position: np.ndarray) -> Any:
+def _picked(sides: Payload, side: np.ndarray, position: np.ndarray) -> PartData:
     """A copy of the frame at each `position` of its `side`."""
     if len(side) == 1 or (len(side) and (side == side[0]).all()):
         return select(sides[side[0]], position)
@@ -211,7 +221,7 @@ def _picked(sides: list[Any], side: np.ndarray, position: np.ndarray) -> Any:
     return select(_joined(parts), np.argsort(np.argsort(side, kind="stable")))
 
 
-def _joined(parts: list[Any]) -> Any:
+def _joined(parts: list[Any]) -> PartData:
     if isinstance(parts[0], Rows):
-        return Rows(*(_joined(list(column)) for column in zip(*parts, strict=True)))
+        return Rows(*(_joined(list(column)) for column in zip(*parts, strict=True)))  # type: ignore[arg-type]
     return torch.cat(parts) if isinstance(parts[0], Tensor) else np.concatenate(parts)

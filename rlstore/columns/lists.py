@@ -5,11 +5,10 @@ import sys
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
-from rlstore.columns.column import Column
+from rlstore.columns.column import Column, Given, Many, One
 from rlstore.columns.pool import Pool, pool_streams
 from rlstore.disk.streams import CHUNK_BYTES, Source, Stream
 from rlstore.memory.base import Memory
@@ -20,8 +19,8 @@ from rlstore.slots.base import Slots
 _OVERHEAD = sys.getsizeof(b"")
 
 
-class ListTable(Column):
-    """Rows of one shape."""
+class _Listed(Column[Given, Many, One]):
+    """A `ListStorage`'s column: a list with a bytes object for each row."""
 
     stages = True
 
@@ -36,15 +35,7 @@ class ListTable(Column):
         """The one object in all free slots."""
         return bytes(0 if self.part.rank else self.unit_bytes)
 
-    def stage(self, rows: Any) -> Any:
-        if not self.unit_bytes:
-            return [b""] * len(rows)
-        return np.ascontiguousarray(rows).reshape(-1).view(f"V{self.unit_bytes}").tolist()
-
-    def stage_one(self, row: Any) -> Any:
-        return np.asarray(row, self.dtype).tobytes()
-
-    def put(self, slot: int, row: Any) -> None:
+    def _store(self, slot: int, row: bytes) -> None:
         if slot < len(self.rows):
             self.rows[slot] = row
         elif slot == len(self.rows):
@@ -52,14 +43,9 @@ class ListTable(Column):
         else:
             self._set(slot, [row])
 
-    def write(self, start: int, rows: Any) -> None:
-        room = self.capacity - start
-        self._set(start, rows[:room])
-        self._set(0, rows[room:])
-
-    def scatter(self, slots: np.ndarray, rows: Any) -> None:
+    def _store_each(self, slots: np.ndarray, rows: list[bytes]) -> None:
         for slot, row in zip(slots.tolist(), rows, strict=True):
-            ListTable.put(self, slot, row)
+            self._store(slot, row)
 
     def _set(self, start: int, objects: list[bytes]) -> None:
         if start > len(self.rows):  # slots that a loaded ring doesn't use
@@ -67,17 +53,11 @@ class ListTable(Column):
         self.rows[start : start + len(objects)] = objects
 
     def release(self, slots: np.ndarray) -> None:
-        ListTable.scatter(self, slots, [self._nothing] * len(slots))
-
-    def take(self, slots: np.ndarray) -> Any:
-        return self._joined(slots, len(slots))
+        self._store_each(slots, [self._nothing] * len(slots))
 
     def _joined(self, slots: np.ndarray, units: int) -> np.ndarray:
         data = bytearray().join(map(self.rows.__getitem__, slots.tolist()))
         return np.ndarray((units, *self.part.shape), self.dtype, data)
-
-    def export(self, slots: Slots) -> dict[str, Stream]:
-        return {self.name: self._stream(self.rows[: slots.filled], slots.filled)}
 
     def _stream(self, rows: list[bytes], units: int) -> Stream:
         """These rows end to end, without a copy of them all."""
@@ -91,42 +71,67 @@ class ListTable(Column):
 
         return Stream((units, *self.part.shape), self.dtype, chunks())
 
-    def restore(self, source: Source, slots: Slots) -> None:
-        rows = source.read(self.name, (None, *self.part.shape), self.dtype)
-        if not slots.filled <= len(rows) <= self.capacity:
-            raise ValueError(f"the array {self.name!r} has the wrong number of rows")
-        self.write(0, self.stage(rows))
-
     @property
     def nbytes(self) -> int:
         sizes = (len(row) + _OVERHEAD for row in self.rows if row is not self._nothing)
         return sum(sizes) + sys.getsizeof(self.rows)
 
 
-class ListPool(ListTable):
-    """Rows of varying size, with their extents in a table of their own."""
+class ListTable(_Listed[np.ndarray, list[bytes], bytes]):
+    """A `ListStorage`'s column for rows of one shape."""
+
+    put, scatter = _Listed._store, _Listed._store_each
+
+    def stage(self, rows: np.ndarray) -> list[bytes]:
+        if not self.unit_bytes:
+            return [b""] * len(rows)
+        return np.ascontiguousarray(rows).reshape(-1).view(f"V{self.unit_bytes}").tolist()
+
+    def stage_one(self, row: np.ndarray) -> bytes:
+        return np.asarray(row, self.dtype).tobytes()
+
+    def write(self, start: int, rows: list[bytes]) -> None:
+        room = self.capacity - start
+        self._set(start, rows[:room])
+        self._set(0, rows[room:])
+
+    def take(self, slots: np.ndarray) -> np.ndarray:
+        return self._joined(slots, len(slots))
+
+    def export(self, slots: Slots) -> dict[str, Stream]:
+        return {self.name: self._stream(self.rows[: slots.filled], slots.filled)}
+
+    def restore(self, source: Source, slots: Slots) -> None:
+        rows = source.read(self.name, (None, *self.part.shape), self.dtype)
+        if not slots.filled <= len(rows) <= self.capacity:
+            raise ValueError(f"the array {self.name!r} has the wrong number of rows")
+        self.write(0, self.stage(rows))
+
+
+class ListPool(_Listed[Rows[np.ndarray], tuple[list[bytes], np.ndarray], tuple[bytes, np.ndarray]]):
+    """A `ListStorage`'s column for rows of varying size. Their extents are in a separate array."""
 
     def __init__(self, memory: Memory, name: str, capacity: int, part: Part) -> None:
         super().__init__(memory, name, capacity, part)
         self._extents = np.zeros((0, part.rank), np.int64)
 
-    def stage(self, rows: Rows) -> tuple[list[bytes], np.ndarray]:
+    def stage(self, rows: Rows[np.ndarray]) -> tuple[list[bytes], np.ndarray]:
         data, sizes = rows.values.tobytes(), sizes_of(rows.extents) * self.unit_bytes
         spans = zip(starts_of(sizes).tolist(), sizes.tolist(), strict=True)
         return [data[start : start + size] for start, size in spans], rows.extents
 
-    def stage_one(self, row: Rows) -> tuple[bytes, np.ndarray]:
+    def stage_one(self, row: Rows[np.ndarray]) -> tuple[bytes, np.ndarray]:
         return row.values.tobytes(), row.extents[0]
 
     def put(self, slot: int, row: tuple[bytes, np.ndarray]) -> None:
-        ListTable.put(self, slot, row[0])
+        self._store(slot, row[0])
         self._extents_to(slot + 1)[slot] = row[1]
 
     def write(self, start: int, rows: tuple[list[bytes], np.ndarray]) -> None:
         self.scatter(np.arange(start, start + len(rows[0])) % self.capacity, rows)
 
     def scatter(self, slots: np.ndarray, rows: tuple[list[bytes], np.ndarray]) -> None:
-        super().scatter(slots, rows[0])
+        self._store_each(slots, rows[0])
         self._extents_to(len(self.rows))[slots] = rows[1]
 
     def _extents_to(self, count: int) -> np.ndarray:
@@ -136,7 +141,7 @@ class ListPool(ListTable):
             self._extents = grown
         return self._extents
 
-    def take(self, slots: np.ndarray) -> Rows:
+    def take(self, slots: np.ndarray) -> Rows[np.ndarray]:
         extents = self.extents(slots)
         return Rows(self._joined(slots, int(sizes_of(extents).sum())), extents)
 
@@ -157,7 +162,7 @@ class ListPool(ListTable):
         pool = memory.change(lambda: Pool(memory, self.name, capacity, self.part))
         pool.restore(source, slots)
         pool.check(slots)
-        self.scatter(held := slots.by_age(), self.stage(pool.take(held)))
+        self.scatter(held := slots.by_age(), self.stage(pool.take(held)))  # type: ignore[arg-type]
 
     @property
     def nbytes(self) -> int:

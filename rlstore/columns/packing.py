@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from itertools import chain
-from typing import Any
 
 import numpy as np
 
@@ -15,7 +14,7 @@ from rlstore.slots.base import Runs
 
 
 class Packing(ABC):
-    """Closes the gaps between the rows that the slots `leaving` and `kept` use.
+    """A plan that closes the gaps between the rows which the slots `leaving` and `kept` use.
 
     The units from the address `base` on stay where they are. The rows below it are laid end to end
     from `start` up to `base`: first those that only `leaving` uses, then from `tail` on the others.
@@ -33,7 +32,7 @@ class Packing(ABC):
     def _rows(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The old addresses and the sizes of the rows below `base`, in their new order."""
 
-    def units(self, values: Array) -> Iterator[Any]:
+    def units(self, values: Array) -> Iterator[Array]:
         """The units from `start` up to `base`, a few megabytes at a time."""
         step = rows_per_chunk(values)
         for starts, sizes in self._rows():
@@ -48,7 +47,7 @@ class Packing(ABC):
 
 
 class OwnRows(Packing):
-    """For slots that each have a row of their own. All rows move, into the order of the slots."""
+    """A packing for slots that each have their own row. All rows move, into the slots' order."""
 
     def __init__(self, spans: np.ndarray, head: int, leaving: Runs, kept: Runs) -> None:
         self._spans, self._runs = spans, (leaving, kept)
@@ -74,7 +73,7 @@ class OwnRows(Packing):
 
 
 class SharedRows(Packing):
-    """For spans that may share rows. `base` is the address of a row, and few lie below it."""
+    """A packing for spans that may share rows. Only the few rows below the address `base` move."""
 
     def __init__(self, spans: np.ndarray, base: int, leaving: Runs, kept: Runs) -> None:
         self._spans, self.base = spans, base

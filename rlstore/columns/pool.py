@@ -9,7 +9,6 @@ A pool that grows keeps its addresses. Only one with many gaps, as assignment le
 import math
 from collections.abc import Iterator
 from itertools import chain
-from typing import Any
 
 import numpy as np
 import torch
@@ -33,10 +32,11 @@ Staged = tuple[int, Array, np.ndarray]
 """The address at which new units go, those units, and the spans of the slots that get them."""
 
 
-class Pool(Column):
-    """The arrays `name.values`, `name.spans` and `name.ends` (the head, and a bound on the tail).
+class Pool(Column[Rows[Array], Staged, tuple[int, Rows[Array]]]):
+    """A column whose rows vary in size, packed in one circular array.
 
-    A slot has `refs` spans. Spans may share a row.
+    It keeps the arrays `name.values`, `name.spans` and `name.ends` (the head, and a bound on the
+    tail). A slot has `refs` spans, and spans may share a row.
     """
 
     grows = stages = True
@@ -54,17 +54,17 @@ class Pool(Column):
         self.values = memory.block(values, (max(size, 1), *part.shape), part.dtype, part.on_host)
         self.spans = memory.block(f"{self.name}.spans", self._shape, torch.int64)
         self._span_numbers = self.spans.data  # sets one number faster than NumPy does
-        self.ends = memoryview(memory.block(f"{self.name}.ends", (2,), torch.int64))
+        self.ends = memory.block(f"{self.name}.ends", (2,), torch.int64).data
 
-    def stage(self, rows: Any) -> Staged:
+    def stage(self, rows: Rows[Array]) -> Staged:
         head = self.ends[HEAD]
         starts = starts_of(sizes_of(rows.extents)) + head
         return head, rows.values, np.concatenate([starts[:, None], rows.extents], 1)[:, None]
 
-    def stage_one(self, row: Rows) -> tuple[int, Rows]:
+    def stage_one(self, row: Rows[Array]) -> tuple[int, Rows[Array]]:
         return self.ends[HEAD], row
 
-    def put(self, slot: int, row: tuple[int, Rows]) -> None:
+    def put(self, slot: int, row: tuple[int, Rows[Array]]) -> None:
         address, (values, extents) = row
         self._append(address, values)
         span = self._span_numbers
@@ -84,7 +84,7 @@ class Pool(Column):
         write_around(self.memory, self.values, address % len(self.values), values)
         self.ends[HEAD] = address + len(values)
 
-    def take(self, slots: np.ndarray) -> Any:
+    def take(self, slots: np.ndarray) -> Rows[Array]:
         return self.read(self.spans.take(slots, 0)[:, 0])
 
     def locate(self, slots: np.ndarray) -> Located | None:
@@ -93,14 +93,14 @@ class Pool(Column):
     def footprint(self, slots: np.ndarray, refs: slice = slice(None)) -> Iterator[Stretches]:
         yield Stretches(self.spans, slots, 1)
         spans = self.spans.take(slots, 0)[:, refs].reshape(-1, self.spans.shape[-1])
-        yield Stretches(self.values, spans[:, 0], sizes_of(spans[:, 1:]))
+        yield Stretches(self.values, spans[:, 0], sizes_of(spans[:, 1:]))  # type: ignore[arg-type]
 
     def upcoming(self, start: int, count: int) -> Iterator[Stretches]:
         yield Stretches(self.spans, np.array([start]), count)
         units = count * len(self.values) // len(self.spans)
-        yield Stretches(self.values, np.array([self.ends[HEAD]]), units)
+        yield Stretches(self.values, np.array([self.ends[HEAD]]), units)  # type: ignore[arg-type]
 
-    def read(self, spans: np.ndarray) -> Rows:
+    def read(self, spans: np.ndarray) -> Rows[Array]:
         """A copy of the rows with these spans."""
         extents = np.ascontiguousarray(spans[:, 1:])
         return Rows(take_spans(self.values, spans[:, 0], sizes_of(extents)), extents)
@@ -108,10 +108,10 @@ class Pool(Column):
     def extents(self, slots: np.ndarray) -> np.ndarray:
         return self.spans[slots, 0, 1:]
 
-    def fits(self, rows: Any) -> bool:
+    def fits(self, rows: Rows[Array]) -> bool:
         return self.ends[HEAD] - self.ends[TAIL] + len(rows.values) <= len(self.values)
 
-    def make_room(self, rows: Any, kept: Stored, leaving: Runs) -> None:
+    def make_room(self, rows: Rows[Array], kept: Stored, leaving: Runs) -> None:
         head, incoming = self.ends[HEAD], len(rows.values)
         needing = self._needing(rows, kept)
         tail = self._tail(needing)
@@ -135,7 +135,7 @@ class Pool(Column):
             if packs:
                 self._pack(packing, values, leaving, needing)
             if memory.in_ram:
-                memory.blocks[f"{self.name}.old"] = self.values
+                memory.blocks[f"{self.name}.old"] = self.values  # type: ignore[assignment]
                 memory.create_copy(f"{self.name}.unmoved", np.array([base, head]))
             else:
                 for address, units in pieces(self.values, base, head):
@@ -172,7 +172,7 @@ class Pool(Column):
             release(old, address % len(old), len(units), memory.is_shared)
         memory.change(lambda: [memory.blocks.pop(name) for name in names])
 
-    def _needing(self, rows: Any, kept: Runs) -> Runs:
+    def _needing(self, rows: Rows[Array], kept: Runs) -> Runs:
         """The slots whose rows must outlast the write of `rows`."""
         return kept
 
@@ -183,7 +183,7 @@ class Pool(Column):
         """Whether to pack, when the rows that are needed now begin at `tail`."""
         return packing.tail - tail > _GAPS * (self.ends[HEAD] - tail)
 
-    def _items_in(self, rows: Any) -> int:
+    def _items_in(self, rows: Rows[Array]) -> int:
         return len(rows.extents)
 
     def _size_for(self, units: int, items: int) -> int:
@@ -192,7 +192,7 @@ class Pool(Column):
         least = min(items, self._shape[0]) // max(self.values[:1].nbytes, 1)
         return max(math.ceil(units * self.growth), least, 1)
 
-    def _renew(self, size: int) -> Any:
+    def _renew(self, size: int) -> Array:
         shape = (size, *self.part.shape)
         return self.memory.create(f"{self.name}.values", shape, self.part.dtype, self.part.on_host)
 

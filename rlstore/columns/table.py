@@ -1,7 +1,6 @@
 """Rows of one shape, in one array."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -15,18 +14,18 @@ from rlstore.slots.base import Slots
 from rlstore.system.pages import Stretches
 
 
-class Table(Column):
-    """The array `name`, of shape `[capacity, *part.shape]`."""
+class Table(Column[Array, Array, Array]):
+    """A column whose rows have one shape: the array `name`, of shape `[capacity, *part.shape]`."""
 
     def __init__(self, memory: Memory, name: str, capacity: int, part: Part) -> None:
         self.memory, self.name = memory, name
         shape = (capacity, *part.shape)
         self.array = memory.block(name, shape, part.dtype, part.on_host, zeros=False)
         self.found_on_host = isinstance(self.array, np.ndarray)
-        self.put = self.array.__setitem__  # type: ignore[method-assign]  # saves a call per key
+        self.put = self.array.__setitem__  # type: ignore[method-assign,assignment]  # saves a call per key
 
-    def put(self, slot: int, row: Any) -> None:
-        self.array[slot] = row
+    def put(self, slot: int, row: Array) -> None:
+        self.array[slot] = row  # type: ignore[assignment]
 
     def write(self, start: int, rows: Array) -> None:
         write_around(self.memory, self.array, start, rows)
@@ -41,10 +40,10 @@ class Table(Column):
         return take_rows(array, beside(slots, array))
 
     def footprint(self, slots: np.ndarray) -> Iterator[Stretches]:
-        yield Stretches(self.array, slots, 1)
+        yield Stretches(self.array, slots, 1)  # type: ignore[arg-type]
 
     def upcoming(self, start: int, count: int) -> Iterator[Stretches]:
-        yield Stretches(self.array, np.array([start]), count)
+        yield Stretches(self.array, np.array([start]), count)  # type: ignore[arg-type]
 
     def export(self, slots: Slots) -> dict[str, Stream]:
         return {self.name: stream_of(self.array, slots.filled)}

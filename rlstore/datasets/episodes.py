@@ -23,7 +23,7 @@ def whole_episodes(contents: Contents) -> list[np.ndarray]:
     stops = lengths.cumsum()
     cut = np.zeros(len(stops), bool)  # the episode went on
     for position in contents.schema.positions.get(("next", "cut"), ()):
-        cut = on_host(*contents.read_parts([position], slots[stops - 1])).ravel().astype(bool)
+        cut = on_host(contents.read_fixed(position, slots[stops - 1])).ravel().astype(bool)
     if cut.all():
         raise EmptyError(
             "No episode is stored whole, from its first step to one that is done: the longest "

@@ -193,11 +193,11 @@ class _Episodes:
     def _values(self, key: Key, slots: np.ndarray) -> Any:
         """An entry's values in `slots`: an array, or a list of strings."""
         schema = self._contents.schema
-        parts = self._contents.read_parts(schema.positions[key], slots)
         if self._specs[key].kind == "text":
+            parts = self._contents.read_parts(schema.positions[key], slots)
             texts = schema.fields[key].decode(iter(parts), torch.Size([len(slots)]), Output(CPU))
             return texts.tolist()
-        return on_host(parts[0])
+        return on_host(self._contents.read_fixed(schema.positions[key][0], slots))
 
     def _states(self, key: Key, slots: np.ndarray) -> Any:
         """`_values`, followed by the last step's next one if the key has that."""

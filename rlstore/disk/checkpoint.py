@@ -4,14 +4,14 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from rlstore.atomic import always
 from rlstore.disk.checksums import Checksums
 from rlstore.disk.folder import Folder, as_path, disk_errors, write_all
-from rlstore.disk.manifest import LIVE, NAME, UNFINISHED, Manifest, Record, damaged, malformed
+from rlstore.disk.manifest import LIVE, NAME, UNFINISHED, Json, Manifest, Record, damaged, malformed
 from rlstore.disk.streams import CHUNK_BYTES, Source, Stream, raw
 from rlstore.errors import DiskError
 from rlstore.system.files import flush, preallocate
@@ -19,7 +19,7 @@ from rlstore.system.files import flush, preallocate
 T = TypeVar("T")
 
 
-def write(path: object, kind: str, content: dict[str, Any], arrays: Mapping[str, Stream]) -> None:
+def write(path: object, kind: str, content: Json, arrays: Mapping[str, Stream]) -> None:
     """Save to the folder `path`. After a crash it holds the old checkpoint or the new one."""
     target = as_path("path", path)
     with disk_errors("save to", target):
@@ -46,7 +46,7 @@ class _Overtaken(Exception):
 def _write_into(
     path: Path,
     kind: str,
-    content: dict[str, Any],
+    content: Json,
     arrays: Mapping[str, Stream],
     rename: Path | None = None,
 ) -> None:
@@ -145,7 +145,7 @@ def read(path: object, function: Callable[["Checkpoint"], T]) -> T:
 
 
 class Checkpoint(Source):
-    """The arrays of an open folder."""
+    """A `Source` that reads the arrays of an open folder, and checks each against its CRC-32."""
 
     def __init__(self, folder: Folder, manifest: Manifest, checksums: Checksums) -> None:
         self.kind, self.content, self._arrays = manifest

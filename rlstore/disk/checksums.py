@@ -14,7 +14,10 @@ _POLYNOMIAL = 0xEDB88320  # as in a CRC, the highest bit is the coefficient of x
 
 
 class Checksums(ExitStack):
-    """Each piece is summed alone, and must not change until `result` has been called."""
+    """Computes the CRC-32 of one file after another, from pieces, and shows the progress.
+
+    Pieces are summed on other threads, so a piece must not change until `result` has been called.
+    """
 
     def __init__(self, action: str, total: int) -> None:
         super().__init__()

@@ -53,7 +53,10 @@ def disk_errors(action: str, path: object) -> Iterator[None]:
 
 
 class Folder:
-    """An open folder. `handles` are those that `send` gave in another process."""
+    """An open checkpoint or live folder, with its lock.
+
+    In a process that is handed the folder, `handles` are those that `send` gave.
+    """
 
     def __init__(self, path: Path, handles: tuple[Handle, Handle] | None = None) -> None:
         self.path = path

@@ -22,8 +22,15 @@ KINDS = ("buffer", "workspace", LIVE, UNFINISHED)
 _DTYPE = re.compile(r"\|[biu]1|<[iuf][248]|<c(8|16)")
 
 
+Json = dict[str, Any]
+"""A JSON object that is saved. One that was read may hold anything: use it inside `malformed`."""
+
+
 class Record(NamedTuple):
-    """One array. The files of a live folder change all the time, so they have no checksum."""
+    """A manifest's description of one array and its file.
+
+    The files of a live folder change all the time, so their records have no checksum.
+    """
 
     file: str
     dtype: np.dtype
@@ -36,8 +43,10 @@ class Record(NamedTuple):
 
 
 class Manifest(NamedTuple):
+    """What a folder holds: its kind, the JSON content that describes it, and its arrays by name."""
+
     kind: str
-    content: dict[str, Any]
+    content: Json
     arrays: dict[str, Record]
 
     def encode(self) -> bytes:
@@ -58,12 +67,12 @@ class Manifest(NamedTuple):
         return data
 
 
-def version_of(content: dict[str, Any], arrays: Container[str]) -> int:
+def version_of(content: Json, arrays: Container[str]) -> int:
     """The oldest format version that can hold this."""
     return 2 if "numbers" in arrays else content.get("version", 1)
 
 
-def checksum(body: dict[str, Any]) -> int:
+def checksum(body: Json) -> int:
     """The CRC-32 of the manifest without its own "crc32", in one fixed spelling."""
     return zlib.crc32(json.dumps(body, sort_keys=True, separators=(",", ":")).encode())
 
@@ -117,7 +126,7 @@ def distrusted() -> Iterator[None]:
         raise ValueError(str(error).splitlines()[0].rstrip(".")) from error
 
 
-def _checked(body: dict[str, Any]) -> Manifest:
+def _checked(body: Json) -> Manifest:
     kind, content = body["kind"], body["content"]
     if type(body["version"]) is not int or body["version"] < 1:
         raise ValueError("its version isn't a positive integer")
@@ -129,7 +138,7 @@ def _checked(body: dict[str, Any]) -> Manifest:
     return Manifest(kind, content, arrays)
 
 
-def _record(name: str, entry: dict[str, Any], live: bool) -> Record:
+def _record(name: str, entry: Json, live: bool) -> Record:
     file, dtype, shape, crc32 = entry["file"], entry["dtype"], entry["shape"], entry["crc32"]
     if not FILE_NAME.fullmatch(file):
         raise ValueError(f"it names the file {file!r}, which isn't one of its folder's own")

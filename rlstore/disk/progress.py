@@ -8,6 +8,8 @@ _WIDTH = 30
 
 
 class Progress:
+    """A bar on stderr for `total` bytes, which appears once `action` has taken `DELAY` seconds."""
+
     def __init__(self, action: str, total: int) -> None:
         self._action, self._total, self._done = action, max(total, 1), 0
         self._terminal = sys.stderr is not None and sys.stderr.isatty()

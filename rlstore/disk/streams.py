@@ -3,9 +3,12 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
+
+from rlstore.disk.manifest import Json
 
 CHUNK_BYTES = 4 << 20
 
@@ -38,7 +41,7 @@ class Source(ABC):
     """Saved arrays by name, and the JSON `content` that says what they are."""
 
     kind: str
-    content: dict[str, Any]
+    content: Json
 
     @abstractmethod
     def names(self) -> list[str]: ...
@@ -63,7 +66,7 @@ class Source(ABC):
         self._copy(name, out)
 
     def read(
-        self, name: str, shape: tuple[int | None, ...] | None = None, dtype: Any = None
+        self, name: str, shape: tuple[int | None, ...] | None = None, dtype: DTypeLike | None = None
     ) -> np.ndarray:
         """The whole array. It must have `shape`, where None is any size, and `dtype`."""
         saved = self.shape(name)
@@ -78,9 +81,9 @@ class Source(ABC):
 
 
 class Arrays(Source):
-    """A source in memory."""
+    """A `Source` whose arrays are in memory, such as those of a state dict."""
 
-    def __init__(self, kind: str, content: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
+    def __init__(self, kind: str, content: Json, arrays: dict[str, np.ndarray]) -> None:
         self.kind, self.content, self._arrays = kind, content, arrays
 
     def names(self) -> list[str]:

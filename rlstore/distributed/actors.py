@@ -2,26 +2,32 @@
 
 import io
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import cache
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
 from rlstore.errors import ArgumentError, Error, StateError, WaitError
 from rlstore.extras import require
 
+if TYPE_CHECKING:
+    from ray import ObjectRef
+    from ray.actor import ActorHandle
+
+T = TypeVar("T")
 CLOSING = 10.0  # seconds
 _BUNDLED = {"num_cpus": "CPU", "num_gpus": "GPU", "memory": "memory"}
 
 
 @cache
-def library(module: str = "ray") -> Any:
+def library(module: str = "ray") -> ModuleType:
     return require(module, "ray", "rlstore.distributed")
 
 
-def connected() -> Any:
+def connected() -> ModuleType:
     """Ray, once it runs. Left to itself it would start, with its dashboard, at the first call."""
     ray = library()
     if not ray.is_initialized():
@@ -32,7 +38,7 @@ def connected() -> Any:
     return ray
 
 
-def checked_options(options: object) -> dict[str, Any]:
+def checked_options(options: object) -> dict[str, object]:
     if options is not None and not isinstance(options, Mapping):
         raise ArgumentError(
             f'options must be a dict of Ray\'s actor options, such as {{"num_cpus": 1}}, but is '
@@ -45,11 +51,11 @@ def checked_options(options: object) -> dict[str, Any]:
 
 def spawn(
     cls: type,
-    arguments: Sequence[tuple[Any, ...]],
+    arguments: Sequence[tuple[object, ...]],
     options: Mapping[str, Any],
     cleanup: ExitStack,
     stay: bool = False,
-) -> list[Any]:
+) -> list["ActorHandle"]:
     """An actor for each tuple of `arguments`, spread over the nodes. `cleanup` kills them.
 
     They reserve nothing unless `options` does, and are restarted whenever they die. With `stay`,
@@ -86,14 +92,14 @@ def _job() -> tuple[str, str] | None:
     return context.get_node_id(), context.get_job_id()
 
 
-def _while_connected(function: Any, argument: Any, job: object) -> None:
+def _while_connected(function: Callable[[T], object], argument: T, job: object) -> None:
     """What belonged to an earlier connection ended with it."""
     with suppress(library().exceptions.RayError):
         if _job() == job:
             function(argument)
 
 
-def answer(reference: Any, timeout: float | None, who: str) -> Any:
+def answer(reference: "ObjectRef | list[ObjectRef]", timeout: float | None, who: str) -> Any:
     """What a call to the actor `who` returned. What it raised is raised here, as itself."""
     ray = connected()
     try:
@@ -114,7 +120,7 @@ def answer(reference: Any, timeout: float | None, who: str) -> Any:
         ) from error
 
 
-def close_all(handles: list[Any]) -> None:
+def close_all(handles: list["ActorHandle"]) -> None:
     """Give the actors a short time to finish their calls and `close`, before they are killed."""
     ray = library()
     if ray.is_initialized():
@@ -133,7 +139,7 @@ def was_restarted() -> bool:
         return bool(context.get_actor_id() and context.was_current_actor_reconstructed)
 
 
-def pickled(value: Any, name: str) -> bytes:
+def pickled(value: object, name: str) -> bytes:
     """`value`, with any functions and classes that only this process has."""
     file, pickler = io.BytesIO(), library().cloudpickle
     try:
@@ -146,6 +152,6 @@ def pickled(value: Any, name: str) -> bytes:
     return file.getvalue()
 
 
-def unpickled(data: bytes, device: Any = "cpu") -> Any:
+def unpickled(data: bytes, device: torch.device | str = "cpu") -> Any:
     """Undo `pickled`, with all tensors on `device`. Like all that Ray delivers, it is trusted."""
     return torch.load(io.BytesIO(data), map_location=device, weights_only=False)

@@ -3,7 +3,7 @@
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, Self
@@ -21,17 +21,21 @@ from rlstore.buffer.options import Options, Transform, seed_from
 from rlstore.buffer.output import Finisher
 from rlstore.buffer.replay import Path, ReplayBuffer
 from rlstore.buffer.updates import entries_to_update
+from rlstore.disk.manifest import Json
 from rlstore.distributed import actors, saving
 from rlstore.distributed.fleet import Fleet
 from rlstore.distributed.front import Front, needs_one_shard
 from rlstore.distributed.ledger import new_id
 from rlstore.distributed.merging import merged
-from rlstore.distributed.reader import Reader
+from rlstore.distributed.receiver import Receiver
 from rlstore.distributed.shard import Shard, no_rows
 from rlstore.errors import ArgumentError, StateError
-from rlstore.samplers.base import Draw
+from rlstore.samplers.base import BaseSampler, Draw
+from rlstore.schema.arrays import Array
 from rlstore.schema.keys import Key
+from rlstore.schema.parts import Payload
 
+_Parts = tuple[Fleet, Json, list[int], Options, Callable[[], BaseSampler]]  # of a `Front`
 MAX_SHARDS = 1024
 MAX_RECIPE = 90_000  # bytes; Ray keeps only small arguments where a restart is sure to find them
 
@@ -65,7 +69,7 @@ class RayReplayBuffer:
         pin_memory: bool = False,
         prefetch: int | None = None,
         generator: torch.Generator | None = None,
-        options: Mapping[str, Any] | None = None,
+        options: Mapping[str, object] | None = None,
         timeout: float | None = 300.0,
     ) -> None:
         if not callable(make_buffer):
@@ -101,8 +105,8 @@ class RayReplayBuffer:
             self._start(front, Finisher(own, None, transform), cleanup)
 
     def _start(self, front: Front, finisher: Finisher, cleanup: ExitStack) -> None:
-        self._front, self._finisher, self._reader = front, finisher, Reader(front, finisher)
-        cleanup.callback(self._reader.close)
+        self._front, self._finisher, self._receiver = front, finisher, Receiver(front, finisher)
+        cleanup.callback(self._receiver.close)
         self._process = os.getpid()
         self._close = weakref.finalize(self, _clean_up, cleanup.pop_all(), self._process)
 
@@ -140,39 +144,39 @@ class RayReplayBuffer:
     # Writing.
 
     def add(
-        self, data: Any, *, return_generation: bool = False, timeout: float | None = None
+        self, data: object, *, return_generation: bool = False, timeout: float | None = None
     ) -> Any:
         """Write one item, and return its index. The other arguments are `ReplayBuffer.extend`'s."""
         found = self._write(inputs.one_item(data), return_generation, timeout)
         return tuple(map(int, found)) if return_generation else int(found)
 
     def extend(
-        self, data: Any, *, return_generation: bool = False, timeout: float | None = None
+        self, data: object, *, return_generation: bool = False, timeout: float | None = None
     ) -> Any:
         """`ReplayBuffer.extend`. It returns once every shard has stored its part."""
         return self._write(inputs.many_items(data), return_generation, timeout)
 
-    def _write(self, items: inputs.Items, generations: bool, timeout: float | None) -> Any:
+    def _write(self, items: inputs.Incoming, generations: bool, timeout: float | None) -> Any:
         flag("return_generation", generations)
         seconds = None if timeout is None else real("timeout", timeout)
         index, generation = map(torch.tensor, self._enter().write(items, seconds))
         return (index, generation) if generations else index
 
-    def update(self, index: Any, entries: Any, generation: Any = None) -> Tensor:
+    def update(self, index: object, entries: object, generation: object = None) -> Tensor:
         """`ReplayBuffer.update`. Each shard's part is atomic."""
         return torch.from_numpy(self._enter().update(index, entries, generation))
 
-    def remove(self, index: Any, generation: Any = None) -> Tensor:
+    def remove(self, index: object, generation: object = None) -> Tensor:
         """`ReplayBuffer.remove`. A batch that was prefetched may still have these items."""
         return torch.from_numpy(self._enter().remove(index, generation))
 
     def empty(self) -> None:
         """Drop every item. The keys, shapes and dtypes stay fixed."""
         fleet = self._enter().fleet
-        self._reader.restart()
+        self._receiver.restart()
         fleet.ask_all("empty")
 
-    def update_priority(self, index: Any, priority: Any, generation: Any = None) -> None:
+    def update_priority(self, index: object, priority: object, generation: object = None) -> None:
         """`ReplayBuffer.update_priority`. It checks the values, and doesn't wait for the shards.
 
         This process's later calls see the new priorities.
@@ -180,7 +184,7 @@ class RayReplayBuffer:
         if (front := self._enter()).prioritized:
             front.update_priority(index, priority, generation)
 
-    def update_tensordict_priority(self, data: Any) -> None:
+    def update_tensordict_priority(self, data: object) -> None:
         """`update_priority` from a sample to which the `priority_key` entry has been added."""
         if (front := self._enter()).prioritized:
             front.update_priority(
@@ -189,13 +193,13 @@ class RayReplayBuffer:
 
     # Reading.
 
-    def __getitems__(self, indices: Any) -> list[Any]:
+    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         """What a `DataLoader` calls: the items with these indices, read at once."""
         from rlstore.buffer.fetched import fetch
 
         return fetch(self, RayReplayBuffer, indices)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: object) -> Any:
         """A copy of the items with these indices, as stored."""
         return self._read(None, index)
 
@@ -205,18 +209,19 @@ class RayReplayBuffer:
         owners, slots, _ = front.by_age()
         return torch.from_numpy(slots + front.offsets[owners])
 
-    def get(self, keys: Any, index: Any = None) -> Any:
+    def get(self, keys: object, index: object = None) -> Any:
         """`ReplayBuffer.get`."""
         return self._read(inputs.named(keys), self.slots() if index is None else index)
 
-    def _read(self, keys: tuple[Key, ...] | None, index: Any) -> Any:
+    def _read(self, keys: tuple[Key, ...] | None, index: object) -> Any:
         front = self._enter()
         if isinstance(index, slice):
             index = front.sliced(index)
         index = np.asarray(torch.as_tensor(inputs.integers("The index of a buffer", index)).cpu())
         owners, slots = front.located(index.ravel(), stored=True)
         schema = front.schema_of(keys)
-        payload, info = list(map(no_rows, schema.parts)), labels(schema, slots, slots)
+        payload: Payload = list(map(no_rows, schema.parts))
+        info: Mapping[str, Array] = labels(schema, slots, slots)
         if index.size:
             calls = {shard: (slots[rows], keys) for shard, rows in front.grouped(owners).items()}
             drawn = merged(front, owners, front.fleet.ask("read", calls), keys)
@@ -228,30 +233,30 @@ class RayReplayBuffer:
         """Whether `sample` would return a batch at once."""
         options = self._enter().options
         count = options.count(batch_size) if batch_size is not None or self.batch_size else 1
-        return self._reader.drawer.shortage(count) is None
+        return self._receiver.drawer.shortage(count) is None
 
     def sample(
         self,
         batch_size: int | None = None,
         return_info: bool = False,
         *,
-        keys: Any = None,
+        keys: object = None,
         timeout: float | None = None,
     ) -> Any:
         """`ReplayBuffer.sample`, with the chances and weights of one buffer of all the items."""
         options, chosen = self._enter().options, None if keys is None else inputs.named(keys)
         flag("return_info", return_info)
         want = Want(options.count(batch_size), chosen, True)
-        batch = self._reader.take(want, None if timeout is None else real("timeout", timeout))
+        batch = self._receiver.take(want, None if timeout is None else real("timeout", timeout))
         return batch[:2] if return_info else batch.data
 
     def __iter__(self) -> Iterator[Any]:
         """The batches of a new pass. They never end if the sampler draws with replacement."""
         return self._batches(
-            self._reader.batches(Want(self._enter().options.count(None), None, True))
+            self._receiver.batches(Want(self._enter().options.count(None), None, True))
         )
 
-    def _batches(self, batches: Iterator[Any]) -> Iterator[Any]:
+    def _batches(self, batches: Iterator[object]) -> Iterator[object]:
         for batch in batches:
             yield batch
             self._enter()
@@ -267,12 +272,12 @@ class RayReplayBuffer:
     def loads(self, path: Path) -> None:
         """Replace the items and priorities with those that a buffer like this one saved."""
         front = self._enter()
-        self._reader.restart()
+        self._receiver.restart()
         saving.load(front, path)
 
     # Other processes, and the end.
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         front = self._enter()
         sampler = front.sampler.recipe()
         parts = (front.fleet, front.described, front.sizes.tolist(), front.options, sampler)
@@ -307,7 +312,7 @@ class RayReplayBuffer:
         )
 
 
-def _recipe(make_buffer: Any) -> bytes:
+def _recipe(make_buffer: object) -> bytes:
     recipe = actors.pickled(make_buffer, "make_buffer")
     if len(recipe) > MAX_RECIPE:
         raise ArgumentError(
@@ -317,15 +322,17 @@ def _recipe(make_buffer: Any) -> bytes:
     return recipe
 
 
-def _received(cls: type[RayReplayBuffer], parts: Any, transform: Any) -> RayReplayBuffer:
+def _received(
+    cls: type[RayReplayBuffer], parts: _Parts, transform: Transform | None
+) -> RayReplayBuffer:
     """Each copy is a writer of its own, and has its own random numbers."""
-    buffer, front = cls.__new__(cls), Front(*parts[:-1], sampler=parts[-1](), seed=new_id())  # type: ignore[misc]
+    buffer, front = cls.__new__(cls), Front(*parts[:-1], parts[-1](), new_id())
     front.turn = new_id() % len(front.fleet)
     buffer._start(front, Finisher(front.options, None, transform), ExitStack())
     return buffer
 
 
-def _check_single(described: dict[str, Any], shards: int, options: Options) -> None:
+def _check_single(described: Json, shards: int, options: Options) -> None:
     if (what := needs_one_shard(described)) and shards > 1:
         raise ArgumentError(
             f"With {what}, what happens to an item depends on all the others, so they must be in "
@@ -338,8 +345,8 @@ def _check_single(described: dict[str, Any], shards: int, options: Options) -> N
         )
 
 
-def _check_alike(described: list[dict[str, Any]]) -> None:
-    def arguments(each: dict[str, Any]) -> dict[str, Any]:
+def _check_alike(described: list[Json]) -> None:
+    def arguments(each: Json) -> Json:
         storage = {k: v for k, v in each["storage"].items() if k not in saving.LOCAL}
         return {"sampler": each["sampler"], **each["options"], **storage}
 

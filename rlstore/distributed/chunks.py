@@ -19,7 +19,7 @@ def chunks_for(nbytes: float) -> int:
     return count if 1 < count <= MAX_CHUNKS else 1
 
 
-def cut(value: Any, count: int) -> list[bytes]:
+def cut(value: object, count: int) -> list[bytes]:
     """The arrays end to end, then the pickle that refers to them, then the length of that."""
     arrays: list[pickle.PickleBuffer] = []
     rest = pickle.dumps(value, 5, buffer_callback=arrays.append)

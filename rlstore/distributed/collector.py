@@ -6,13 +6,21 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any, Self
+from typing import TYPE_CHECKING, Self
+
+import torch
 
 from rlstore.arguments import real, whole
 from rlstore.distributed import actors
 from rlstore.distributed.buffer import RayReplayBuffer
 from rlstore.errors import ArgumentError, StateError, WaitError
 from rlstore.extras import require
+
+if TYPE_CHECKING:
+    from ray import ObjectRef
+    from ray.actor import ActorHandle
+
+    from rlstore.workspace.core import Workspace
 
 MAX_COLLECTORS = 4096
 MAX_RETURNS = 100_000  # the newest that are kept until they are asked for
@@ -42,8 +50,8 @@ class RayCollector:
 
     def __init__(
         self,
-        env: Any,
-        policy: Any = None,
+        env: object,
+        policy: object = None,
         *,
         buffer: RayReplayBuffer,
         num_collectors: int = 1,
@@ -52,13 +60,13 @@ class RayCollector:
         num_envs: int = 1,
         max_steps: int | None = None,
         init_random_frames: int = 0,
-        initial_state: Any = None,
-        dtypes: Any = None,
+        initial_state: object = None,
+        dtypes: object = None,
         first_stream: int = 0,
         seed: int | None = None,
-        device: Any = None,
-        postproc: Callable[[Any], Any] | None = None,
-        options: Mapping[str, Any] | None = None,
+        device: torch.device | str | int | None = None,
+        postproc: Callable[["Workspace"], object] | None = None,
+        options: Mapping[str, object] | None = None,
     ) -> None:
         from rlstore.distributed.gatherer import Gatherer
 
@@ -102,7 +110,7 @@ class RayCollector:
                 threading.Thread(None, work.drive, name, (actor, number), daemon=True).start()
             self._close = weakref.finalize(self, cleanup.pop_all().close)
 
-    def _weights(self) -> Any:
+    def _weights(self) -> "ObjectRef":
         return actors.connected().put(actors.pickled(self._policy, "The policy"))
 
     @property
@@ -162,7 +170,7 @@ class RayCollector:
         self.close()
 
 
-def _portable(env: Any) -> Any:
+def _portable(env: object) -> Callable[..., object]:
     """A function that makes `env`, even in a process that hasn't registered its id."""
     require("gymnasium", "gym", "Collecting")
     from rlstore.collect.environments import factory_of
@@ -178,7 +186,7 @@ def _portable(env: Any) -> Any:
 class _Work:
     """What the collector shares with its threads, each of which keeps one actor busy."""
 
-    def __init__(self, size: int, sent: list[Any]) -> None:
+    def __init__(self, size: int, sent: list["ObjectRef"]) -> None:
         self.size, self.sent, self.version = size, sent, 0
         self.limit: float = 0
         self.asked = self.written = 0
@@ -187,7 +195,7 @@ class _Work:
         self.over = self.reported = False
         self._failure: BaseException | None = None
 
-    def drive(self, actor: Any, number: int) -> None:
+    def drive(self, actor: "ActorHandle", number: int) -> None:
         frames = 0
         try:
             while True:
@@ -224,7 +232,7 @@ class _Work:
                 raise StateError("This collector is closed.\nMake a new one.")
             yield self
 
-    def stop(self, handles: list[Any]) -> None:
+    def stop(self, handles: list["ActorHandle"]) -> None:
         with self.changed:
             self.over = True
             self.changed.notify_all()

@@ -15,7 +15,7 @@ _DRIFT_MEMORY = 0.9
 
 
 class Proportional:
-    """Each draw picks a shard in proportion to its mass, and then the shard picks the item.
+    """Draws independently from all the shards: a shard by its mass, and then an item in that shard.
 
     Asking for the masses first would double the time. So shards are asked for what their last known
     masses call for, and the batch is then composed by the masses that came with the answers. Spare
@@ -90,7 +90,7 @@ def _owners(masses: list[float], uniforms: np.ndarray) -> tuple[np.ndarray, list
 
 
 class Passes:
-    """Sampling without replacement. The order of a pass is kept here."""
+    """Draws from all the shards without replacement, in an order that this process keeps."""
 
     def __init__(self, front: Front) -> None:
         self._front, self._fleet = front, front.fleet

@@ -3,12 +3,16 @@
 import itertools
 import threading
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rlstore.distributed import actors
 from rlstore.distributed.chunks import chunks_for, joined
 from rlstore.distributed.messages import Status
 from rlstore.errors import Error, StateError
+
+if TYPE_CHECKING:
+    from ray import ObjectRef
+    from ray.actor import ActorHandle, ActorMethod
 
 MAX_UNANSWERED = 64
 
@@ -18,33 +22,40 @@ class LostShardError(StateError):
 
 
 class Ticket(NamedTuple):
+    """A call to a shard whose answer hasn't been read. `number` orders the calls of a process."""
+
     shard: int
     number: int
-    reference: Any
+    reference: "ObjectRef | list[ObjectRef]"
 
 
 class Fleet:
-    """`statuses` has the newest word from each shard. It is None before the first."""
+    """One process's connection to the shards: it makes the calls, and notices restarts.
 
-    def __init__(self, shards: list[Any], statuses: list[Any], timeout: float | None) -> None:
+    `statuses` has the newest `Status` from each shard, or None until its first answer.
+    """
+
+    def __init__(
+        self, shards: list["ActorHandle"], statuses: list[Any], timeout: float | None
+    ) -> None:
         self.shards, self.statuses, self.timeout = shards, statuses, timeout
         self.losses: list[str] = []  # that haven't been reported
         self._numbers = itertools.count(1)
         self._noted = [0] * len(shards)
         self._unanswered: list[Ticket] = []
-        self._methods: dict[tuple[int, int], Any] = {}
+        self._methods: dict[tuple[int, int], ActorMethod] = {}
         self._lock = threading.Lock()
 
     def __len__(self) -> int:
         return len(self.shards)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Fleet, (self.shards, list(self.statuses), self.timeout)
 
     def send(
         self,
         method: str,
-        arguments: Mapping[int, tuple[Any, ...]],
+        arguments: Mapping[int, tuple[object, ...]],
         nbytes: Mapping[int, float] | None = None,
     ) -> list[Ticket]:
         """Start a call on each shard that has `arguments`. A shard takes its calls in order.
@@ -60,7 +71,9 @@ class Fleet:
                 tickets.append(Ticket(shard, next(self._numbers), reference))
         return tickets
 
-    def _submit(self, shard: int, arguments: tuple[Any, ...], chunks: int) -> Any:
+    def _submit(
+        self, shard: int, arguments: tuple[object, ...], chunks: int
+    ) -> "ObjectRef | list[ObjectRef]":
         actors.connected()
         actor = self.shards[shard]
         if chunks == 1:
@@ -72,7 +85,9 @@ class Fleet:
     def _answer(self, ticket: Ticket, timeout: float | None) -> Any:
         return actors.answer(ticket.reference, timeout, f"Shard {ticket.shard}")
 
-    def outcomes(self, tickets: list[Ticket], patient: bool = False) -> dict[int, tuple[Any, Any]]:
+    def outcomes(
+        self, tickets: list[Ticket], patient: bool = False
+    ) -> dict[int, tuple[Status, Any]]:
         """The status after each call, and its result or the error that refused it."""
         outcomes = {}
         for ticket in tickets:
@@ -104,7 +119,9 @@ class Fleet:
                     "on a shared file system if whole machines may be lost."
                 )
 
-    def receive(self, tickets: list[Ticket], patient: bool = False) -> dict[int, tuple[Any, Any]]:
+    def receive(
+        self, tickets: list[Ticket], patient: bool = False
+    ) -> dict[int, tuple[Status, Any]]:
         """`outcomes`, with any loss or refusal raised."""
         outcomes = self.outcomes(tickets, patient)
         self.report_losses()
@@ -113,13 +130,13 @@ class Fleet:
                 raise result
         return outcomes
 
-    def ask(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
+    def ask(self, method: str, arguments: Mapping[int, tuple[object, ...]]) -> dict[int, Any]:
         return {i: result for i, (_, result) in self.receive(self.send(method, arguments)).items()}
 
-    def ask_all(self, method: str, *arguments: Any) -> list[Any]:
+    def ask_all(self, method: str, *arguments: object) -> list[Any]:
         return list(self.ask(method, dict.fromkeys(range(len(self)), arguments)).values())
 
-    def tell(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> None:
+    def tell(self, method: str, arguments: Mapping[int, tuple[object, ...]]) -> None:
         """`send` a call that can't be refused, and leave its answer to `settle`."""
         if len(self._unanswered) >= MAX_UNANSWERED:
             self.settle()

@@ -7,7 +7,7 @@ any shard is called. So a refusal is the same error as locally, and leaves every
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -15,14 +15,15 @@ from typing import Any
 import numpy as np
 
 from rlstore.buffer.addressed import NEVER_WRITTEN, encoded
-from rlstore.buffer.inputs import Items, addresses
+from rlstore.buffer.inputs import Incoming, addresses
 from rlstore.buffer.intake import Checked, Intake, unlinkable
 from rlstore.buffer.options import Options
 from rlstore.buffer.updates import read_update
+from rlstore.disk.manifest import Json
 from rlstore.distributed.chunks import chunks_for, cut
 from rlstore.distributed.fleet import Fleet
 from rlstore.distributed.ledger import new_id
-from rlstore.distributed.messages import entries_of, nbytes_of, schema_of
+from rlstore.distributed.messages import nbytes_of, schema_of, text_of
 from rlstore.errors import ArgumentError, EmptyError, Error, RangeError, WaitError
 from rlstore.samplers.base import BaseSampler
 from rlstore.samplers.custom import Custom
@@ -48,7 +49,7 @@ class Front:
     def __init__(
         self,
         fleet: Fleet,
-        described: dict[str, Any],
+        described: Json,
         sizes: list[int],
         options: Options,
         sampler: BaseSampler,
@@ -87,7 +88,7 @@ class Front:
 
     def _fix(self, schema: Schema) -> None:
         """Have every shard allocate its columns. The first decides between writers that race."""
-        proposed = entries_of(schema)
+        proposed = text_of(schema)
         entries = self.fleet.ask("entries", {0: (proposed,)})[0]
         self.fleet.ask_all("entries", entries)
         self._adopt(entries)
@@ -96,7 +97,7 @@ class Front:
 
     # Writing.
 
-    def write(self, items: Items, timeout: float | None) -> np.ndarray:
+    def write(self, items: Incoming, timeout: float | None) -> np.ndarray:
         """Write items, and return `[2, n]`: the index and the generation of each."""
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         if not len(items.streams):
@@ -150,7 +151,8 @@ class Front:
             spec = schema.fields["stream",].spec
             whole = not (spec.dtype.is_floating_point or spec.dtype.is_complex)
             if spec.kind == "dense" and whole and math.prod(n or 0 for n in spec.shape) == 1:
-                return payload[schema.positions["stream",][0]].ravel().astype(np.int64) % shards
+                named = np.asarray(payload[schema.positions["stream",][0]])
+                return named.ravel().astype(np.int64) % shards
         if self.linked:
             return streams % shards
         turn, self.turn = self.turn, (self.turn + len(streams)) % shards
@@ -161,8 +163,9 @@ class Front:
         groups = ((shard, (owners == shard).nonzero()[0]) for shard in range(len(self.fleet)))
         return {shard: rows for shard, rows in groups if len(rows)}
 
-    def update_priority(self, index: Any, priority: Any, generation: Any) -> None:
-        sampler: Any = self.prioritized
+    def update_priority(self, index: object, priority: object, generation: object) -> None:
+        if (sampler := self.prioritized) is None:
+            return
         index, priorities, generations = read_update(sampler, index, priority, generation)
         sampler.check_priorities(priorities)
         skipped = index == -1
@@ -173,7 +176,7 @@ class Front:
             calls[shard] = (slots[rows], priorities[rows], known)
         self.fleet.tell("update_priority", calls)
 
-    def update(self, index: Any, entries: Any, generation: Any) -> np.ndarray:
+    def update(self, index: object, entries: object, generation: object) -> np.ndarray:
         """`ReplayBuffer.update`. Each shard does its part whole or not at all."""
         index, generations = addresses(index, generation)
         if not index.size or (schema := self.schema()) is None:
@@ -183,7 +186,7 @@ class Front:
             "update", index, generations, lambda rows: (keys, [select(p, rows) for p in payload])
         )
 
-    def remove(self, index: Any, generation: Any) -> np.ndarray:
+    def remove(self, index: object, generation: object) -> np.ndarray:
         if self.linked:
             raise unlinkable("remove()")
         return self._each("remove", *addresses(index, generation), lambda _: ())
@@ -193,7 +196,7 @@ class Front:
         method: str,
         index: np.ndarray,
         generations: np.ndarray | None,
-        more: Callable[[np.ndarray], tuple[Any, ...]],
+        more: Callable[[np.ndarray], tuple[object, ...]],
     ) -> np.ndarray:
         """Have the shards act on their items of `index`, and return the mask of those found."""
         named, mask = (index.ravel() != -1).nonzero()[0], np.zeros(index.size, bool)
@@ -265,7 +268,7 @@ class Front:
         return sum(status.size for status in self.fleet.statuses)
 
 
-def needs_one_shard(described: dict[str, Any]) -> str | None:
+def needs_one_shard(described: Json) -> str | None:
     """What a shard's buffer has that is about all the items at once, if it has any such thing."""
     if described["sampler"]["type"] == Custom.name:
         return "a Sampler of your own"
@@ -277,11 +280,11 @@ def needs_one_shard(described: dict[str, Any]) -> str | None:
     return next(found, None)
 
 
-def _raise_refusal(ends: dict[int, Any]) -> None:
+def _raise_refusal(ends: Mapping[int, object]) -> None:
     """A shard may refuse a write for want of memory or disk, while the others take theirs."""
-    refused = [shard for shard, end in ends.items() if isinstance(end, Error)]
-    if refused:
-        error, stored = ends[refused[0]], sorted(ends.keys() - refused)
+    errors = {shard: end for shard, end in ends.items() if isinstance(end, Error)}
+    if refused := list(errors):
+        error, stored = errors[refused[0]], sorted(ends.keys() - refused)
         if not stored:
             raise error
         text = str(error).replace(" Nothing was written.", "")

@@ -1,6 +1,6 @@
 """What runs in the actor of a `RayCollector`."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -9,16 +9,22 @@ from rlstore.collect.collector import Collector
 from rlstore.distributed import actors
 from rlstore.distributed.fleet import LostShardError
 
+if TYPE_CHECKING:
+    from ray import ObjectRef
+
 
 class Gatherer:
-    """Each call says all that it depends on, so Ray can repeat it in a restarted process."""
+    """The actor that runs one `Collector` of a `RayCollector`.
+
+    Each call says all that it depends on, so Ray can repeat it in a restarted process.
+    """
 
     def __init__(self, number: int) -> None:
         self._number = number
         self._collector: Collector | None = None
         self._version = -1
 
-    def prepare(self, sent: list[Any], version: int, frames: int) -> Collector:
+    def prepare(self, sent: list["ObjectRef"], version: int, frames: int) -> Collector:
         """Take over the policy, and open the environments if they aren't open.
 
         `sent` refers to the job and the policy, which are fetched only if they are new. `frames`
@@ -49,10 +55,10 @@ class Gatherer:
             options["seed"] = int(mixed.generate_state(1)[0])
         return Collector(self._env, self._policy, **options)
 
-    def open(self, sent: list[Any], version: int) -> None:
+    def open(self, sent: list["ObjectRef"], version: int) -> None:
         self.prepare(sent, version, 0)
 
-    def collect(self, sent: list[Any], version: int, frames: int) -> list[float]:
+    def collect(self, sent: list["ObjectRef"], version: int, frames: int) -> list[float]:
         """Write a batch to the buffer, and return the returns of the episodes that it ended."""
         steps = next(self.prepare(sent, version, frames))
         ended = steps["next", "done"]

@@ -18,7 +18,9 @@ def new_id() -> int:
 
 
 class Ledger:
-    """An array in the storage's folder, if it has one, and so as durable as the items.
+    """A shard's record of each writer's last write.
+
+    It is an array in the storage's folder, if there is one, and so is as durable as the items.
 
     A write is entered before it starts, with the number that `slots.next` will have once it is
     done. The one store that commits the items thus commits the entry too.

@@ -12,7 +12,7 @@ from rlstore.errors import ArgumentError, StateError
 LOOPBACK = "127.0.0.1"
 
 
-def init_local(**options: Any) -> Any:
+def init_local(**options: object) -> Any:
     """`ray.init(**options)` for a Ray of one node that listens on loopback and contacts nothing.
 
     The result is Ray's context: `with init_local():` shuts Ray down at the end.

@@ -1,16 +1,18 @@
 """Puts the pieces that shards sent into one batch, in memory of its own."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from rlstore.buffer.core import Drawn
+from rlstore.buffer.stages import Extras
 from rlstore.distributed.front import Front
 from rlstore.distributed.messages import Piece
 from rlstore.kernels.rows import take_spans
 from rlstore.samplers.base import Draw
 from rlstore.schema.keys import Key
-from rlstore.schema.parts import Rows, sizes_of, starts_of, unit_index
+from rlstore.schema.parts import PartData, Rows, sizes_of, starts_of, unit_index
 
 
 def merged(
@@ -35,11 +37,11 @@ def merged(
         places = [unit_index(starts_of(lengths)[draws], lengths[draws]) for draws in places]
     total = sum(map(len, places))
 
-    def join(parts: Any) -> Any:
+    def join(parts: Any) -> PartData:
         return (_join_rows if isinstance(parts[0], Rows) else _join)(parts, places, total)
 
     def join_each(named: list[Any]) -> dict[str, np.ndarray]:
-        return {name: join([each[name] for each in named]) for name in named[0]}
+        return {name: _join([each[name] for each in named], places, total) for name in named[0]}
 
     payload = [join(parts) for parts in zip(*(piece.payload for piece in used), strict=True)]
     info = join_each([piece.info for piece in used])
@@ -58,11 +60,13 @@ def merged(
     elif used[0].lengths is not None:
         shape, names = (len(owners), int(lengths[0])), [None, "time"]
     info = {name: array.reshape(*shape, *array.shape[1:]) for name, array in info.items()}
-    extras = generations = None
+    extras: Extras | None = None
+    generations = None
     if used[0].extras is not None:
-        extras = join_each([piece.extras for piece in used])
+        extras = {**join_each([piece.extras for piece in used])}
     if used[0].generations is not None:
-        generations = join([piece.generations for piece in used]).reshape(shape)
+        found = [np.asarray(piece.generations) for piece in used]
+        generations = _join(found, places, total).reshape(shape)
     return Drawn(schema, payload, Draw(slots, shape, info, None, names), extras, generations)
 
 
@@ -71,7 +75,7 @@ def _own(array: np.ndarray) -> np.ndarray:
     return array if array.flags.writeable else array.copy()
 
 
-def _join(parts: Any, places: list[np.ndarray], total: int) -> np.ndarray:
+def _join(parts: Sequence[np.ndarray], places: list[np.ndarray], total: int) -> np.ndarray:
     if len(parts) == 1:
         return _own(parts[0][:total])
     out = np.empty((total, *parts[0].shape[1:]), parts[0].dtype)
@@ -80,7 +84,9 @@ def _join(parts: Any, places: list[np.ndarray], total: int) -> np.ndarray:
     return out
 
 
-def _join_rows(parts: Any, places: list[np.ndarray], total: int) -> Rows:
+def _join_rows(
+    parts: Sequence[Rows[np.ndarray]], places: list[np.ndarray], total: int
+) -> Rows[np.ndarray]:
     extents = _join([part.extents for part in parts], places, total)
     sizes = sizes_of(extents)
     if len(parts) == 1:

@@ -1,10 +1,12 @@
 """What a shard says. Only numbers, strings and NumPy arrays travel, never a tensor."""
 
 import json
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
+from rlstore.schema.arrays import Array
 from rlstore.schema.gate import Schema, restore_specs
 from rlstore.schema.parts import Payload, Rows
 
@@ -24,10 +26,10 @@ class Piece(NamedTuple):
     """A shard's part of a batch. Each array has a row for each step, whatever the batch's shape."""
 
     payload: Payload
-    info: dict[str, np.ndarray]  # with the shard's own slots, and masses in place of weights
+    info: Mapping[str, Array]  # with the shard's own slots, and masses in place of weights
     lengths: np.ndarray | None = None  # the rows of each draw, if it is a slice or an episode
-    extras: dict[str, np.ndarray] | None = None  # what the read stages found
-    generations: np.ndarray | None = None
+    extras: Mapping[str, Array] | None = None  # what the read stages found
+    generations: Array | None = None
 
     @property
     def draw_bytes(self) -> float:
@@ -43,10 +45,9 @@ def nbytes_of(payload: Payload) -> int:
     return sum(a.nbytes for part in payload for a in (part if isinstance(part, Rows) else (part,)))
 
 
-def entries_of(schema: Schema) -> str:
+def text_of(schema: Schema) -> str:
     return json.dumps(schema.describe())
 
 
 def schema_of(entries: str) -> Schema:
-    described: Any = json.loads(entries)
-    return Schema(restore_specs(described), None)
+    return Schema(restore_specs(json.loads(entries)), None)

@@ -11,12 +11,11 @@ import secrets
 import shutil
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any
 
 from rlstore.atomic import always
 from rlstore.disk.checkpoint import _make_parents, _sync
 from rlstore.disk.folder import SHARDS, Folder, as_path, disk_errors
-from rlstore.disk.manifest import checksum, damaged, malformed
+from rlstore.disk.manifest import Json, checksum, damaged, malformed
 from rlstore.distributed.front import Front
 from rlstore.errors import ArgumentError, DiskError
 from rlstore.samplers.random import Random
@@ -67,7 +66,7 @@ def _tidy(target: Path) -> None:
                 shutil.rmtree(target / name, ignore_errors=True)
 
 
-def _read(target: Path, advice: str = "") -> dict[str, Any]:
+def _read(target: Path, advice: str = "") -> Json:
     content = None
     with (
         disk_errors("read", target / NAME),
@@ -117,7 +116,7 @@ def _load(front: Front, target: Path) -> None:
         front.prioritized.beta = saved[0]["sampler"]["arguments"]["beta"]
 
 
-def _check_fits(front: Front, saved: dict[str, Any]) -> None:
+def _check_fits(front: Front, saved: Json) -> None:
     """Each process that has the buffer relies on its arguments and entries staying the same."""
     for name, ours in front.described["storage"].items():
         if name not in LOCAL and json.dumps(saved.get(name)) != json.dumps(ours):

@@ -4,7 +4,7 @@ import inspect
 import os
 import secrets
 import time
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
@@ -14,17 +14,18 @@ from rlstore.buffer.guard import CLOSED
 from rlstore.buffer.pacing import lack_of_room
 from rlstore.buffer.replay import ReplayBuffer
 from rlstore.disk import checkpoint
+from rlstore.disk.manifest import Json
 from rlstore.distributed import actors
 from rlstore.distributed.chunks import CHUNK_BYTES, MAX_CHUNKS, cut, joined
 from rlstore.distributed.ledger import Ledger
-from rlstore.distributed.messages import Piece, Status, entries_of, schema_of
+from rlstore.distributed.messages import Piece, Status, schema_of, text_of
 from rlstore.errors import ArgumentError, DiskError, Error, StateError
 from rlstore.kernels import fused
 from rlstore.memory.base import Memory
 from rlstore.samplers.base import Draw, NoBatch
 from rlstore.schema.arrays import numpy_dtype
 from rlstore.schema.keys import Key
-from rlstore.schema.parts import Part, Payload, Rows, select
+from rlstore.schema.parts import Part, PartData, Payload, Rows, select
 from rlstore.slots.base import NEXT, NO_SLOTS
 
 _CALLERS = ("device", "pin_memory", "prefetch")
@@ -42,11 +43,11 @@ class Shard:
         self._entries: str | None = None
         # Writes are put together here. New memory for each would cost more in page faults.
         self._room = np.empty((MAX_CHUNKS + 1) * CHUNK_BYTES, np.uint8).data
-        self._era: Any = None  # counts `empty` and `load`; a restarted shard is told by its caller
+        self._era = -1  # counts `empty` and `load`. The first caller tells a shard where it stands
 
     def call(
-        self, peak: tuple[int, float], method: str, *arguments: Any
-    ) -> tuple[tuple[Any, ...], Any]:
+        self, peak: tuple[int, float], method: str, *arguments: object
+    ) -> tuple[tuple[object, ...], object]:
         """The status after `method`, and its result or the error that refused it.
 
         `peak` is the largest mass that the caller has heard of from any shard, after its era.
@@ -54,7 +55,7 @@ class Shard:
         core = self._open() if self._buffer is None else self._buffer._core
         if self._buffer is not None and self._buffer._guard.closed:
             raise StateError(CLOSED)
-        if self._era is None:
+        if self._era < 0:
             self._era = peak[0]
         if (sampler := core.prioritized) and peak[0] == self._era:
             sampler.peak = peak[1]
@@ -64,9 +65,11 @@ class Shard:
             result = error
         return tuple(self._status(core)), result
 
-    def call_in_chunks(self, chunks: int, *arguments: Any) -> list[bytes]:
+    def call_in_chunks(
+        self, chunks: int, peak: tuple[int, float], method: str, *arguments: object
+    ) -> list[bytes]:
         """The answer of `call`, pickled and cut up. See `Fleet.send`."""
-        return cut(self.call(*arguments), chunks)
+        return cut(self.call(peak, method, *arguments), chunks)
 
     def _open(self) -> Core:
         """This isn't in `__init__`, from which an error would come back as the actor's death."""
@@ -105,7 +108,7 @@ class Shard:
     def status(self, core: Core) -> None:
         """Every answer has it."""
 
-    def describe(self, core: Core) -> dict[str, Any]:
+    def describe(self, core: Core) -> Json:
         return {
             "storage": core.storage.describe(),
             "sampler": {"type": core.sampler.name, "arguments": core.sampler.arguments()},
@@ -126,7 +129,7 @@ class Shard:
             schema = schema_of(proposed)
             core.write(core.intake.checked(schema, list(map(no_rows, schema.parts)), NO_SLOTS))
         if self._entries is None and core.storage.contents is not None:
-            self._entries = entries_of(core.storage.contents.schema)
+            self._entries = text_of(core.storage.contents.schema)
         return self._entries
 
     def write(
@@ -152,7 +155,8 @@ class Shard:
             )
         if reason := lack_of_room(core, len(streams)):
             return reason
-        contents: Any = core.storage.contents
+        contents = core.storage.contents
+        assert contents is not None  # `entries` has made them
         self._ledger.enter(writer, serial, len(streams))
         try:
             slots = core.write(core.intake.checked(contents.schema, payload, streams))
@@ -247,12 +251,12 @@ class Shard:
             core.prioritized.beta = beta
         ReplayBuffer.save(self._buffer, path)  # type: ignore[arg-type]
 
-    def verify(self, core: Core, path: str) -> dict[str, Any]:
+    def verify(self, core: Core, path: str) -> Json:
         """Refuse a checkpoint that is damaged or doesn't fit. Otherwise return its content."""
         if not os.path.isdir(path):
             raise _unseen(path)
 
-        def check(source: checkpoint.Checkpoint) -> dict[str, Any]:
+        def check(source: checkpoint.Checkpoint) -> Json:
             content = saving._content(source)
             core.storage.check_saved(content["storage"])
             saving.check_sampler(content, core.sampler)
@@ -273,7 +277,7 @@ class Shard:
             self._buffer.close()
 
 
-def _takes_number(make: Any) -> bool:
+def _takes_number(make: Callable[..., object]) -> bool:
     """Only a required argument gets it: one with a default is the caller's own."""
     try:
         inspect.signature(make).bind()
@@ -315,7 +319,7 @@ def _unseen(path: str) -> DiskError:
     )
 
 
-def no_rows(part: Part) -> Any:
+def no_rows(part: Part) -> PartData:
     values = np.zeros((0, *part.shape), numpy_dtype(part.dtype))
     return Rows(values, np.zeros((0, part.rank), np.int64)) if part.rank else values
 

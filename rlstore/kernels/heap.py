@@ -32,7 +32,7 @@ def _sink(heap: np.ndarray, size: int, score: int, number: int, slot: int) -> No
         for child in range(first + 1, min(first + 4, size)):
             other = heap[np.uint64(child), SCORE], heap[np.uint64(child), NUMBER]
             lower = -np.int64(_is_before(other[0], other[1], its_score, its_number))  # no branch
-            least ^= (least ^ child) & lower
+            least ^= (least ^ child) & lower  # type: ignore[assignment]
             its_score ^= (its_score ^ other[0]) & lower
             its_number ^= (its_number ^ other[1]) & lower
         if _is_before(score, number, its_score, its_number):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import cache
 from itertools import accumulate
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rlstore import kernels
 
+_Same = TypeVar("_Same", np.ndarray, Tensor, np.ndarray | Tensor)
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _INDEXED = {*_BITS.values(), torch.bool, torch.uint8}
 _INDEXED |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
@@ -60,24 +61,26 @@ def torch_dtype_of(dtype: np.dtype) -> torch.dtype:
     return getattr(torch, dtype.name)
 
 
-def take_rows(array: Any, index: Any) -> Any:
+def take_rows(array: _Same, index: np.ndarray | Tensor) -> _Same:
     """`array[index]`, as fresh memory."""
     if not isinstance(array, Tensor):
         return array.take(index, 0)
     if array.dtype in _INDEXED:
-        return array.index_select(0, index)
-    return _bits(array).index_select(0, index).view(array.dtype)
+        return array.index_select(0, index)  # type: ignore[arg-type]
+    return _bits(array).index_select(0, index).view(array.dtype)  # type: ignore[arg-type]
 
 
-def put_rows(array: Any, index: Any, rows: Any) -> None:
+def put_rows(
+    array: np.ndarray | Tensor, index: np.ndarray | Tensor, rows: np.ndarray | Tensor
+) -> None:
     """`array[index] = rows`, for distinct positions."""
     if isinstance(array, Tensor):
-        _bits(array).index_copy_(0, index, _bits(rows))
+        _bits(array).index_copy_(0, index, _bits(rows))  # type: ignore[arg-type]
     else:
         array[index] = rows
 
 
-def take_spans(pool: Any, starts: np.ndarray, sizes: np.ndarray) -> Any:
+def take_spans(pool: _Same, starts: np.ndarray, sizes: np.ndarray) -> _Same:
     """The rows of `sizes` units at `starts`, end to end. Addresses wrap around the pool."""
     if isinstance(pool, Tensor):
         return take_rows(pool, _span_index(starts % len(pool), sizes, pool))

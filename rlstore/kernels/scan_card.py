@@ -156,7 +156,7 @@ def run(
         arguments[name] = (x, *next(strides)) if isinstance(x, Tensor) else (x,)
     count = 2 if loop in ("gae", "vtrace") else 1
     results = [torch.empty(shape, dtype=dtype, device=device) for _ in range(count)]
-    outputs = (results[0], *plan.strides[-1]), (results[-1], *plan.strides[-1])
+    outputs: list[launch.Argument] = [(results[i], *plan.strides[-1]) for i in (0, -1)]
     constants = loop, TILE // plan.columns, plan.columns
     everything: tuple[launch.Argument, ...] = (
         *arguments.values(),

@@ -7,7 +7,6 @@ import os
 import struct
 import tempfile
 import weakref
-from typing import Any
 
 import numpy as np
 import torch
@@ -39,8 +38,8 @@ _FIRST_BLOCK = _PAGE + 2 * MAX_BYTES
 _Place = tuple[int, Shape, str]  # offset, shape, dtype
 
 
-class Arena(MappedMemory):
-    """On the disk of the temporary folder, or else in RAM.
+class Arena(MappedMemory[_Place]):
+    """Memory in one nameless file, on the disk of the temporary folder or else in RAM.
 
     One descriptor reaches every block, so processes can share blocks that don't exist yet.
     """
@@ -55,7 +54,7 @@ class Arena(MappedMemory):
         self._close = weakref.finalize(self, os.close, self._descriptor)
         self._opened()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         self._before_sending()
         return _received, (self._on_disk, send(self._descriptor))
 

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeVar
+from typing import TypeVar, overload
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from rlstore.atomic import always, publish
+from rlstore.disk.manifest import Json
 from rlstore.errors import CapacityError
 from rlstore.schema.arrays import Array, numpy_dtype
 from rlstore.system.limits import machine_bytes, memory_left, memory_limit
@@ -21,7 +23,11 @@ _MARGIN = 128 << 20  # bytes kept free below a memory limit, so that the program
 
 
 class Memory:
-    """The process's own heap. A new kind of memory overrides the methods with an underscore."""
+    """Allocates a storage's named arrays, which are called blocks, and keeps its JSON `document`.
+
+    This class uses the process's heap. A new kind of memory overrides the methods with an
+    underscore.
+    """
 
     device: torch.device | None = None  # where values live; None for NumPy arrays
     durable = False  # whether the arrays can outlive a writer that is killed
@@ -31,11 +37,17 @@ class Memory:
     closed = False
 
     def __init__(self) -> None:
-        self.blocks: dict[str, Array] = {}
-        self.document: dict[str, Any] | None = None
+        self.blocks: dict[str, np.ndarray] = {}  # `DeviceMemory` also has tensors here
+        self.document: Json | None = None
         self.changes = 0
         self._changing = False
 
+    @overload
+    def block(self, name: str, shape: Shape, dtype: torch.dtype) -> np.ndarray: ...
+    @overload
+    def block(
+        self, name: str, shape: Shape, dtype: torch.dtype, on_host: bool, zeros: bool = True
+    ) -> Array: ...
     def block(
         self, name: str, shape: Shape, dtype: torch.dtype, on_host: bool = True, zeros: bool = True
     ) -> Array:
@@ -49,16 +61,28 @@ class Memory:
             raise ValueError(f"the array {name!r} should be {dtype} {shape}")
         return array
 
+    @overload
+    def create(self, name: str, shape: Shape, dtype: torch.dtype) -> np.ndarray: ...
+    @overload
+    def create(
+        self, name: str, shape: Shape, dtype: torch.dtype, on_host: bool, zeros: bool = True
+    ) -> Array: ...
     def create(
         self, name: str, shape: Shape, dtype: torch.dtype, on_host: bool = True, zeros: bool = True
     ) -> Array:
         """A new array, in place of any other called `name`. Without `zeros`, it holds anything."""
 
         def allocate() -> Array:
-            self.blocks[name] = array = self._allocate(shape, dtype, on_host, zeros)
+            self.blocks[name] = array = self._allocate(shape, dtype, on_host, zeros)  # type: ignore[assignment]
             return array
 
         return self.change(allocate)
+
+    def tensor(self, name: str, shape: Shape, dtype: torch.dtype) -> Tensor:
+        """`block`, for an array on the device of a memory that has one."""
+        array = self.block(name, shape, dtype, on_host=False)
+        assert isinstance(array, Tensor)
+        return array
 
     def create_copy(self, name: str, integers: np.ndarray) -> np.ndarray:
         """`create`, for an array of int64 that no process may find before it has these values."""
@@ -124,7 +148,7 @@ class Memory:
 
     def write(self, array: Array, start: int, values: Array) -> None:
         """Set the rows of `array` from `start` on."""
-        array[start : start + len(values)] = values
+        array[start : start + len(values)] = values  # type: ignore[assignment]
 
     def in_order(self) -> AbstractContextManager[None]:
         """A context in which whole arrays are read, so that a disk should read ahead."""
@@ -161,7 +185,7 @@ class Memory:
 
 
 class DeviceMemory(Memory):
-    """Values as tensors on a device. Bookkeeping stays on the host."""
+    """Memory whose values are tensors on a device. Bookkeeping stays on the host."""
 
     device: torch.device
     in_ram = False
@@ -169,17 +193,17 @@ class DeviceMemory(Memory):
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self.device = device
-        self._deferred: list[tuple[Array, int, Array]] | None = None
+        self._deferred: list[tuple[Tensor, int, Tensor]] | None = None
 
     def write(self, array: Array, start: int, values: Array) -> None:
         if self._deferred is None or isinstance(array, np.ndarray):
             super().write(array, start, values)
         else:
-            self._deferred.append((array, start, values))
+            self._deferred.append((array, start, values))  # type: ignore[arg-type]
 
-    def deferring(self, function: Callable[[], None]) -> list[tuple[Array, int, Array]]:
+    def deferring(self, function: Callable[[], None]) -> list[tuple[Tensor, int, Tensor]]:
         """Call `function`, and return its writes to the device for the caller to make together."""
-        writes: list[tuple[Array, int, Array]] = []
+        writes: list[tuple[Tensor, int, Tensor]] = []
 
         def collect() -> None:
             self._deferred = writes

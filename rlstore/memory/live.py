@@ -1,7 +1,6 @@
 """Memory in a folder that outlives the process: a manifest, and a mapped file for each array."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,8 +15,12 @@ from rlstore.system.files import Handle, fill_holes, reserve
 from rlstore.system.pages import map_array
 
 
-class LiveFolder(MappedMemory):
-    """It survives the death of its process. Only a checkpoint is synced against power loss."""
+class LiveFolder(MappedMemory[Record]):
+    """Memory in a `scratch_dir`, with a file for each block.
+
+    The folder survives the death of its process, but only a checkpoint is synced against power
+    loss.
+    """
 
     durable = True
 
@@ -53,7 +56,7 @@ class LiveFolder(MappedMemory):
             if folder is not self.folder:
                 folder.close()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         self._before_sending()
         return _received, (self.folder.path, self.folder.send())
 

@@ -4,12 +4,13 @@ import math
 import os
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Generic, TypeVar
 
 import numpy as np
 
+from rlstore.disk.manifest import Json
 from rlstore.errors import StateError
 from rlstore.memory.base import Memory, claim_ram
 from rlstore.schema.arrays import Array
@@ -20,8 +21,11 @@ _LARGE_WRITE = 1 << 18
 _OPEN: "weakref.WeakSet[MappedMemory]" = weakref.WeakSet()
 
 
-class MappedMemory(Memory, ABC):
-    """Arrays that are views of files. Each has a place: a record that says where it lies."""
+Place = TypeVar("Place", bound=Hashable)
+
+
+class MappedMemory(Memory, ABC, Generic[Place]):
+    """Memory whose blocks are views of files. A block's `Place` says where in them it lies."""
 
     is_mapped = True
     in_ram = False
@@ -29,7 +33,7 @@ class MappedMemory(Memory, ABC):
     def __init__(self) -> None:
         super().__init__()
         self._is_handed_on = False  # whether another process may have these files open
-        self._places: dict[int, tuple[Any, np.ndarray]] = {}  # by the id of the array
+        self._places: dict[int, tuple[Place, np.ndarray]] = {}  # by the id of the array
 
     def shared(self) -> Memory:
         """This memory, from now on with every change published to other processes."""
@@ -42,9 +46,9 @@ class MappedMemory(Memory, ABC):
 
     def write(self, array: Array, start: int, values: Array) -> None:
         if values.nbytes < _LARGE_WRITE or self.in_ram:
-            array[start : start + len(values)] = values
+            array[start : start + len(values)] = values  # type: ignore[assignment]
         else:
-            self._write_large(array, start, values)
+            self._write_large(array, start, values)  # type: ignore[arg-type]
 
     def _write_large(self, array: np.ndarray, start: int, values: np.ndarray) -> None:
         # A page that is on disk is read before it is written through the mapping.
@@ -74,15 +78,15 @@ class MappedMemory(Memory, ABC):
         """Call this once there are files to close."""
         _OPEN.add(self)
 
-    def _placed(self, place: Any, array: np.ndarray) -> np.ndarray:
+    def _placed(self, place: Place, array: np.ndarray) -> np.ndarray:
         self._places[id(array)] = place, array
         return array
 
-    def _directory(self) -> dict[str, Any]:
+    def _directory(self) -> dict[str, Place]:
         """The place of each block."""
         return {name: self._places[id(array)][0] for name, array in self.blocks.items()}
 
-    def _adopt(self, directory: dict[str, Any], document: dict[str, Any] | None) -> None:
+    def _adopt(self, directory: dict[str, Place], document: Json | None) -> None:
         """Take over what another process published, mapping only what is new."""
         known = dict(self._places.values())
         arrays = {n: known[p] if p in known else self._map(p) for n, p in directory.items()}
@@ -97,7 +101,7 @@ class MappedMemory(Memory, ABC):
         return [self._places.pop(key)[1] for key in list(self._places) if key not in used]
 
     @abstractmethod
-    def _map(self, place: Any) -> np.ndarray: ...
+    def _map(self, place: Place) -> np.ndarray: ...
 
     @abstractmethod
     def _close_files(self) -> None: ...

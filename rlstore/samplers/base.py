@@ -1,13 +1,14 @@
 """What a buffer asks of a sampler."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from enum import Enum
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from rlstore.disk.manifest import Json
 from rlstore.disk.streams import Source, Stream
 from rlstore.errors import ArgumentError
 from rlstore.memory.base import Memory
@@ -16,6 +17,7 @@ from rlstore.samplers.random import Random
 from rlstore.schema.arrays import Array
 from rlstore.slots.base import Slots
 from rlstore.storage.base import Storage
+from rlstore.transfer.base import Index
 
 if TYPE_CHECKING:
     from rlstore.samplers.priorities import Prioritized
@@ -24,9 +26,9 @@ if TYPE_CHECKING:
 class Draw(NamedTuple):
     """The slots of one batch."""
 
-    slots: Array  # flat. A padding step has the slot of any stored item, or on a card -1
+    slots: Index  # flat. A padding step has the slot of any stored item, or on a card -1
     shape: tuple[int, ...]
-    info: dict[str, Array]  # what the sample gets besides the items, each of `shape`
+    info: Mapping[str, Array]  # what the sample gets besides the items, each of `shape`
     padding: np.ndarray | None = None  # flat, and None if there is none
     names: list[str | None] | None = None
 
@@ -49,10 +51,10 @@ class Binding(NamedTuple):
 
 
 class Drawer(ABC):
-    """What makes a buffer's draws: its sampler, or that sampler's twin on a card.
+    """Chooses the slots of a buffer's batches. It is the sampler, or the sampler's twin on a card.
 
-    It isn't told of writes, and reads the slots when it is next used. That keeps `add` cheap, and
-    serves items that were resumed or that another process wrote.
+    A drawer isn't told of writes, and reads the slots when it is next used. That keeps `add` cheap,
+    and serves items that were resumed or that another process wrote.
     """
 
     capturable = False  # whether a CUDA graph that replays a draw gets a new one
@@ -164,7 +166,7 @@ class BaseSampler(Drawer):
     def recover(self) -> None:
         """Repair shared state after a process died while changing it."""
 
-    def arguments(self) -> dict[str, Any]:
+    def arguments(self) -> Json:
         """The arguments that make a sampler like this one."""
         return {}
 

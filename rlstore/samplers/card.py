@@ -4,7 +4,7 @@ Each starts from what its sampler knows, which is all that was saved, and then k
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Generic, TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -21,21 +21,28 @@ from rlstore.samplers.priorities import VANISHED
 from rlstore.samplers.prioritized import PrioritizedSampler
 from rlstore.samplers.random import Random
 from rlstore.samplers.slices import SliceSampler
+from rlstore.slots.ring import Ring
 from rlstore.transfer.base import Undrawn
 
+S = TypeVar("S", bound=BaseSampler)
 
-class _OnCard(Drawer):
-    def __init__(self, sampler: Any, board: Board) -> None:
+
+class _CardDrawer(Drawer, Generic[S]):
+    """The twin on a card of `sampler`, which still answers whatever needs no kernel."""
+
+    def __init__(self, sampler: S, board: Board) -> None:
+        assert isinstance(sampler.slots, Ring)
         self._sampler, self._ring, self._board = sampler, sampler.slots, board
 
     def shortage(self, count: int) -> Callable[[], str] | None:
         return self._sampler.shortage(count)
 
 
-class CardUniform(_OnCard):
-    """Leaves the draw to the kernel that reads the rows. A call takes one number from the host.
+class CardUniform(_CardDrawer[BaseSampler]):
+    """The twin on a card of a `RandomSampler`. It leaves the draw to the kernel that reads rows.
 
-    A CUDA graph would replay that number, so there the card counts the draws itself.
+    A call takes one random number from the host. A CUDA graph would replay that number, so in a
+    graph the card counts the draws itself.
     """
 
     capturable = True
@@ -52,21 +59,26 @@ class CardUniform(_OnCard):
         return Draw(Undrawn(index, lottery), (count,), {"index": index})
 
 
-class CardPasses(_OnCard):
-    """The order is the host's. A batch's slots are uploaded once, for the read and the sample."""
+class CardPasses(_CardDrawer[BaseSampler]):
+    """The twin on a card of a `SamplerWithoutReplacement`.
+
+    The host keeps the order. A batch's slots are uploaded once, for both the read and the sample.
+    """
 
     def draw(self, count: int, random: Random) -> Draw | NoBatch:
         if isinstance(draw := self._sampler.draw(count, random), NoBatch):
             return draw
-        index = upload(draw.slots, self._board.tensor.device)
+        index = upload(draw.slots, self._board.tensor.device)  # type: ignore[arg-type]
         return Draw(index, draw.shape, {"index": index})
 
     def export(self) -> dict[str, Stream]:
         return self._sampler.export()
 
 
-class _OnTree(_OnCard):
-    def __init__(self, sampler: BaseSampler, board: Board, gated: bool) -> None:
+class _TreeDrawer(_CardDrawer[S]):
+    """A twin on a card that draws from a `CardTree`."""
+
+    def __init__(self, sampler: S, board: Board, gated: bool) -> None:
         super().__init__(sampler, board)
         self._tree = CardTree(self._ring, board, gated)
         self.nbytes = self._tree.nbytes
@@ -86,7 +98,9 @@ class _OnTree(_OnCard):
         self._tree.assign(slots, masses)
 
 
-class CardPrioritized(_OnTree):
+class CardPrioritized(_TreeDrawer[PrioritizedSampler]):
+    """The twin on a card of a `PrioritizedSampler`."""
+
     def __init__(self, sampler: PrioritizedSampler, board: Board) -> None:
         super().__init__(sampler, board, gated=False)
         self._seen, masses = sampler.known()
@@ -106,8 +120,12 @@ class CardPrioritized(_OnTree):
         return self._sampler.exported(self._tree.masses())
 
 
-class CardSlices(_OnTree):
-    """`links` is the storage's column, and `after` the way forward: see `fused.linking`."""
+class CardSlices(_TreeDrawer[SliceSampler]):
+    """The twin on a card of a `SliceSampler`, prioritized or not.
+
+    `links` is the storage's column of links, and `after` leads from each step to its successor: see
+    `kernels.fused.linking`.
+    """
 
     def __init__(self, sampler: SliceSampler, board: Board, links: Tensor, after: Tensor) -> None:
         self._weighted = sampler.priorities

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from rlstore.columns.board import POSITIVE, Board
 from rlstore.kernels.fused import sumtree
-from rlstore.kernels.fused.launch import launch
+from rlstore.kernels.fused.launch import Argument, launch
 from rlstore.kernels.rows import upload, uploads
 from rlstore.samplers.priorities import Prioritized
 from rlstore.schema.parts import on_host
@@ -17,9 +17,10 @@ _NONE = range(0)
 
 
 class CardTree:
-    """The twin of `MassTree`, with one launch for each call. See `kernels.fused.sumtree`.
+    """A sum tree on a card: the twin of `MassTree`, with one launch for each call.
 
-    A `gated` tree keeps the mass that a slot is given apart from whether a window starts there.
+    A `gated` tree keeps the mass that a slot is given apart from whether a window starts there. See
+    `kernels.fused.sumtree`.
     """
 
     def __init__(self, ring: Slots, board: Board, gated: bool) -> None:
@@ -64,7 +65,7 @@ class CardTree:
         board = self._board
         board.positive = max(board.positive - len(closed), 0)
         some = map(_slots, (closed, unset, opened))
-        arguments = *self._changed, *some, float(mass), largest
+        arguments: tuple[Argument, ...] = *self._changed, *some, float(mass), largest
         launch(sumtree.renew, _ONE_PROGRAM, self._device, *arguments, warps=8)
         if isinstance(opened, range):
             board.positive = max(board.positive, len(opened))

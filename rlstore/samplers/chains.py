@@ -15,7 +15,7 @@ _NO_LINKS = np.zeros((0, 3), np.int64)
 
 
 class Change(NamedTuple):
-    """What has happened to the ring. Steps are given by their numbers."""
+    """The steps that a ring has lost and gained since `Chains` last looked, by their numbers."""
 
     anew: bool  # everything known before is void, and all stored steps are in `new`
     gone: range
@@ -30,15 +30,16 @@ def changed(before: range, now: range) -> tuple[range, range]:
 
 
 class Chains:
-    """`after[slot]` is how many items later the step's successor came, or 0 if it has none.
+    """The successor of each stored step, for following episodes forward.
 
-    `links` returns the storage's column of links, and is called only while there are items.
+    `after[slot]` is how many items later the step's successor came, or 0 if it has none. `links`
+    returns the storage's column of links, and is called only while there are items.
     """
 
     def __init__(self, ring: Ring, memory: Memory, links: Callable[[], np.ndarray]) -> None:
         self.ring, self.links = ring, links
         self._after = memory.block("after", (ring.capacity,), torch.int64)
-        self._state = memoryview(memory.block("chains", (3,), torch.int64))
+        self._state = memory.block("chains", (3,), torch.int64).data
 
     def catch_up(self, react: Callable[[Change], None] | None = None) -> None:
         """Take note of the writes since the last call, and tell `react` of them.

@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from rlstore.atomic import always
+from rlstore.disk.manifest import Json
 from rlstore.disk.streams import Source, Stream
 from rlstore.errors import ArgumentError, DtypeError, EntryError, RangeError, ShapeError, StateError
 from rlstore.samplers.base import BaseSampler, Binding, Draw, NoBatch
@@ -53,12 +54,15 @@ class Items:
             )
         field, slots = schema.fields[name], contents.slots
         wanted = np.arange(len(slots)) if positions is None else _checked(positions, len(slots))
-        (part,) = contents.read_parts(parts, slots.at(wanted.ravel()))
+        chosen = slots.at(wanted.ravel())
         if field.spec.kind == "text":
             entry = field.decode(
-                iter([part]), torch.Size([wanted.size]), Output(torch.device("cpu"))
+                iter(contents.read_parts(parts, chosen)),
+                torch.Size([wanted.size]),
+                Output(torch.device("cpu")),
             )
             return np.array(entry.tolist(), object).reshape(wanted.shape)
+        part = contents.read_fixed(parts[0], chosen)
         values = on_host(part if field.dtype in NATIVE else to_tensor(part, field.dtype).float())
         return values.reshape((*wanted.shape, *values.shape[1:]))
 
@@ -103,11 +107,11 @@ class Custom(BaseSampler):
         self._storage = binding.storage
 
     @property
-    def position(self) -> Any:
+    def position(self) -> object:
         return copy.deepcopy(self._sampler.state_dict()) if self._has_state else None
 
     @position.setter
-    def position(self, state: Any) -> None:
+    def position(self, state: object) -> None:
         if self._has_state:
             self._sampler.load_state_dict(state)
 
@@ -168,7 +172,7 @@ class Custom(BaseSampler):
         self.has_added(info)
         return Draw(slots, (count,), info)
 
-    def arguments(self) -> dict[str, Any]:
+    def arguments(self) -> Json:
         return {"class": type(self._sampler).__name__}
 
     def recipe(self) -> Callable[[], BaseSampler]:
@@ -200,7 +204,7 @@ class Custom(BaseSampler):
         )
         return partial(self._set, state)
 
-    def _set(self, state: Any) -> None:
+    def _set(self, state: object) -> None:
         self.position = state
 
     def __repr__(self) -> str:
@@ -232,7 +236,7 @@ def _checked(positions: Any, size: int) -> np.ndarray:
     return array.astype(np.int64)
 
 
-def _unpacked(data: bytes) -> Any:
+def _unpacked(data: bytes) -> object:
     """Undo `torch.save`, for plain data and NumPy arrays alone: a checkpoint can't run code."""
     makers = [np.zeros(0).__reduce__()[0], np.int8().__reduce__()[0], np.ndarray, np.dtype]
     with torch.serialization.safe_globals([*makers, *map(type, NATIVE.values())]):  # type: ignore[list-item]

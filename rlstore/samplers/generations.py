@@ -18,7 +18,7 @@ from torch import Tensor
 from rlstore.disk.streams import Source, Stream
 from rlstore.errors import RangeError
 from rlstore.memory.base import Memory
-from rlstore.schema.arrays import Array
+from rlstore.schema.arrays import ArrayT
 from rlstore.schema.parts import beside
 from rlstore.slots.base import Slots
 
@@ -34,9 +34,10 @@ Eras = list[list[int]]  # for each, oldest first: the number of its first item, 
 
 
 class Generations:
-    """The eras of a buffer, in `memory`. `read` gives the bytes of the items in some slots.
+    """Gives each stored item its generation, from a table of the buffer's eras in `memory`.
 
-    The newest era is open until its first items are hashed, which `settle` does.
+    `read` gives the bytes of the items in some slots. The newest era is open until `settle` has
+    hashed its first items.
     """
 
     def __init__(
@@ -48,7 +49,7 @@ class Generations:
         if not self._header[_COUNT]:
             self._storing([[0, _hashed(seed)]], True)()
 
-    def of(self, slots: Array) -> Array:
+    def of(self, slots: ArrayT) -> ArrayT:
         """The generation of the item in each of `slots`, and -1 for slot -1. It is beside them."""
         eras = self.in_use()
         if len(eras) == 1:
@@ -56,7 +57,7 @@ class Generations:
         else:
             starts, each = beside(np.array(eras.T, order="C"), slots)
             find = torch.searchsorted if isinstance(slots, Tensor) else np.searchsorted
-            offsets = each[find(starts[1:], self._slots.numbers(slots), side="right")]
+            offsets = each[find(starts[1:], self._slots.numbers(slots), side="right")]  # type: ignore[arg-type]
         return (self._slots.laps(slots) + offsets) | (slots >> 63)
 
     def present(self, slots: np.ndarray, generations: np.ndarray | None) -> np.ndarray:

@@ -1,13 +1,13 @@
 """Sampling without replacement."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from rlstore.arguments import flag
 from rlstore.atomic import publish
+from rlstore.disk.manifest import Json
 from rlstore.disk.streams import Source, Stream
 from rlstore.errors import ArgumentError
 from rlstore.samplers.base import BaseSampler, Draw, NoBatch
@@ -46,7 +46,9 @@ class SamplerWithoutReplacement(BaseSampler):
     def begin_pass(self, random: Random) -> None:
         publish(self._begin, random.host, random.host.bit_generator.state, self.passes + 1)
 
-    def _begin(self, generator: np.random.Generator, state: Any, number: int) -> None:
+    def _begin(
+        self, generator: np.random.Generator, state: Mapping[str, object], number: int
+    ) -> None:
         places, generator.bit_generator.state = self.slots.by_age(), state
         if self._shuffle:
             generator.shuffle(places)
@@ -79,7 +81,7 @@ class SamplerWithoutReplacement(BaseSampler):
         self.position += used
         return Draw(slots, slots.shape, {"index": slots})
 
-    def arguments(self) -> dict[str, Any]:
+    def arguments(self) -> Json:
         return {"drop_last": self._drop_last, "shuffle": self._shuffle}
 
     def export(self) -> dict[str, Stream]:

@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +9,7 @@ import torch
 from rlstore import kernels
 from rlstore.arguments import real
 from rlstore.atomic import publish
+from rlstore.disk.manifest import Json
 from rlstore.disk.streams import Source, Stream
 from rlstore.errors import ArgumentError
 from rlstore.memory.base import Memory
@@ -155,7 +155,7 @@ class Prioritized(BaseSampler):
         # As a power of a ratio that is at most 1, this can't overflow.
         return ((self.tree.least / self.tree.leaves.take(slots)) ** self._beta).astype(np.float32)
 
-    def arguments(self) -> dict[str, Any]:
+    def arguments(self) -> Json:
         return {
             "alpha": self._alpha,
             "beta": self._beta,

@@ -1,13 +1,13 @@
 """Prioritized sampling of single items (Schaul et al., 2016)."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
 
 from rlstore.arguments import flag, whole
 from rlstore.atomic import always, publish
+from rlstore.disk.manifest import Json
 from rlstore.disk.streams import Source
 from rlstore.errors import ArgumentError
 from rlstore.samplers.base import Binding, Draw, NoBatch
@@ -147,7 +147,7 @@ class PrioritizedSampler(Prioritized):
             masses[masses == 0] = self._new_mass()
         self.tree.replace(masses * self.slots.holds(slots))
 
-    def arguments(self) -> dict[str, Any]:
+    def arguments(self) -> Json:
         return {**super().arguments(), "max_priority_within_buffer": self._within}
 
     def read(self, source: Source, slots: Slots) -> Callable[[], None]:

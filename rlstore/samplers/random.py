@@ -1,16 +1,25 @@
 """A buffer's own random numbers."""
 
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from rlstore.disk.manifest import Json
 from rlstore.schema.arrays import Array
+
+Position = tuple[Mapping[str, Any], Tensor | None]
+"""The states of the host's generator and of the device's."""
 
 
 class Random:
-    """`integers` draws on `device`, or in NumPy if that is None. `host` always draws in NumPy."""
+    """A buffer's random generators, seeded with `seed`.
+
+    `host` always draws in NumPy. `integers` draws on `device`, unless that is None.
+    """
 
     def __init__(self, seed: int, device: torch.device | None) -> None:
         self.seed, self.device = seed, device
@@ -37,16 +46,19 @@ class Random:
         """Whether both draw from one stream of numbers, wherever they stand in it."""
         return bool(self.state()["inc"] == other.state()["inc"])
 
-    def position(self) -> Any:
+    def position(self) -> Position:
         """Where the streams stand, for `rewind`. It costs less than `state`."""
-        return self.host.bit_generator.state, self.device and self._generator.get_state()
+        return (
+            self.host.bit_generator.state,
+            None if self.device is None else self._generator.get_state(),
+        )
 
-    def rewind(self, position: Any) -> None:
-        self.host.bit_generator.state = position[0]
-        if self.device is not None:
-            self._generator.set_state(position[1])
+    def rewind(self, position: Position) -> None:
+        self.host.bit_generator.state, on_device = position
+        if on_device is not None:
+            self._generator.set_state(on_device)
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> Json:
         """Where the streams stand, as JSON values."""
         host = self.host.bit_generator.state
         # Hexadecimal, since most JSON readers would round these 128-bit integers.

@@ -1,12 +1,12 @@
 """Sampling of consecutive steps of one episode."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
 
 from rlstore.arguments import flag, whole
+from rlstore.disk.manifest import Json
 from rlstore.disk.streams import Source
 from rlstore.errors import ArgumentError
 from rlstore.samplers.base import Binding, Draw
@@ -77,7 +77,7 @@ class SliceSampler(WindowSampler):
                 slots, padding = np.where(real, index, starts[:, None]), ~real.ravel()
         return Draw(slots.ravel(), index.shape, info, padding, [None, "time"])
 
-    def arguments(self) -> dict[str, Any]:
+    def arguments(self) -> Json:
         return {"slice_len": self._slice_len, "strict_length": self._strict}
 
 
@@ -115,7 +115,7 @@ class PrioritizedSliceSampler(Prioritized, SliceSampler):
         # A step can get its priority before its window is complete, so these are kept apart.
         self._given = memory.block("given", (ring.capacity,), torch.float64)
         self._open = memory.block("open", (ring.capacity,), torch.bool)
-        self._given_to = memoryview(memory.block("given.to", (1,), torch.int64))
+        self._given_to = memory.block("given.to", (1,), torch.int64).data
 
     def _masses(self, change: Change, gone: np.ndarray, opened: np.ndarray) -> np.ndarray:
         self._given[self.ring.by_age(self._given_to[0])] = _UNSET
@@ -140,17 +140,18 @@ class PrioritizedSliceSampler(Prioritized, SliceSampler):
 
     def draw(self, count: int, random: Random) -> Draw:
         draw = SliceSampler.draw(self, count, random)
-        index = draw.info["index"]
+        info: dict[str, np.ndarray] = draw.info  # type: ignore[assignment]
+        index = info["index"]
         weights = self._weights(index[:, :1]).repeat(index.shape[1], 1)
         generations = self.generations.of(index)
-        draw.info.update(priority_weight=weights, index_generation=generations)
+        info.update(priority_weight=weights, index_generation=generations)
         return draw
 
     def reset(self) -> None:
         self._peak[:] = 0
         self._given_to[0] = self.ring.first
 
-    def arguments(self) -> dict[str, Any]:
+    def arguments(self) -> Json:
         return {**SliceSampler.arguments(self), **Prioritized.arguments(self)}
 
     def read(self, source: Source, slots: Slots) -> Callable[[], None]:

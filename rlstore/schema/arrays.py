@@ -1,6 +1,6 @@
 """Conversion between tensors and NumPy arrays, which are several times cheaper to call."""
 
-from typing import Any, TypeGuard
+from typing import TypeGuard, TypeVar
 
 import numpy as np
 import torch
@@ -8,8 +8,10 @@ from torch import Tensor
 
 from rlstore.errors import ArgumentError, DtypeError
 
-Array = Any
+Array = np.ndarray | Tensor
 """A NumPy array in host memory, or a tensor on a device."""
+ArrayT = TypeVar("ArrayT", np.ndarray, Tensor, Array)
+"""For a function whose result is the same sort of `Array` as its argument."""
 
 NATIVE: dict[torch.dtype, np.dtype] = {
     getattr(torch, name): np.dtype(name)

@@ -66,7 +66,7 @@ class Output:
 
     def later(self, array: Array) -> Tensor:
         """Like `numbers`, but the tensor may have no values until `finish` is called."""
-        return self.numbers(array)
+        return self.numbers(array)  # type: ignore[arg-type]
 
     def moved(self, values: Array, dim: int, dtype: torch.dtype) -> Tensor:
         """A copy of `values` with dimension 0 at `dim`. Its values may wait for `finish`."""

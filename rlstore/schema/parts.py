@@ -6,7 +6,7 @@ n items, in order, are a payload. Everything here works on NumPy arrays and on d
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar, final, overload
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from rlstore.kernels import fused
 from rlstore.kernels.rows import put_rows, take_rows, upload, uploads
-from rlstore.schema.arrays import NATIVE, Array, numpy_dtype, to_numpy, to_tensor
+from rlstore.schema.arrays import NATIVE, Array, ArrayT, numpy_dtype, to_numpy, to_tensor
 
 _RUN_BYTES = 1 << 19  # so that a copy stays in the processor's cache
 _SMALL = 1 << 16  # bytes up to which a copy and a memcmp cost less than a comparison in NumPy
@@ -29,14 +29,22 @@ class Part(NamedTuple):
     on_host: bool = False  # stays in host memory when the storage is on a device
 
 
-class Rows(NamedTuple):
-    """Rows end to end. Row i has `prod(extents[i])` units."""
-
-    values: Array  # [units, *Part.shape]
-    extents: Array  # int64 [n, Part.rank], on the host in any payload
+_Values = TypeVar("_Values", bound=Array, covariant=True)
 
 
-Payload = list[Any]
+@final
+class Rows(NamedTuple, Generic[_Values]):
+    """Rows of different sizes, laid end to end. Row i has `prod(extents[i])` units."""
+
+    values: _Values  # [units, *Part.shape]
+    extents: np.ndarray  # int64 [n, Part.rank]. From `Field.encode` it may still be a tensor
+
+
+PartData = Array | Rows[Array]
+"""The values of one part for n items: an array if the part is fixed, and `Rows` if it is pooled."""
+
+Payload = list[PartData]
+"""The values of n items: one element for each part of a schema, in the schema's order."""
 
 
 def sizes_of(extents: np.ndarray) -> np.ndarray:
@@ -56,7 +64,7 @@ def unit_index(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     return index
 
 
-def beside(index: Array, array: Array) -> Array:
+def beside(index: Array, array: ArrayT) -> ArrayT:
     """`index`, moved to where `array` lives. An upload doesn't wait for the device."""
     if not isinstance(array, Tensor):
         return on_host(index)
@@ -76,10 +84,10 @@ def all_on_host(*arrays: Array | None) -> list[Any]:
     away = []
     for i, array in enumerate(arrays):
         if array is not None and type(array) is not np.ndarray:
-            if _is_away(array):
+            if _is_away(found[i]):
                 away.append(i)
             else:
-                found[i] = to_numpy(array)
+                found[i] = to_numpy(found[i])
     if not away:
         return found
     if len(away) > 1 and len({found[i].device for i in away}) == 1:
@@ -97,11 +105,10 @@ def _is_away(tensor: Tensor) -> bool:
 
 def with_extents_on_host(payload: Payload) -> Payload:
     """`payload`, changed in place so that its extents are NumPy arrays, after one wait."""
-    if pooled := [i for i, part in enumerate(payload) if type(part) is Rows]:
-        for i, found in zip(
-            pooled, all_on_host(*[payload[i].extents for i in pooled]), strict=True
-        ):
-            payload[i] = Rows(payload[i].values, found)
+    if pooled := [(i, part) for i, part in enumerate(payload) if type(part) is Rows]:
+        extents = all_on_host(*[part.extents for _, part in pooled])
+        for (i, part), found in zip(pooled, extents, strict=True):
+            payload[i] = Rows(part.values, found)
     return payload
 
 
@@ -115,15 +122,19 @@ def uploaded(payload: Payload, parts: Sequence[Part], device: torch.device) -> P
     ]
     if not behind:
         return payload
-    arrays = [to_numpy(values[i]) if isinstance(values[i], Tensor) else values[i] for i in behind]
+    arrays = [to_numpy(each) if isinstance(each := values[i], Tensor) else each for i in behind]
     payload = list(payload)
     for i, tensor in zip(behind, uploads(arrays, device), strict=True):
-        tensor = to_tensor(tensor, parts[i].dtype)
-        payload[i] = payload[i]._replace(values=tensor) if type(payload[i]) is Rows else tensor
+        tensor, part = to_tensor(tensor, parts[i].dtype), payload[i]
+        payload[i] = Rows(tensor, part.extents) if type(part) is Rows else tensor
     return payload
 
 
-def select(part: Any, index: np.ndarray) -> Any:
+@overload
+def select(part: Array, index: np.ndarray) -> Array: ...
+@overload
+def select(part: Rows[Array], index: np.ndarray) -> Rows[Array]: ...
+def select(part: PartData, index: np.ndarray) -> PartData:
     """A copy of the rows of `part` at `index`."""
     if type(part) is np.ndarray:
         return part.take(on_host(index), 0)
@@ -134,7 +145,7 @@ def select(part: Any, index: np.ndarray) -> Any:
     return Rows(select(part.values, units), part.extents[index])
 
 
-def runs_of(count: int, like: Any) -> list[slice]:
+def runs_of(count: int, like: PartData) -> list[slice]:
     """`count` rows like those of the part `like`, cut up so that a copy of each run is small."""
     if count < 2:
         return [slice(None)]
@@ -143,15 +154,15 @@ def runs_of(count: int, like: Any) -> list[slice]:
     return [slice(start, start + step) for start in range(0, count, step)]
 
 
-def last_rows(part: Any, count: int) -> Any:
+def last_rows(part: PartData, count: int) -> PartData:
     """A view of the last `count` rows of `part`."""
     if not isinstance(part, Rows):
         return part[len(part) - count :]
-    extents = last_rows(part.extents, count)
-    return Rows(last_rows(part.values, int(sizes_of(extents).sum())), extents)
+    values, extents = part.values, part.extents[len(part.extents) - count :]
+    return Rows(values[len(values) - int(sizes_of(extents).sum()) :], extents)
 
 
-def blank(part: Any, mask: np.ndarray) -> Any:
+def blank(part: PartData, mask: np.ndarray) -> PartData:
     """`part` with zeros, or empty rows, where `mask` is set. A fixed part is changed in place."""
     if not isinstance(part, Rows):
         zeros = part.new_zeros if isinstance(part, Tensor) else partial(np.zeros, dtype=part.dtype)
@@ -162,7 +173,7 @@ def blank(part: Any, mask: np.ndarray) -> Any:
     return Rows(select(part.values, kept), part.extents * ~mask[:, None])
 
 
-def as_batch(part: Any, layout: Part) -> Any:
+def as_batch(part: PartData, layout: Part) -> PartData:
     """The part of one item as that of a batch of one."""
     if type(part) is Rows:
         return part
@@ -173,16 +184,19 @@ def as_batch(part: Any, layout: Part) -> Any:
     return np.array([part], numpy_dtype(layout.dtype))
 
 
-def same_rows(a: Any, b: Any) -> np.ndarray:
+def same_rows(a: PartData, b: PartData) -> np.ndarray:
     """For each i, whether row i of `a` and row i of `b` have the same shape and bytes."""
-    if type(a) is np.ndarray and a.nbytes <= _SMALL and a.tobytes() == b.tobytes():
+    if type(a) is np.ndarray and a.nbytes <= _SMALL and a.tobytes() == b.tobytes():  # type: ignore[union-attr]
         return np.ones(len(a), bool)
     flags, answer = compared(a, b)
     return answer(on_host(flags))
 
 
-def compared(a: Any, b: Any) -> tuple[Array, Callable[[np.ndarray], np.ndarray]]:
-    """`same_rows` with no wait: flags beside the values, and what makes the answer of them."""
+def compared(a: PartData, b: Any) -> tuple[Array, Callable[[np.ndarray], np.ndarray]]:
+    """`same_rows` without a wait, where `b` has the same form as `a`.
+
+    Return flags that are where the values are, and the function that makes the answer from them.
+    """
     if not isinstance(a, Rows):
         return (_bytes(a) == _bytes(b)).all(1), np.asarray
     same = (a.extents == b.extents).all(1)
@@ -199,7 +213,7 @@ def compared(a: Any, b: Any) -> tuple[Array, Callable[[np.ndarray], np.ndarray]]
     return compared(a.values, b.values)[0] if on_device else same_rows(a.values, b.values), answer
 
 
-def _bytes(array: Array) -> Array:
+def _bytes(array: ArrayT) -> ArrayT:
     """A fixed part as `[n, words]` integers, so that NaN equals NaN and 0.0 isn't -0.0."""
     count = len(array)
     width = array.nbytes // count if count else 0

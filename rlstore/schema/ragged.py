@@ -58,7 +58,7 @@ class RaggedField(Field):
         ):
             self._check_shapes(leaf.shapes())
             rows = leaf.packed(self.dims)
-        payload.append(Rows(self._array(rows.values, self.dtype), rows.extents))
+        payload.append(Rows(self._array(rows.values, self.dtype), rows.extents))  # type: ignore[arg-type]
 
     def as_it_is(self, value: object, batch: tuple[int, ...]) -> Rows | None:
         given = value.value if type(value) is Varying else value
@@ -73,7 +73,9 @@ class RaggedField(Field):
             return None
         if row.ndim != len(self._order):
             return None
-        row = row.permute(self._order) if type(row) is Tensor else row.transpose(self._order)
+        row = (
+            row.transpose(self._order) if isinstance(row, np.ndarray) else row.permute(self._order)
+        )
         extents = row.shape[: len(self.dims)]
         if row.shape[len(self.dims) :] != self.unit:
             return None

@@ -57,8 +57,8 @@ class SparseField(Field):
                 f"has {indices.shape[1]} sparse dimension(s), but this storage holds "
                 f"{self.spec.sparse_dim}.\nBuild it with the same sparse_dim as the first write."
             )
-        payload.append(Rows(self._array(indices, torch.int64), rows.extents))
-        payload.append(Rows(self._array(rows.values, self.dtype), rows.extents))
+        payload.append(Rows(self._array(indices, torch.int64), rows.extents))  # type: ignore[arg-type]
+        payload.append(Rows(self._array(rows.values, self.dtype), rows.extents))  # type: ignore[arg-type]
         payload.append(to_numpy(shapes))
 
     def decode(self, parts: Iterator[Any], batch: torch.Size, output: Output) -> torch.Tensor:

@@ -14,7 +14,7 @@ import numpy as np
 
 from rlstore.disk.streams import Stream
 from rlstore.memory.base import Memory
-from rlstore.schema.arrays import Array
+from rlstore.schema.arrays import ArrayT
 
 FIRST, NEXT, BASE, TRIED, FAILED, LOADS, LISTED = range(7)
 STATE_SIZE = 8
@@ -89,7 +89,7 @@ class Slots(ABC):
         """The slots of the items at these positions."""
 
     @abstractmethod
-    def any_at(self, integers: Array) -> Array:
+    def any_at(self, integers: ArrayT) -> ArrayT:
         """`at`, for a caller that doesn't mind which item each integer stands for."""
 
     @abstractmethod
@@ -119,11 +119,11 @@ class Slots(ABC):
         """Whether each slot still holds the item with that number, which it once did."""
 
     @abstractmethod
-    def numbers(self, slots: Array) -> Array:
+    def numbers(self, slots: ArrayT) -> ArrayT:
         """The number of the item in each slot."""
 
     @abstractmethod
-    def laps(self, slots: Array) -> Array:
+    def laps(self, slots: ArrayT) -> ArrayT:
         """For the item in each slot, a small integer that no other item in that slot has had."""
 
     # Writing. `vacate` and `fill` are steps for `publish`, and the rows are written between them.
@@ -172,7 +172,10 @@ class Slots(ABC):
 
 
 class Stored:
-    """The slots of the items from position `start` up to `stop`, in runs, less the slots `but`."""
+    """The slots of the items from position `start` up to `stop`, a run at a time.
+
+    The slots in `but` are left out.
+    """
 
     def __init__(
         self, slots: Slots, start: int = 0, stop: int | None = None, but: np.ndarray = NO_SLOTS
@@ -188,7 +191,7 @@ class Stored:
 
 
 class Both:
-    """Some runs of slots, and then others."""
+    """The runs of slots in `first` and then those in `second`. Unlike a chain, it can be reused."""
 
     def __init__(self, first: Runs, second: Runs) -> None:
         self._runs = first, second

@@ -8,7 +8,7 @@ whenever a writer stops, the range holds only whole items.
 import numpy as np
 
 from rlstore.memory.base import Memory
-from rlstore.schema.arrays import Array
+from rlstore.schema.arrays import ArrayT
 from rlstore.slots.base import (
     BASE,
     FAILED,
@@ -37,10 +37,10 @@ class Ring(Slots):
     def filled(self) -> int:
         return min(self.first % self.capacity + len(self), self.capacity) if len(self) else 0
 
-    def at(self, positions: Array) -> Array:
+    def at(self, positions: ArrayT) -> ArrayT:
         return (positions + self.first % self.capacity) % self.capacity
 
-    def any_at(self, integers: Array) -> Array:
+    def any_at(self, integers: ArrayT) -> ArrayT:
         first, capacity = self.state[FIRST], self.capacity
         has_gap = first % capacity and self.state[NEXT] - first < capacity  # left by a kill
         return self.at(integers) if has_gap else integers
@@ -67,10 +67,10 @@ class Ring(Slots):
     def has(self, slots: np.ndarray, numbers: np.ndarray) -> np.ndarray:
         return (numbers >= self.first) & (numbers < self.next)
 
-    def numbers(self, slots: Array) -> Array:
+    def numbers(self, slots: ArrayT) -> ArrayT:
         return self.laps(slots) * self.capacity + slots
 
-    def laps(self, slots: Array) -> Array:
+    def laps(self, slots: ArrayT) -> ArrayT:
         lap, newest = divmod(self.state[NEXT] - 1, self.capacity)
         return (slots <= newest) + (lap - 1)
 

@@ -33,10 +33,10 @@ NAME = "numbers"
 
 
 class Roster(Slots):
-    """The slots of a storage whose items can leave in any order. It finds its arrays in `memory`.
+    """The slots of a storage whose items can leave in any order. Its arrays are in `memory`.
 
     New items take the lowest free slots. Each call costs the logarithm of the capacity for each
-    item that it names.
+    item that it names. Unlike a ring, a roster takes only NumPy arrays.
     """
 
     in_turn = False
@@ -118,7 +118,7 @@ class Roster(Slots):
         _, _, queue, _, queued, _ = self._arrays
         return queue.take(kernels.roster.select(queued, positions, True), mode="clip")
 
-    def any_at(self, integers: np.ndarray) -> np.ndarray:
+    def any_at(self, integers: np.ndarray) -> np.ndarray:  # type: ignore[override]
         return integers if len(self) == self.capacity else self._by_slot(integers, True)
 
     def by_age(self, first: int = 0) -> np.ndarray:
@@ -143,10 +143,10 @@ class Roster(Slots):
     def has(self, slots: np.ndarray, numbers: np.ndarray) -> np.ndarray:
         return self._numbers[slots] == numbers + 1
 
-    def numbers(self, slots: np.ndarray) -> np.ndarray:
+    def numbers(self, slots: np.ndarray) -> np.ndarray:  # type: ignore[override]
         return self._numbers[slots] - 1
 
-    def laps(self, slots: np.ndarray) -> np.ndarray:
+    def laps(self, slots: np.ndarray) -> np.ndarray:  # type: ignore[override]
         numbers = self.numbers(slots)  # an item of the ring keeps the lap that it had there
         return np.where(numbers < self.state[LISTED], numbers // self.capacity, numbers)
 

@@ -1,8 +1,7 @@
 """The storage behind the three presets."""
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -13,7 +12,7 @@ from rlstore.columns.column import Column
 from rlstore.columns.pool import Pool
 from rlstore.columns.table import Table
 from rlstore.devices import CPU
-from rlstore.disk.manifest import distrusted
+from rlstore.disk.manifest import Json, distrusted
 from rlstore.disk.streams import Source, Stream
 from rlstore.errors import ArgumentError, StateError
 from rlstore.kernels import fused
@@ -33,7 +32,10 @@ _HASHED_VALUES = 1 << 16
 
 
 class Storage:
-    """`max_size` slots and their columns, over some memory. It takes no lock: its buffer does."""
+    """Holds a buffer's items: `max_size` slots, and a column for each part of each entry.
+
+    A storage takes no lock of its own, since its buffer's lock covers it.
+    """
 
     name: str  # of the preset, as checkpoints record it
 
@@ -47,7 +49,7 @@ class Storage:
         # asked for, to check later loads against.
         self._rules, self._repeats = self._declared = rules, repeats
         self._loads = 0  # `LOADS`, when `contents` was made
-        self._owner: weakref.ref[Any] | None = None
+        self._owner: weakref.ref[object] | None = None
 
     @property
     def max_size(self) -> int:
@@ -197,10 +199,10 @@ class Storage:
         if self.contents is not None:
             self.contents.recover(self.memory.blocks.get(journal.NAME))
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> Json:
         return self._describe(self.contents.schema if self.contents else None)
 
-    def _describe(self, schema: Schema | None) -> dict[str, Any]:
+    def _describe(self, schema: Schema | None) -> Json:
         return {
             "type": self.name,
             "max_size": self.max_size,
@@ -211,9 +213,7 @@ class Storage:
             "entries": schema and schema.describe(),
         }
 
-    def _opened(
-        self, described: Mapping[str, Any], slots: Slots, source: Source | None
-    ) -> Contents | None:
+    def _opened(self, described: Json, slots: Slots, source: Source | None) -> Contents | None:
         """The columns that `memory` has, or new ones that `source` can be read into."""
         if described["entries"] is None:
             return None
@@ -224,12 +224,12 @@ class Storage:
                 check_sizes(schema, repeats.groups(schema.specs), source)
         return self._contents(schema, slots, repeats, described["linked"], source is not None)
 
-    def adopt(self, described: Mapping[str, Any]) -> None:
+    def adopt(self, described: Json) -> None:
         """Take over the arguments of a saved storage."""
         self._rules, self._repeats = Rules.restore(described), Repeats.restore(described)
         self.linked = bool(described["linked"])
 
-    def check_saved(self, described: Mapping[str, Any]) -> None:
+    def check_saved(self, described: Json) -> None:
         """Refuse saved items that contradict this storage's arguments."""
         if described["max_size"] != self.max_size:
             raise ArgumentError(
@@ -314,12 +314,12 @@ class Storage:
         self.slots = Ring(self.max_size)
         self.memory.close()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         if not self.memory.is_shared:
             raise StateError("A storage can't be copied alone. Pickle or save its buffer.")
         return {**vars(self), "slots": None, "contents": None, "_owner": None}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
         self.slots = Ring(self.max_size)
 

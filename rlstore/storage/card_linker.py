@@ -1,6 +1,7 @@
 """Links steps on a card, in one launch before their write and one after, with no wait."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 import torch
@@ -22,7 +23,10 @@ _NO_MARK, _NO_GUARD = (0, 1, 0, 0), (0,) * 6
 
 
 class CardLinker(Linker):
-    """`links` is the column of links, and `tables` those of the parts. See `fused.linking`."""
+    """A `Linker` whose work is done by the Triton kernels of `kernels.fused.linking`.
+
+    `links` is the column of links, and `tables` are the columns of the parts.
+    """
 
     def __init__(
         self,
@@ -35,27 +39,27 @@ class CardLinker(Linker):
     ) -> None:
         super().__init__(basis, ring)
         self.links, self._board, self._device = links, board, links.device
-        self.after = memory.block("after", (2 * ring.capacity,), torch.int64, on_host=False)
-        self._tails = memory.block("tails", (_CELLS, 2), torch.int64, on_host=False)
+        self.after = memory.tensor("after", (2 * ring.capacity,), torch.int64)
+        self._tails = memory.tensor("tails", (_CELLS, 2), torch.int64)
         self.nbytes = self.after.nbytes + self._tails.nbytes
         self._counts = board.tensor[TRIED:]
-        self._guards = [(a, b, tables[b].array) for a, b in basis.guards]
+        self._guards = [(a, b, cast("Tensor", tables[b].array)) for a, b in basis.guards]
         self._mirror, self._mirrored = np.zeros((0, 3), np.int64), 0
 
-    def link(self, payload: Payload, number: int, columns: np.ndarray, ask: Ask) -> Linked:
-        basis, count, kept = self.basis, len(columns), []
+    def link(self, payload: Payload, number: int, streams: np.ndarray, ask: Ask) -> Linked:
+        basis, count, kept = self.basis, len(streams), []
         if basis.stream is not None:
-            marks = _mark(payload[basis.stream])
-        elif period := _period(columns):
+            marks = _mark(payload[basis.stream])  # type: ignore[arg-type]
+        elif period := _period(streams):
             marks = (0, period, 0, -1)
         else:
-            kept.append(upload(columns, self._device))
+            kept.append(upload(streams, self._device))
             marks = _mark(kept[0])
         for position in (basis.is_init, *basis.flags, None, None)[:4]:
-            marks += _NO_MARK if position is None else _mark(payload[position])
+            marks += _NO_MARK if position is None else _mark(payload[position])  # type: ignore[arg-type]
         guards: tuple[int, ...] = ()
         for ours, theirs, column in self._guards:
-            for side, stride in (strided_rows(payload[ours]), strided_rows(payload[theirs])):
+            for side, stride in (strided_rows(payload[ours]), strided_rows(payload[theirs])):  # type: ignore[arg-type]
                 kept.append(side)
                 guards += (side.data_ptr(), stride)
             guards += (column.data_ptr(), column.nbytes // len(column))
@@ -121,7 +125,7 @@ def _mark(part: Tensor) -> tuple[int, ...]:
     return part.data_ptr(), part.stride(0) * size, size, bits
 
 
-def _period(columns: np.ndarray) -> int:
-    """The number of streams, if `columns` counts through them in turn; otherwise 0."""
-    period = int(columns.max(initial=0)) + 1
-    return period if (columns == np.arange(len(columns)) % period).all() else 0
+def _period(streams: np.ndarray) -> int:
+    """The number of streams, if `streams` counts through them in turn; otherwise 0."""
+    period = int(streams.max(initial=0)) + 1
+    return period if (streams == np.arange(len(streams)) % period).all() else 0

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import compress
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -19,16 +19,26 @@ from rlstore.disk.streams import Source
 from rlstore.errors import UnsupportedError
 from rlstore.kernels import fused
 from rlstore.memory.base import Memory
+from rlstore.schema.arrays import Array, to_tensor
 from rlstore.schema.gate import Schema
 from rlstore.schema.keys import show
-from rlstore.schema.parts import Part, Payload, blank, last_rows, same_rows, uploaded
+from rlstore.schema.parts import (
+    Part,
+    PartData,
+    Payload,
+    blank,
+    last_rows,
+    on_host,
+    same_rows,
+    uploaded,
+)
 from rlstore.slots.base import NEXT, Placement, Slots, Stored
 from rlstore.slots.ring import Ring
 from rlstore.storage import journal, links
 from rlstore.storage.host_linker import HostLinker
 from rlstore.storage.repeats import Group
 from rlstore.transfer import has_kernels, transfer_for
-from rlstore.transfer.base import NO_NOTE, Index, Transfer
+from rlstore.transfer.base import NO_NOTE, Index, StagedRows, Transfer
 
 MakeColumn = Callable[[Memory, str, int, Part], Column]
 _MOST_TRANSFERS = 256
@@ -37,7 +47,7 @@ _MOST_TRANSFERS = 256
 class Write(NamedTuple):
     """A write that can no longer be refused."""
 
-    rows: list[Any]  # for each column, staged
+    rows: StagedRows
     placement: Placement
     linked: links.Linked | None
 
@@ -91,7 +101,7 @@ class Contents:
 
         self._reader = transfer_for(memory, self.parts)
         self._writer = transfer_for(memory, self.columns)
-        self._transfers: dict[tuple[int, ...], Transfer[Any]] = {}
+        self._transfers: dict[tuple[int, ...], Transfer[Readable]] = {}
 
     def _fits_a_board(self, basis: links.Basis | None) -> bool:
         """Whether kernels can find and link every row with no help from the host."""
@@ -115,12 +125,14 @@ class Contents:
         self.columns.append(table)
         self.links = table
         if not self.board:
-            return HostLinker(basis, ring, table.array, memory, parts)
+            return HostLinker(basis, ring, on_host(table.array), memory, parts)
         from rlstore.storage.card_linker import CardLinker
 
-        return CardLinker(basis, ring, table.array, memory, parts, self.board)
+        return CardLinker(
+            basis, ring, to_tensor(table.array, torch.int64), memory, parts, self.board
+        )
 
-    def _transfer(self, positions: tuple[int, ...]) -> Transfer[Any]:
+    def _transfer(self, positions: tuple[int, ...]) -> Transfer[Readable]:
         if positions not in self._transfers:
             if len(self._transfers) >= _MOST_TRANSFERS:
                 self._transfers.clear()
@@ -150,6 +162,10 @@ class Contents:
         """`read`, for only the parts at these positions of a payload."""
         return self._transfer(tuple(positions)).gather(slots)
 
+    def read_fixed(self, position: int, slots: Index) -> Array:
+        """`read`, for only the part at `position`, whose rows have one shape."""
+        return self._transfer((position,)).gather(slots)[0]  # type: ignore[return-value]
+
     @property
     def takes_one(self) -> bool:
         """Whether `put` can serve."""
@@ -157,7 +173,7 @@ class Contents:
 
     def put(self, payload: Payload) -> int:
         """Write one item to a ring on the host, and return its slot. It is `write`, made fast."""
-        ring = self.slots
+        ring: Ring = self.slots  # type: ignore[assignment]  # see `takes_one`
         number = ring.state[NEXT]
         slot = number % ring.capacity
         if slot >= self._filling.claimed:
@@ -174,7 +190,7 @@ class Contents:
             raise
         return slot
 
-    def _put(self, ring: Any, number: int, item: Payload) -> None:
+    def _put(self, ring: Ring, number: int, item: StagedRows) -> None:
         if ring.state[NEXT] == number:
             self._writer.put(ring.evict(1), item)
             ring.state[NEXT] = number + 1
@@ -192,7 +208,8 @@ class Contents:
             order = (np.arange(len(streams)) if order is None else order)[placement.offered >= 0]
         if order is not None:
             payload = self._reader.pick(payload, order)
-        rows = kept = [last_rows(part, count) for part in payload] if dropped else payload
+        kept = [last_rows(part, count) for part in payload] if dropped else payload
+        rows: StagedRows = kept
         linked = None
         if self.linker:
             repeats = partial(self._repeats, kept, dropped)
@@ -211,11 +228,11 @@ class Contents:
 
     def _repeats(
         self, kept: Payload, dropped: int, linked: links.Linked
-    ) -> list[tuple[FramePool, Any]]:
+    ) -> list[tuple[FramePool, tuple[Payload, np.ndarray, np.ndarray]]]:
         """Each pool of frames, and what it finds among the steps that follow the `dropped`."""
         if not self._frames:
             return []
-        earlier, stored = links.predecessors(linked.rows, linked.number, self.slots.capacity)
+        earlier, stored = links.predecessors(linked.rows, linked.number, self.slots.capacity)  # type: ignore[arg-type]
         before = earlier[dropped:] - dropped, stored[dropped:]
         return [
             (pool, pool.repeats([kept[side] for side in sides], *before, linked.judge))
@@ -276,11 +293,11 @@ class Contents:
         record: tuple[np.ndarray, np.ndarray, Payload] | None,
         positions: tuple[int, ...],
         slots: np.ndarray,
-        staged: Payload,
+        staged: StagedRows,
     ) -> None:
         if record:
             journal.record(self.memory, *record)
-        self._transfer(positions).scatter(slots, staged)
+        self._transfer(positions).scatter(slots, staged)  # type: ignore[misc]
         journal.clear(self.memory)
 
     def recover(self, record: np.ndarray | None) -> None:
@@ -300,7 +317,7 @@ class Contents:
         for column in self.columns:
             column.check(self.slots)
 
-    def _staged_at(self, slots: np.ndarray, rows: dict[int, Any]) -> Payload:
+    def _staged_at(self, slots: np.ndarray, rows: dict[int, PartData]) -> StagedRows:
         """Make room at `slots` for new rows of the parts at some positions, and stage them."""
         staged = []
         for position, part in rows.items():

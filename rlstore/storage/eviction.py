@@ -18,9 +18,9 @@ from rlstore.storage.contents import Contents
 
 
 class Eviction:
-    """Chooses the slots of a write. A new rule is a subclass, listed in `RULES`.
+    """A rule that chooses the slots of a write, and so which items leave a full buffer.
 
-    `key` is the buffer's `priority_key`.
+    A new rule is a subclass, listed in `RULES`. `key` is the buffer's `priority_key`.
     """
 
     name: str
@@ -63,19 +63,22 @@ class Eviction:
 
 
 class Oldest(Eviction):
+    """The rule that the oldest items leave."""
+
     name, in_turn = "oldest", True
 
 
 class Wait(Eviction):
-    """Nothing is evicted. Its writes always fit, since they have waited."""
+    """The rule that nothing is evicted: a writer waits until its items fit."""
 
     name, in_turn, waits = "wait", True, True
 
 
 class Reservoir(Eviction):
-    """Item t takes a random one of t + 1 slots, if there is such a slot (Vitter's algorithm R).
+    """The rule that keeps a uniform sample of all that was written (Vitter's algorithm R).
 
-    The draw is a hash of the item's number, so neither a sample nor a refused write changes it.
+    Item t takes a random one of t + 1 slots, if there is such a slot. The draw is a hash of the
+    item's number, so neither a sample nor a refused write changes it.
     """
 
     name = "reservoir"
@@ -94,7 +97,7 @@ class Reservoir(Eviction):
 
 
 class Lowest(Eviction):
-    """The item with the lowest value under `key` leaves, and of equal ones the oldest."""
+    """The rule that the item with the lowest value under `key` leaves; of equals, the oldest."""
 
     name = "lowest"
 
@@ -123,7 +126,7 @@ class Lowest(Eviction):
     def scores(self, schema: Schema, payload: Payload) -> np.ndarray | None:
         if self.key not in schema.fields:
             return None
-        scores, unordered = self._ranked(schema, payload[schema.positions[self.key][0]])
+        scores, unordered = self._ranked(schema, payload[schema.positions[self.key][0]])  # type: ignore[arg-type]
         if unordered >= 0:
             raise ArgumentError(
                 f'{show(self.key)} is NaN at position {unordered}, and eviction="lowest" can\'t '
@@ -179,7 +182,7 @@ class Lowest(Eviction):
         return self._state[0] + count <= len(self._heap)
 
     def _put(self, contents: Contents, slots: np.ndarray) -> None:
-        (part,) = contents.read_parts(contents.schema.positions[self.key], slots)
+        part = contents.read_fixed(contents.schema.positions[self.key][0], slots)
         items = slots, self._ranked(contents.schema, part)[0], contents.slots.numbers(slots)
         self._state[0] = kernels.heap.put(self._heap, self._current, self._state[0], *items)
 

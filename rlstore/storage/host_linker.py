@@ -12,7 +12,7 @@ from rlstore.columns.table import Table
 from rlstore.kernels.rows import as_bytes
 from rlstore.memory.base import Memory
 from rlstore.schema.judges import AT_ONCE, Judge, Rehearsal
-from rlstore.schema.parts import Payload, select
+from rlstore.schema.parts import PartData, Payload, on_host, select
 from rlstore.slots.base import FAILED, TRIED
 from rlstore.slots.ring import BACK, DONE, STREAM, Ring
 from rlstore.storage.links import BROKEN, MIN_COUNTED, Ask, Basis, Linked, Linker
@@ -23,7 +23,10 @@ _LEAST_CELLS = 1024
 
 
 class HostLinker(Linker):
-    """`links` is the column of links, and `parts` reads each stored part from `memory`."""
+    """A `Linker` whose work is done on the host, by the loops of `kernels.links`.
+
+    `links` is the column of links, and `parts` read the stored parts from `memory`.
+    """
 
     def __init__(
         self, basis: Basis, ring: Ring, links: np.ndarray, memory: Memory, parts: Sequence[Readable]
@@ -39,28 +42,28 @@ class HostLinker(Linker):
         for ours, theirs in basis.guards:
             column = parts[theirs]
             if type(column) is Table and not self._away:
-                self._tabled.append((ours, theirs, as_bytes(column.array)))
+                self._tabled.append((ours, theirs, as_bytes(on_host(column.array))))
             else:
                 self._others.append((ours, theirs))
         self._stored = {twin: transfer_for(memory, [parts[twin]]) for _, twin in self._others}
 
-    def link(self, payload: Payload, number: int, columns: np.ndarray, ask: Ask) -> Linked:
+    def link(self, payload: Payload, number: int, streams: np.ndarray, ask: Ask) -> Linked:
         if not self._away:
-            return self._link(payload, number, self._marked(payload, columns), AT_ONCE)
+            return self._link(payload, number, self._marked(payload, streams), AT_ONCE)
         # The marks come in one copy with the comparisons, which are made in the hope that every
         # link holds and that the streams are those of the last write.
-        marks, streams = self.basis.marks, columns
-        if self.basis.stream is not None and len(self._streams) == len(columns):
-            streams = self._streams
+        marks, expected = self.basis.marks, streams
+        if self.basis.stream is not None and len(self._streams) == len(streams):
+            expected = self._streams
         while True:
-            hoped, judge = np.zeros((len(columns), 3), np.int64), Rehearsal()
-            hoped[:, STREAM] = streams
+            hoped, judge = np.zeros((len(streams), 3), np.int64), Rehearsal()
+            hoped[:, STREAM] = expected
             ask(self._link(payload, number, hoped, judge))
-            found = judge.hear(*[payload[position] for position in marks])
-            rows = self._marked(dict(zip(marks, found, strict=True)), columns)
-            if np.array_equal(streams, rows[:, STREAM]):
+            found = judge.hear(*[payload[position] for position in marks])  # type: ignore[arg-type]
+            rows = self._marked(dict(zip(marks, found, strict=True)), streams)
+            if np.array_equal(expected, rows[:, STREAM]):
                 return self._link(payload, number, rows, judge)
-            self._streams = streams = rows[:, STREAM].copy()
+            self._streams = expected = rows[:, STREAM].copy()
 
     def _link(self, payload: Payload, number: int, rows: np.ndarray, judge: Judge) -> Linked:
         ring, loops = self.ring, kernels.links
@@ -77,7 +80,7 @@ class HostLinker(Linker):
         failed = 0
         if inside or outside:
             for ours, theirs, stored in self._tabled:
-                sides = _flat(payload[ours]), _flat(payload[theirs]), stored
+                sides = _flat(payload[ours]), _flat(payload[theirs]), stored  # type: ignore[arg-type]
                 failed += loops.break_differing(rows, found, inside, outside, *sides)
             if self._others:
                 pairs = found[1:3, :inside], found[3:, :outside]
@@ -88,14 +91,14 @@ class HostLinker(Linker):
             tried, failed = tried // 2, failed // 2
         return Linked(rows, number, (found, tried, failed), judge)
 
-    def _marked(self, marks: Any, columns: np.ndarray) -> np.ndarray:
+    def _marked(self, marks: Any, streams: np.ndarray) -> np.ndarray:
         """The rows of the column, with whether a step begins an episode in place of its link."""
-        basis, rows = self.basis, np.empty((len(columns), 3), np.int64)
+        basis, rows = self.basis, np.empty((len(streams), 3), np.int64)
         done = _truths(marks[basis.flags[0]])
         for position in basis.flags[1:]:
             done = done | _truths(marks[position])
         rows[:, DONE] = done
-        rows[:, STREAM] = columns if basis.stream is None else marks[basis.stream].ravel()
+        rows[:, STREAM] = streams if basis.stream is None else marks[basis.stream].ravel()
         rows[:, BACK] = -1 if basis.is_init is None else _truths(marks[basis.is_init])
         return rows
 
@@ -109,11 +112,11 @@ class HostLinker(Linker):
     ) -> int:
         """`kernels.links.break_differing`, for the guards that aren't arrays on the host."""
 
-        def pair(ours: int, theirs: int, is_new: bool, run: slice) -> tuple[Any, Any]:
+        def pair(ours: int, theirs: int, is_new: bool, run: slice) -> tuple[PartData, PartData]:
             steps, before = (inside if is_new else outside)[:, run]
             if is_new:
                 return _rows(payload[ours], steps), _rows(payload[theirs], before, True)
-            return _rows(payload[ours], steps), *self._stored[theirs].gather(before)
+            return _rows(payload[ours], steps), self._stored[theirs].gather(before)[0]
 
         broken = 0
         for is_new, steps in ((True, inside[0]), (False, outside[0])):
@@ -188,7 +191,7 @@ def _flat(part: np.ndarray) -> np.ndarray:
     return as_bytes(part if flags.c_contiguous and flags.writeable else part.copy())
 
 
-def _rows(part: Any, steps: np.ndarray, unordered: bool = False) -> Any:
+def _rows(part: PartData, steps: np.ndarray, unordered: bool = False) -> PartData:
     """The rows of `part` at the distinct `steps`: a view, if that is easy to see."""
     start, stop = steps[0], steps[-1] + 1
     run = stop - start == len(steps) and not (unordered and (steps[1:] < steps[:-1]).any())

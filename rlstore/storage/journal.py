@@ -39,7 +39,7 @@ def record(memory: Memory, given: np.ndarray, slots: np.ndarray, payload: Payloa
 def _arrays(given: np.ndarray, slots: np.ndarray, payload: Payload) -> list[np.ndarray]:
     arrays = [slots] if given.all() else [given, slots]
     for part in payload:
-        arrays += [part.extents, part.values] if isinstance(part, Rows) else [part]
+        arrays += [part.extents, part.values] if isinstance(part, Rows) else [part]  # type: ignore[list-item]
     return arrays
 
 

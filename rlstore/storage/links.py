@@ -93,11 +93,11 @@ class Linked(NamedTuple):
 
 
 Ask = Callable[[Linked], object]
-"""Asks the judge of some links all that its caller will ask of it."""
+"""Rehearses, on hoped-for links, the comparisons that a write will ask their judge for."""
 
 
 class Linker(ABC):
-    """Links the steps that are written to `ring`, and counts how often that fails."""
+    """Joins each step that is written to `ring` to its predecessor, and counts the failures."""
 
     nbytes = 0  # that it holds on a device, besides the column
 
@@ -105,8 +105,8 @@ class Linker(ABC):
         self.basis, self.ring = basis, ring
 
     @abstractmethod
-    def link(self, payload: Payload, number: int, columns: np.ndarray, ask: Ask) -> Linked:
-        """Link steps numbered from `number`. `columns` are their streams if they name none.
+    def link(self, payload: Payload, number: int, streams: np.ndarray, ask: Ask) -> Linked:
+        """Link steps numbered from `number`. `streams` is for steps without a "stream" entry.
 
         Before it waits for a device, a linker calls `ask` with the links that it hopes for.
         """

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
+from numpy.typing import DTypeLike
 
 from rlstore.arguments import flag
 from rlstore.columns.column import Column
@@ -20,6 +21,9 @@ from rlstore.storage.repeats import Repeats
 from rlstore.system import require_posix
 
 NestedKey = str | tuple[str, ...]
+# A Mapping's key type is invariant, so `NestedKey` there would refuse a dict[str, ...].
+DtypesByKey = Mapping[Any, torch.dtype | DTypeLike]
+DepthsByKey = Mapping[Any, int]
 RaggedKeys = Collection[NestedKey] | Mapping[Any, int | tuple[int, ...]]
 
 
@@ -39,7 +43,7 @@ class ListStorage(Storage):
         max_size: int,
         *,
         ragged: RaggedKeys | None = None,
-        dtypes: Mapping[Any, Any] | None = None,
+        dtypes: DtypesByKey | None = None,
     ) -> None:
         super().__init__(max_size, Rules(ragged, dtypes), Repeats(None, None))
 
@@ -78,9 +82,9 @@ class LazyTensorStorage(Storage):
         *,
         device: torch.device | str | int = "cpu",
         ragged: RaggedKeys | None = None,
-        dtypes: Mapping[Any, Any] | None = None,
+        dtypes: DtypesByKey | None = None,
         dedupe: Collection[NestedKey] | None = None,
-        frame_stack: Mapping[Any, int] | None = None,
+        frame_stack: DepthsByKey | None = None,
     ) -> None:
         super().__init__(max_size, Rules(ragged, dtypes), Repeats(dedupe, frame_stack))
         place = as_device(device)
@@ -108,9 +112,9 @@ class LazyMemmapStorage(Storage):
         scratch_dir: str | os.PathLike[str] | None = None,
         resume: bool = False,
         ragged: RaggedKeys | None = None,
-        dtypes: Mapping[Any, Any] | None = None,
+        dtypes: DtypesByKey | None = None,
         dedupe: Collection[NestedKey] | None = None,
-        frame_stack: Mapping[Any, int] | None = None,
+        frame_stack: DepthsByKey | None = None,
     ) -> None:
         super().__init__(max_size, Rules(ragged, dtypes), Repeats(dedupe, frame_stack))
         require_posix(

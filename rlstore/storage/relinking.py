@@ -3,7 +3,7 @@
 import numpy as np
 
 from rlstore.errors import UnsupportedError
-from rlstore.slots.base import BASE, FIRST, NEXT
+from rlstore.slots.base import BASE, FIRST, NEXT, NO_SLOTS
 from rlstore.slots.ring import BACK, STREAM, Ring
 from rlstore.storage.contents import Contents
 from rlstore.storage.host_linker import HostLinker
@@ -33,7 +33,7 @@ def links_of(contents: Contents) -> np.ndarray:
     while ring.next < stored.next:
         slots = stored.by_age(ring.next, ring.next + CHUNK)
         read = dict(zip(needed, contents.read_parts(needed, slots), strict=True))
-        payload = [read.get(position) for position in range(len(contents.parts))]
+        payload = [read.get(position, NO_SLOTS) for position in range(len(contents.parts))]
         linked = linker.link(payload, ring.next, np.zeros(len(slots), np.int64), lambda _: None)
         links[slots] = linked.rows
         ring.state[NEXT] += len(slots)

@@ -1,9 +1,10 @@
 """The `dedupe=` and `frame_stack=` arguments, and the entries that they join."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rlstore.arguments import whole
+from rlstore.disk.manifest import Json
 from rlstore.errors import ArgumentError, EntryError, ShapeError
 from rlstore.schema.field import Spec
 from rlstore.schema.keys import Declared, Key, as_key, key_list, show, twin_of
@@ -18,6 +19,8 @@ class Group(NamedTuple):
 
 
 class Repeats:
+    """A storage's checked `dedupe=` and `frame_stack=` arguments."""
+
     def __init__(self, dedupe: object, frame_stack: object) -> None:
         if frame_stack is not None and not isinstance(frame_stack, Mapping):
             raise ArgumentError(
@@ -61,14 +64,14 @@ class Repeats:
                 groups.append(Group(key, twin in keys, depth))
         return groups
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> Json:
         return {
             "dedupe": sorted(list(key) for key in self.dedupe.values),
             "frame_stack": sorted([list(key), n] for key, n in self.frame_stack.values.items()),
         }
 
     @classmethod
-    def restore(cls, described: Mapping[str, Any]) -> "Repeats":
+    def restore(cls, described: Json) -> "Repeats":
         depths = {tuple(key): depth for key, depth in described["frame_stack"]}
         return cls([tuple(key) for key in described["dedupe"]], depths)
 

@@ -32,7 +32,7 @@ _V1 = _Names(
 _V2 = _Names("memory.max", "memory.current", ("active_file", "inactive_file", "slab_reclaimable"))
 
 
-class _Group(NamedTuple):
+class _Cgroup(NamedTuple):
     """A control group that this process is in."""
 
     folder: Path
@@ -87,13 +87,13 @@ def is_in_ram(descriptor: int) -> bool:
     return any(mount.device == number and mount.kind == "tmpfs" for mount in _mounts())
 
 
-def _groups() -> tuple[_Group, ...]:
+def _groups() -> tuple[_Cgroup, ...]:
     # Finding them takes longer than making a small buffer, but they may change.
     return _groups_at(PROC, int(time.monotonic()))
 
 
 @lru_cache(maxsize=1)
-def _groups_at(proc: Path, second: int) -> tuple[_Group, ...]:
+def _groups_at(proc: Path, second: int) -> tuple[_Cgroup, ...]:
     """This process's own group, and those above it that can be seen from here."""
     lines = (line.split(":", 2) for line in _text(proc / "self/cgroup").splitlines())
     paths = {name: PurePosixPath(line[-1]) for line in lines for name in line[1].split(",")}
@@ -107,8 +107,8 @@ def _groups_at(proc: Path, second: int) -> tuple[_Group, ...]:
     return ()
 
 
-def _group(folder: Path, names: _Names) -> _Group:
-    group = _Group(folder, names, math.inf)
+def _group(folder: Path, names: _Names) -> _Cgroup:
+    group = _Cgroup(folder, names, math.inf)
     limit = group.number(names.limit, math.inf)
     if names is _V1:  # it also tells of the groups above, which a container can't see
         limit = min(limit, _table(folder / "memory.stat").get("hierarchical_memory_limit", limit))

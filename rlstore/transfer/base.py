@@ -14,7 +14,7 @@ C = TypeVar("C", bound=Readable, covariant=True)
 
 
 class Undrawn(NamedTuple):
-    """A uniform draw that the kernel which first needs its slots will make, on the card."""
+    """Slots that are yet to be drawn uniformly, by the first kernel on the card that needs them."""
 
     out: Tensor  # int64 [n], where that kernel leaves the slots
     lottery: tuple[int, ...]  # see `kernels.fused.uniform`
@@ -26,13 +26,15 @@ Index = np.ndarray | Tensor | Undrawn
 Note = tuple[int, int, int]
 """An address on a card with kernels, and two integers that the launch of a write leaves there."""
 NO_NOTE = (0, 0, 0)
+StagedRows = list[Any]
+"""For each column, what its `stage` or `stage_one` returned. The type is that column's own."""
 
 
 class Transfer(Generic[C]):
-    """Gathers and scatters `columns`. A payload has one part for each of them, in their order.
+    """Reads and writes the rows of several `columns` at once, here one column at a time.
 
-    To write, they must be `Column`s, the parts must be where the columns are, and each must have
-    been through its column's `stage`.
+    A payload has one part for each column, in their order. To be written to, the columns must be
+    `Column`s, and each part must be where its column is and have been through its `stage`.
     """
 
     def __init__(self, memory: Memory, columns: Sequence[C]) -> None:
@@ -56,19 +58,19 @@ class Transfer(Generic[C]):
         """A copy of the rows at `index` of a payload that is where the columns are."""
         return [select(part, index) for part in payload]
 
-    def put(self: "Transfer[Column]", slot: int, item: Payload) -> None:
+    def put(self: "Transfer[Column]", slot: int, item: StagedRows) -> None:
         """Write one item, whose fixed parts have no batch dimension."""
         for column, row in zip(self.columns, item, strict=True):
             column.put(slot, row)
 
     def write(
-        self: "Transfer[Column]", start: int, payload: Payload, count: int, note: Note = NO_NOTE
+        self: "Transfer[Column]", start: int, payload: StagedRows, count: int, note: Note = NO_NOTE
     ) -> None:
         """Write `count` consecutive slots from `start`, going on at 0 after the last."""
         for column, rows in zip(self.columns, payload, strict=True):
             column.write(start, rows)
 
-    def scatter(self: "Transfer[Column]", slots: np.ndarray, payload: Payload) -> None:
+    def scatter(self: "Transfer[Column]", slots: np.ndarray, payload: StagedRows) -> None:
         """Write distinct slots."""
         for column, rows in zip(self.columns, payload, strict=True):
             column.scatter(slots, rows)

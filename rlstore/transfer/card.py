@@ -3,10 +3,10 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
+import triton.language as tl
 from torch import Tensor
 
 from rlstore.columns.column import Column, Located
@@ -15,24 +15,30 @@ from rlstore.kernels.fused import moves
 from rlstore.kernels.fused.moves import Moves, span_table, strided_rows
 from rlstore.kernels.rows import upload, uploads
 from rlstore.memory.base import DeviceMemory, Memory
-from rlstore.schema.parts import Payload, Rows, blank, on_host, select, sizes_of
-from rlstore.transfer.base import NO_NOTE, C, Index, Note, Transfer, Undrawn
+from rlstore.schema.parts import PartData, Payload, Rows, blank, on_host, select, sizes_of
+from rlstore.transfer.base import NO_NOTE, C, Index, Note, StagedRows, Transfer, Undrawn
 
 
 class CardTransfer(Transfer[C]):
-    """A call is one launch, after one upload if the host has slots or spans to pass on."""
+    """A transfer that makes each call one Triton launch.
+
+    One upload comes before the launch if the host has slots or spans to pass on.
+    """
 
     def __init__(self, memory: Memory, columns: Sequence[C]) -> None:
         super().__init__(memory, columns)
         assert isinstance(memory, DeviceMemory)
         self._memory, self._device = memory, memory.device
         self._tables = [
-            _OnCard(table.array) if (table := as_table(c)) and not c.found_on_host else None
+            _CardTable(table.array)
+            if (table := as_table(c)) and isinstance(table.array, Tensor)
+            else None
             for c in columns
         ]
 
     def gather(self, slots: Index | list[Index], padding: np.ndarray | None = None) -> Payload:
-        plan, payload = Moves(), []
+        plan = Moves()
+        payload: Payload
         if type(slots) is Undrawn:
             count = len(slots.out)
             plan.add(moves.SLOTS, 0, slots.out.data_ptr(), count, 8)
@@ -40,7 +46,7 @@ class CardTransfer(Transfer[C]):
             plan.run(self._device, lottery=slots.lottery)
             return payload
         sent = _Sent()
-        steps: list[Callable[[], Any]] = []  # these need the addresses of what is sent
+        steps: list[Callable[[], PartData]] = []  # these need the addresses of what is sent
         for column, table, some in zip(self.columns, self._tables, self._each(slots), strict=True):
             if table:
                 index = sent.slots(some, padding)
@@ -56,19 +62,24 @@ class CardTransfer(Transfer[C]):
         return payload
 
     def pick(self, payload: Payload, index: np.ndarray) -> Payload:
-        plan, picked = Moves(), []
+        plan = Moves()
+        picked: Payload = []
         address = plan.keep(upload(index, self._device))
         for part in payload:
             if isinstance(part, Tensor):
                 plan.keep(rows := part.contiguous())
-                picked.append(_OnCard(rows).read(plan, moves.GATHER, len(index), address))
+                picked.append(_CardTable(rows).read(plan, moves.GATHER, len(index), address))
             else:
                 picked.append(select(part, index))
         plan.run(self._device)
         return picked
 
     def write(
-        self: "CardTransfer[Column]", start: int, payload: Payload, count: int, note: Note = NO_NOTE
+        self: "CardTransfer[Column]",
+        start: int,
+        payload: StagedRows,
+        count: int,
+        note: Note = NO_NOTE,
     ) -> None:
         plan, capacity = Moves(), 1
         for column, table, rows in zip(self.columns, self._tables, payload, strict=True):
@@ -80,7 +91,7 @@ class CardTransfer(Transfer[C]):
                 self._plan_writes(plan, partial(column.write, start, rows))
         plan.run(self._device, ring=(start, capacity), note=note)
 
-    def scatter(self: "CardTransfer[Column]", slots: np.ndarray, payload: Payload) -> None:
+    def scatter(self: "CardTransfer[Column]", slots: np.ndarray, payload: StagedRows) -> None:
         plan = Moves()
         index = plan.keep(upload(slots, self._device))
         for column, table, rows in zip(self.columns, self._tables, payload, strict=True):
@@ -94,11 +105,11 @@ class CardTransfer(Transfer[C]):
     def _plan_writes(self, plan: Moves, write: Callable[[], None]) -> None:
         """Let a column keep its books on the host, and add its copies on the card to `plan`."""
         for array, start, values in self._memory.deferring(write):
-            pool, source = _OnCard(array), plan.keep(values.contiguous())
+            pool, source = _CardTable(array), plan.keep(values.contiguous())
             plan.add(moves.COPY, source, pool.address + start * pool.width, 1, values.nbytes)
 
 
-class _OnCard:
+class _CardTable:
     """A contiguous tensor, with what a move needs to know of it worked out once."""
 
     def __init__(self, array: Tensor) -> None:
@@ -106,7 +117,7 @@ class _OnCard:
         self.capacity, self.shape = len(array), tuple(array.shape[1:])
         self.width = math.prod(self.shape) * array.itemsize
 
-    def read(self, plan: Moves, how: Any, count: int, extra: int) -> Tensor:
+    def read(self, plan: Moves, how: tl.constexpr, count: int, extra: int) -> Tensor:
         """A new tensor of `count` rows, which `plan` will fill."""
         out = self.array.new_empty((count, *self.shape))
         plan.add(how, self.address, out.data_ptr(), count, self.width, extra)
@@ -147,9 +158,9 @@ class _Sent:
 
 def _pooled(
     plan: Moves, sent: _Sent, found: Located, padding: np.ndarray | None
-) -> Callable[[], Any]:
+) -> Callable[[], PartData]:
     """The step that plans the read of a pool's rows."""
-    pool, starts = _OnCard(found.values), found.spans[..., 0] % len(found.values)
+    pool, starts = _CardTable(found.values), found.spans[..., 0] % len(found.values)  # type: ignore[arg-type]
     if (shape := found.shape) is not None:  # frames of one size
         frames = starts if padding is None else np.where(padding[:, None], -1, starts)
         index = sent.add(frames.ravel())
@@ -160,5 +171,5 @@ def _pooled(
     return lambda: Rows(pool.read(plan, moves.SPANS, int(sizes.sum()), table()), extents)
 
 
-def _same(rows: Any) -> Any:
+def _same(rows: PartData) -> PartData:
     return rows

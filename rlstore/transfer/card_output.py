@@ -13,7 +13,7 @@ from rlstore.schema.field import Output
 
 
 class CardOutput(Output):
-    """Hands out tensors at once, and fills them all in `finish`."""
+    """An `Output` on a card, which hands out tensors at once and fills them all in `finish`."""
 
     __slots__ = ("_arrays", "_plan", "_targets")
 
@@ -34,7 +34,7 @@ class CardOutput(Output):
         self._targets.append(target)
         return target
 
-    def moved(self, values: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+    def moved(self, values: Tensor, dim: int, dtype: torch.dtype) -> Tensor:  # type: ignore[override]
         count, before, after = len(values), values.shape[1 : dim + 1], values.shape[dim + 1 :]
         target, plan = values.new_empty((*before, count, *after)), self._plan
         across, width = math.prod(before), math.prod(after) * values.itemsize

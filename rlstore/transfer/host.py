@@ -14,8 +14,9 @@ from rlstore.columns.column import Column
 from rlstore.columns.table import as_table
 from rlstore.kernels.rows import as_bytes
 from rlstore.memory.base import Memory
-from rlstore.schema.parts import Payload
-from rlstore.transfer.base import NO_NOTE, C, Note, Transfer
+from rlstore.schema.parts import PartData, Payload, on_host
+from rlstore.slots.base import NO_SLOTS
+from rlstore.transfer.base import NO_NOTE, C, Note, StagedRows, Transfer
 from rlstore.transfer.threads import Job, spread
 
 LARGE = 2 << 20  # bytes from which waking a thread pays
@@ -32,13 +33,18 @@ _SOON, _LATER = 1 << 12, 1 << 24
 
 
 class HostTransfer(Transfer[C]):
-    """Tables are copied by NumPy or by a compiled loop. Other columns copy their own rows."""
+    """A transfer for NumPy arrays.
+
+    Tables are copied by NumPy or by a compiled loop. Other columns copy their own rows.
+    """
 
     def __init__(self, memory: Memory, columns: Sequence[C]) -> None:
         super().__init__(memory, columns)
-        self._tables = [_Rows(table.array) if (table := as_table(c)) else None for c in columns]
+        self._tables = [
+            _HostTable(on_host(table.array)) if (table := as_table(c)) else None for c in columns
+        ]
         self._width = sum(table.width for table in self._tables if table)
-        self._takes: list[Callable[[np.ndarray], Any]] = [
+        self._takes: list[Callable[[np.ndarray], PartData]] = [
             partial(table.array.take, axis=0) if table else column.take
             for column, table in zip(columns, self._tables, strict=True)
         ]
@@ -68,7 +74,7 @@ class HostTransfer(Transfer[C]):
             self._due = self._gathered + _SOON
 
     def _gather_in_jobs(self, slots: list[np.ndarray], huge: bool) -> Payload:
-        payload: Payload = [None] * len(slots)
+        payload: Payload = [NO_SLOTS] * len(slots)  # until each job has run
 
         def take(position: int) -> None:
             payload[position] = self._takes[position](slots[position])
@@ -83,12 +89,16 @@ class HostTransfer(Transfer[C]):
         spread(jobs)
         return payload
 
-    def put(self, slot: int, item: Payload) -> None:
+    def put(self, slot: int, item: StagedRows) -> None:
         for put, row in zip(self._puts, item):  # noqa: B905
             put(slot, row)
 
     def write(
-        self: "HostTransfer[Column]", start: int, payload: Payload, count: int, note: Note = NO_NOTE
+        self: "HostTransfer[Column]",
+        start: int,
+        payload: StagedRows,
+        count: int,
+        note: Note = NO_NOTE,
     ) -> None:
         if count * self._width < _SMALL:  # so the calls would cost more than the copies
             stop = start + count
@@ -110,7 +120,7 @@ class HostTransfer(Transfer[C]):
                 column.write(start, rows)
         spread(jobs)
 
-    def scatter(self: "HostTransfer[Column]", slots: np.ndarray, payload: Payload) -> None:
+    def scatter(self: "HostTransfer[Column]", slots: np.ndarray, payload: StagedRows) -> None:
         if len(slots) < _FEW or not kernels.started():
             return Transfer.scatter(self, slots, payload)
         slots = np.array(slots)  # Numba would compile again for one that is strided or read-only
@@ -121,7 +131,7 @@ class HostTransfer(Transfer[C]):
                 column.scatter(slots, rows)
 
 
-class _Rows:
+class _HostTable:
     """The array of a table, seen as rows of `width` bytes."""
 
     def __init__(self, array: np.ndarray) -> None:

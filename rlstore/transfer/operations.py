@@ -5,12 +5,16 @@ from typing import Any
 from torch import Tensor
 
 from rlstore.kernels.rows import upload
+from rlstore.schema.arrays import Array
 from rlstore.schema.parts import Payload, on_host
 from rlstore.transfer.base import C, Transfer
 
 
 class TorchTransfer(Transfer[C]):
-    """One operation for each column. The slots cross between host and device only once."""
+    """A transfer that makes one torch operation for each column, on any device.
+
+    The slots cross between host and device only once.
+    """
 
     def _gather(self, slots: Any) -> Payload:
         placed: dict[tuple[int, bool], Any] = {}
@@ -22,7 +26,7 @@ class TorchTransfer(Transfer[C]):
             rows.append(column.take(placed[key]))
         return rows
 
-    def _placed(self, slots: Any, to_host: bool) -> Any:
+    def _placed(self, slots: Array, to_host: bool) -> Array:
         if to_host:
             return on_host(slots)
         assert self.memory.device is not None

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from rlstore.columns.column import Column
 from rlstore.memory.base import Memory
 from rlstore.schema.parts import Payload
 from rlstore.system import pages
-from rlstore.transfer.base import NO_NOTE, C, Note
+from rlstore.transfer.base import NO_NOTE, C, Note, StagedRows
 from rlstore.transfer.host import HostTransfer
 
 TRUST = 0.05  # seconds for which rows that were found in memory are taken to stay there
@@ -20,7 +21,9 @@ _REQUESTS_PER_WAIT = 32  # asking for so many rows that are in memory costs one 
 
 
 class PagedTransfer(HostTransfer[C]):
-    """Asks the disk for all the rows of a gather at once, where a copy would wait for each page.
+    """A transfer for mapped files, which asks the disk for all the rows of a gather at once.
+
+    A plain copy would wait for each page in turn.
 
     Asking costs a system call for each row, which is wasted on a row in memory. So it is done only
     if the last gather that was watched read from the disk, or one row of this gather does.
@@ -62,7 +65,7 @@ class PagedTransfer(HostTransfer[C]):
             pages.touch(*stretches)
         return pages.missed_so_far() > missed_before
 
-    def put(self, slot: int, item: Payload) -> None:
+    def put(self: "PagedTransfer[Column]", slot: int, item: StagedRows) -> None:
         self._writes_left -= 1
         if self._writes_left < 0:
             self._look_ahead(slot, 1)
@@ -70,14 +73,18 @@ class PagedTransfer(HostTransfer[C]):
             put(slot, row)
 
     def write(
-        self: "PagedTransfer[Any]", start: int, payload: Payload, count: int, note: Note = NO_NOTE
+        self: "PagedTransfer[Column]",
+        start: int,
+        payload: StagedRows,
+        count: int,
+        note: Note = NO_NOTE,
     ) -> None:
         self._writes_left -= count
         if self._writes_left < 0:
             self._look_ahead(start, count)
         HostTransfer.write(self, start, payload, count)
 
-    def _look_ahead(self: "PagedTransfer[Any]", start: int, count: int) -> None:
+    def _look_ahead(self: "PagedTransfer[Column]", start: int, count: int) -> None:
         before, self._read_at_last_look = self._read_at_last_look, pages.read_so_far()
         self._writes_left = window = AHEAD // max(self._item_bytes(), 1)
         if self._read_at_last_look > before and count <= window:  # memories see to larger writes
@@ -85,7 +92,7 @@ class PagedTransfer(HostTransfer[C]):
                 for stretches in column.upcoming(start, count + 2 * window):
                     pages.request(*stretches)
 
-    def _item_bytes(self: "PagedTransfer[Any]") -> int:
+    def _item_bytes(self: "PagedTransfer[Column]") -> int:
         """About how many bytes an item takes. Pools grow, so it changes."""
         others = (c for c, table in zip(self.columns, self._tables, strict=True) if not table)
         found = (stretches for column in others for stretches in column.upcoming(0, 1))

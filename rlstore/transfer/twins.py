@@ -9,7 +9,7 @@ from rlstore.kernels.fused import moves
 from rlstore.kernels.fused.uniform import expected_slots
 from rlstore.memory.base import DeviceMemory
 from rlstore.schema.parts import Part, Payload, Rows, same_rows, uploaded
-from rlstore.transfer.base import Undrawn
+from rlstore.transfer.base import StagedRows, Undrawn
 from rlstore.transfer.card import CardTransfer
 from rlstore.transfer.operations import TorchTransfer
 
@@ -32,11 +32,12 @@ def _script(kind: type, device: torch.device) -> Payload:
     tables = memory.change(lambda: [Table(memory, f"{p.shape}", _CAPACITY, p) for p in _PARTS])
     transfer = kind(memory, [*tables, pool])
 
-    def rows() -> Payload:
+    def rows() -> StagedRows:
         extents = rng.integers(0, 5, (_COUNT, 1))
         payload: Payload = [rng.integers(256, size=(_COUNT, *p.shape), dtype="u1") for p in _PARTS]
         payload.append(Rows(rng.integers(256, size=(extents.sum(), 3), dtype="u1"), extents))
         *fixed, pooled = uploaded(payload, [*_PARTS, _POOLED], device)
+        assert isinstance(pooled, Rows)
         return [*fixed, pool.stage(pooled)]
 
     transfer.write(_COUNT, rows(), _COUNT)
@@ -55,7 +56,7 @@ def _draws(device: torch.device) -> bool:
     index = numbers.new_empty(2000)
     (found,) = transfer.gather(Undrawn(index, lottery))
     expected = expected_slots(2**40, 2**40 + _COUNT, _CAPACITY, -7, -4, len(index))
-    return found.tolist() == index.tolist() == expected
+    return isinstance(found, torch.Tensor) and found.tolist() == index.tolist() == expected
 
 
 def _transposes(device: torch.device) -> bool:

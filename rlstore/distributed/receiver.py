@@ -6,10 +6,11 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rlstore.buffer.core import Want
 from rlstore.buffer.output import Finisher
+from rlstore.buffer.stages import Info
 from rlstore.distributed.drawing import drawer_for
 from rlstore.distributed.front import Front
 from rlstore.errors import EmptyError, WaitError
@@ -17,28 +18,30 @@ from rlstore.errors import EmptyError, WaitError
 _NAP = 0.02
 
 
-class Batch(NamedTuple):
-    data: Any
-    info: dict[str, Any]
+class _Received(NamedTuple):
+    """A finished batch from the shards."""
+
+    data: object
+    info: Info
     within: int  # the number of its pass
 
 
-class Reader:
-    """One process's draws from the shards."""
+class Receiver:
+    """Draws one process's batches from the shards, and prefetches them if asked to."""
 
     def __init__(self, front: Front, finisher: Finisher) -> None:
         self.drawer = drawer_for(front)
         self._front, self._finisher = front, finisher
-        self._ahead: deque[Future[Batch | None]] = deque()
+        self._ahead: deque[Future[_Received | None]] = deque()
         self._thread = ThreadPoolExecutor(1, "rlstore-ray-prefetch")
         self._taking, self._drawing = threading.RLock(), threading.Lock()
 
-    def _draw(self, want: Want, ahead: bool = False, renew: bool = True) -> Batch | None:
+    def _draw(self, want: Want, ahead: bool = False, renew: bool = True) -> _Received | None:
         with self._drawing:
             drawn, within = self.drawer.draw(want, renew), self.drawer.passes
-        return drawn and Batch(*self._finisher.sample(drawn, ahead), within)
+        return drawn and _Received(*self._finisher.sample(drawn, ahead), within)
 
-    def take(self, want: Want, timeout: float | None) -> Batch:
+    def take(self, want: Want, timeout: float | None) -> _Received:
         never = math.inf if self._front.sampler.waits else -math.inf
         deadline = never if timeout is None else time.monotonic() + timeout
         while (batch := self._next(want)) is None:
@@ -50,7 +53,7 @@ class Reader:
                 raise WaitError(f"No batch could be drawn in {timeout:g} s. {reason}")
         return batch
 
-    def _next(self, want: Want) -> Batch | None:
+    def _next(self, want: Want) -> _Received | None:
         options = self._front.options
         with self._taking:
             if want.size != options.batch_size or want.keys is not None:
@@ -61,7 +64,7 @@ class Reader:
                 self._ahead.append(self._thread.submit(draw, want, True))
             return batch
 
-    def batches(self, want: Want) -> Iterator[Any]:
+    def batches(self, want: Want) -> Iterator[object]:
         """Those of a new pass. Without passes, every batch counts as being of the same one."""
         with self._taking:
             self.restart()
@@ -70,7 +73,7 @@ class Reader:
             first = self.take(want, None)
         return self._rest(first, want)
 
-    def _counted(self, want: Want) -> Iterator[Any]:
+    def _counted(self, want: Want) -> Iterator[object]:
         """With `max_uses` a draw uses its items, so none is made that the caller doesn't get."""
         while self._front.sampler.waits:
             yield self.take(want, None).data
@@ -79,7 +82,7 @@ class Reader:
             yield batch.data
             batch = self._draw(want, renew=False) if batch.within == self.drawer.passes else None
 
-    def _rest(self, batch: Batch, want: Want) -> Iterator[Any]:
+    def _rest(self, batch: _Received, want: Want) -> Iterator[object]:
         within = batch.within
         while True:
             yield batch.data
