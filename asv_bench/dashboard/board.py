@@ -126,7 +126,8 @@ class Board:
         self.tracks: dict[tuple[str, Case], list[Point]] = defaultdict(list)
         for point in (point for commit in self.line for point in self._at[commit]):
             self.tracks[point.machine, point.case].append(point)
-        self.findings = [each for track in self.tracks.values() for each in self._findings(track)]
+        found = [each for track in self.tracks.values() for each in self._findings(track)]
+        self.findings = list(self._share_mends(found))
 
     def place(self, commit: Commit) -> int:
         """Its position in `line`, or -1 if it is elsewhere."""
@@ -211,6 +212,16 @@ class Board:
             elif point.status == "crashed" and (not index or points[index - 1].status != "crashed"):
                 later = (each.commit for each in points[index:] if each.status != "crashed")
                 yield Finding(point, points[-1].commit, next(later, None), retired)
+
+    def _share_mends(self, findings: list[Finding]) -> Iterator[Finding]:
+        """A machine that stopped measuring takes the word of one that had the same finding."""
+        mended = [(each.first, each.mended) for each in findings if each.mended]
+        mends = {(first.case, first.commit, first.status): mend for first, mend in mended}
+        for finding in findings:
+            first = finding.first
+            mend = mends.get((first.case, first.commit, first.status))
+            is_news = mend and self.place(mend) > self.place(finding.last_seen)
+            yield replace(finding, mended=finding.mended or mend) if is_news else finding
 
     def _shifts(self, points: list[Point]) -> dict[Point, float]:
         """The changes along a track that can be trusted, as logarithms, each counted once.

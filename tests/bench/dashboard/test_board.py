@@ -29,7 +29,7 @@ def store(project):
 def note(project, store):
     """Keeps a verdict on a commit: its change against `base`, or a crash if that is None."""
 
-    def add(commit, change, base=None):
+    def add(commit, change, base=None, on="here"):
         commit, base = project.git("rev-parse", commit, base or f"{commit}^").split()
         key = ENTRY["name"], (), "1"
         if change is None:
@@ -37,7 +37,7 @@ def note(project, store):
         else:
             status = "worsened" if change > 0.05 else "improved" if change < -0.05 else "same"
             reading = Reading(*key, status, 1 + change, base, 1.0, change, noise=0.02)
-        store.runs.append(Run(commit, machine.current(""), [ENTRY], [reading]))
+        store.runs.append(Run(commit, machine.current("", on), [ENTRY], [reading]))
         store.describe([ENTRY])
 
     return add
@@ -110,3 +110,15 @@ def test_a_merged_branchs_commit_does_not_mend_a_crash_that_it_never_had(project
     note(side, 0.2), note(broken, None), note("HEAD", None)
     assert findings() == {broken: None}
     assert findings(side) == {side: None}
+
+
+@pytest.mark.parametrize("laptop_goes_on", [False, True])
+def test_a_mend_holds_for_a_second_machine_unless_that_sees_otherwise(
+    project, store, note, laptop_goes_on
+):
+    slow, quick = project.commit("Slow"), project.commit("Quick")
+    note(slow, 0.2), note(quick, -0.17), note(slow, 0.3, on="laptop")
+    if laptop_goes_on:
+        note(quick, 0, on="laptop")
+    standing = [f.first.machine for f in Board(store, project.repo, "HEAD").findings if f.stands]
+    assert standing == (["laptop"] if laptop_goes_on else [])

@@ -103,9 +103,10 @@ def test_a_restored_cache_and_a_second_machines_results_are_kept(project, reader
     assert list(reader.open().findings()) == [slow]
 
     earlier.set_load(3)
-    earlier.build("--machine=laptop", "--last=1", "--filter=Add")
+    earlier.build("--machine=laptop", "--last=1")
     assert project.build(f"--add={earlier.results}") == [slow]
     assert list(reader.open().findings()) == [slow]
+    assert "Still 1 worse" in reader.text("#cpu-card")  # one case, though on two machines
     lines = sorted(reader.open_graph("control.Add").lines(), key=len)
     assert lines == [{slow: 30}, dict.fromkeys([project.first, slow, last], 10)]
 
