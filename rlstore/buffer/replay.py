@@ -288,7 +288,7 @@ class ReplayBuffer:
         within = self._pacer.until(begin, count, None, ends=bool(self._options.max_uses))
         return iter(()) if isinstance(within, NoBatch) else self._batches(Want(count), within)
 
-    def _batches(self, want: Want, within: int) -> Iterator[Any]:
+    def _batches(self, want: Want, within: int) -> Iterator[object]:
         while True:
             if capturing():
                 self._guard.run(self._core.check_capture, False)

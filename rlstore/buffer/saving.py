@@ -166,7 +166,7 @@ def fill(core: Core, source: Source, keeps_beta: bool) -> None:
             core.sampler.read(source, core.slots)()
 
 
-def _balance(content: dict[str, Any]) -> float:
+def _balance(content: Json) -> float:
     with distrusted():
         return real("balance", content["balance"], -np.inf)
 

@@ -213,7 +213,7 @@ class RayReplayBuffer:
         """`ReplayBuffer.get`."""
         return self._read(inputs.named(keys), self.slots() if index is None else index)
 
-    def _read(self, keys: tuple[Key, ...] | None, index: object) -> Any:
+    def _read(self, keys: tuple[Key, ...] | None, index: object) -> object:
         front = self._enter()
         if isinstance(index, slice):
             index = front.sliced(index)

@@ -7,7 +7,7 @@ A module that imports Numba is itself imported only when one of its loops is abo
 import gc
 import sys
 from importlib import import_module
-from typing import Any
+from types import ModuleType
 
 
 def started() -> bool:
@@ -15,7 +15,7 @@ def started() -> bool:
     return f"{__name__}.jit" in sys.modules
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> ModuleType:
     if name not in ("chains", "gather", "heap", "links", "roster", "scan", "sumtree"):
         raise AttributeError(name)
     # Numba makes so many objects as it starts that the garbage collector would walk all of

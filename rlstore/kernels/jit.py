@@ -38,7 +38,7 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 class _Cache(FunctionCache):
     """Numba's cache of one function, kept in `_Entries`. Failing to write it is no error."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., object]) -> None:
         super().__init__(function)
         stem = Path(self.cache_path, self._impl.filename_base)
         self._cache_file = _Entries(stem, _origin(Path(function.__code__.co_filename).parent))

@@ -3,34 +3,35 @@
 Sums are made in a fixed order, so every processor gets the same bits.
 """
 
-from typing import Any
+from collections.abc import Callable
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from rlstore.kernels.intrinsics import address
+from rlstore.kernels.intrinsics import Call, Lowering, address
 
 LANES = 16
 _MASSES = ir.VectorType(ir.DoubleType(), LANES)
 
 
-def _loaded(call: tuple[Any, ...]) -> Any:
+def _loaded(call: Call) -> ir.Value:
     """`array[start : start + 16]`, where these are the first two arguments."""
     return call[1].load(call[1].bitcast(address(call, 0), _MASSES.as_pointer()), align=8)
 
 
-def _all(value: float) -> Any:
+def _all(value: float) -> ir.Value:
     return ir.Constant(_MASSES, [value] * LANES)
 
 
-def _shuffled(builder: Any, values: Any, lanes: list[int]) -> Any:
+def _shuffled(builder: ir.IRBuilder, values: ir.Value, lanes: list[int]) -> ir.Value:
     """The values in these lanes. Lane 16 has 0."""
     order = ir.Constant(ir.VectorType(ir.IntType(32), LANES), lanes)
     return builder.shuffle_vector(values, _all(0.0), order)
 
 
-def _folded(builder: Any, values: Any, how: str) -> Any:
+def _folded(builder: ir.IRBuilder, values: ir.Value, how: str) -> ir.Value:
     """The sum for "+", the least for "<", or the largest for ">"."""
     for step in (8, 4, 2, 1):
         others = _shuffled(builder, values, [lane ^ step for lane in range(LANES)])
@@ -41,10 +42,10 @@ def _folded(builder: Any, values: Any, how: str) -> Any:
     return builder.extract_element(values, ir.IntType(32)(0))
 
 
-def _reduction(how: str) -> Any:
+def _reduction(how: str) -> Callable[[np.ndarray, int], float]:
     @intrinsic
-    def reduce(context: Any, array: Any, start: Any) -> Any:
-        def generate(*call: Any) -> Any:
+    def reduce(context: object, array: types.Type, start: types.Type) -> Lowering:
+        def generate(*call: *Call) -> ir.Value:
             builder, values = call[1], _loaded(call)
             if how == "<":
                 positive = builder.fcmp_ordered(">", values, _all(0.0))
@@ -60,11 +61,11 @@ total, least_positive, largest = map(_reduction, "+<>")
 
 
 @intrinsic
-def covering(context: Any, array: Any, start: Any, target: Any) -> Any:
+def covering(context: object, array: types.Type, start: types.Type, target: types.Type) -> Lowering:
     """The first child with mass at which the running sum passes `target`, or else 16; and the sum
     of those before it."""
 
-    def generate(*call: Any) -> Any:
+    def generate(*call: *Call) -> ir.Value:
         builder, masses, word = call[1], _loaded(call), ir.IntType(64)
         sums = masses
         for step in (1, 2, 4, 8):

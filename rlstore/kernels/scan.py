@@ -9,25 +9,26 @@ An input is an address (an int) or one number for all elements (a float). A loop
 with its results unfinished, if gamma or lambda is out of range. `scan_torch` has their twins.
 """
 
-from typing import Any
-
 import numpy as np
+from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from rlstore.kernels.intrinsics import Call, Lowering
 from rlstore.kernels.jit import compiled
 
-Input = Any
+Input = int | float
 _WIDE = 8  # from this width on, one time step fills a vector register
 _BYTE = np.uint8(0)
 
 
 @intrinsic
-def _open(typing: Any, source: Any, zero: Any, start: Any) -> Any:
+def _open(typing: object, source: types.Type, zero: types.Type, start: types.Type) -> Lowering:
     """An address as a pointer to element `start`, or a number as itself, in the type of `zero`."""
     result = types.CPointer(zero) if isinstance(source, types.Integer) else zero
 
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def build(*call: *Call) -> ir.Value:
+        context, builder, _, args = call
         if result is zero:
             return context.cast(builder, args[0], source, zero)
         return builder.gep(builder.inttoptr(args[0], context.get_value_type(result)), [args[2]])
@@ -36,7 +37,7 @@ def _open(typing: Any, source: Any, zero: Any, start: Any) -> Any:
 
 
 @intrinsic
-def _at(typing: Any, source: Any, i: Any) -> Any:
+def _at(typing: object, source: types.Type, i: types.Type) -> Lowering:
     """Element `i` of what `_open` returned."""
     if isinstance(source, types.CPointer):
         return source.dtype(source, i), lambda _, b, __, args: b.load(b.gep(args[0], [args[1]]))
@@ -44,24 +45,24 @@ def _at(typing: Any, source: Any, i: Any) -> Any:
 
 
 @compiled
-def _weigh(weight: Any, value: Any) -> Any:
+def _weigh(weight: np.floating, value: np.floating) -> np.floating:
     """`weight * value`, but zero for a weight of zero even if the value is NaN or infinite."""
     product = weight * value
     return weight if weight == 0 else product
 
 
 @compiled
-def _unless(stop: Any, rate: Any) -> Any:
+def _unless(stop: int, rate: np.floating) -> np.floating:
     return np.float32(0) if stop else rate
 
 
 @compiled
-def _is_rate(rate: Any) -> Any:
+def _is_rate(rate: np.floating) -> np.bool_:
     return (rate >= np.float32(0)) & (rate <= np.float32(1))
 
 
 @compiled
-def _scan(size: int, steps: int, width: int, x: Any, c: Any) -> None:
+def _scan(size: int, steps: int, width: int, x: np.ndarray, c: np.ndarray) -> None:
     """Turn `x` from the terms a into their scan. A zero in `c` cuts off all that follows it."""
     if width >= _WIDE:
         # A time step at a time: its columns are adjacent, so this vectorises.
@@ -93,7 +94,7 @@ def _scan(size: int, steps: int, width: int, x: Any, c: Any) -> None:
 
 @compiled
 def scan(
-    zero: Any, start: int, size: int, steps: int, width: int, a: Input, c: Input, out: int
+    zero: np.floating, start: int, size: int, steps: int, width: int, a: Input, c: Input, out: int
 ) -> bool:
     """The scan alone."""
     terms, x = _open(a, zero, start), _open(out, zero, start)
@@ -105,7 +106,7 @@ def scan(
 
 @compiled
 def td0(
-    zero: Any,
+    zero: np.floating,
     start: int,
     size: int,
     steps: int,
@@ -131,7 +132,7 @@ def td0(
 
 @compiled
 def td_lambda(
-    zero: Any,
+    zero: np.floating,
     start: int,
     size: int,
     steps: int,
@@ -172,7 +173,7 @@ def td_lambda(
 
 @compiled
 def gae(
-    zero: Any,
+    zero: np.floating,
     start: int,
     size: int,
     steps: int,
@@ -204,7 +205,7 @@ def gae(
 
 @compiled
 def vtrace(
-    zero: Any,
+    zero: np.floating,
     start: int,
     size: int,
     steps: int,

@@ -41,7 +41,7 @@ class Variant(NamedTuple):
     inputs: tuple[tuple[str, torch.dtype | None], ...]  # None stands for a number
 
 
-class Plan(NamedTuple):
+class Tiling(NamedTuple):
     """A call's tensors seen as `[steps, rows, width]`, and how programs share them."""
 
     strides: list[Strides]  # of each tensor, then of the results
@@ -107,7 +107,7 @@ def plan_for(
     dim: int | None,
     strides: tuple[Strides, ...],
     columns: int | None = None,
-) -> Plan | None:
+) -> Tiling | None:
     """The plan for tensors with these `strides`, or None if they need more than three axes."""
     strides += (torch.empty(shape, device="meta").stride(),)
     axes: list[tuple[int, Strides]] = []  # each with its size, and its stride in every tensor
@@ -129,7 +129,7 @@ def plan_for(
     tiles, depth = -(-rows * width // columns), TILE // columns
     span = depth * max(-(-steps // depth // max(_ENOUGH_PROGRAMS // tiles, 1)), _SHORTEST_SPAN)
     grid = (tiles, -(-steps // span), 1)
-    return Plan(list(zip(*apart, strict=True)), (steps, rows, width, span), columns, grid)
+    return Tiling(list(zip(*apart, strict=True)), (steps, rows, width, span), columns, grid)
 
 
 def _columns(steps: int, sequences: int, is_time_innermost: bool) -> int:
@@ -142,7 +142,7 @@ def _columns(steps: int, sequences: int, is_time_innermost: bool) -> int:
 def run(
     loop: str,
     inputs: Inputs,
-    plan: Plan,
+    plan: Tiling,
     shape: tuple[int, ...],
     dtype: torch.dtype,
     device: torch.device,

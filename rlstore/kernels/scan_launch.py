@@ -1,9 +1,9 @@
 """Calls the loops of `scan`. They read raw memory, so all that makes that safe is checked here."""
 
 import math
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from typing import Any
 
 import numpy as np
 import torch
@@ -50,12 +50,12 @@ def plain(x: Tensor) -> Tensor:
 
 
 @cache
-def _loop(name: str) -> Any:
+def _loop(name: str) -> Callable[..., bool]:
     return getattr(kernels.scan, name)
 
 
 def launch(
-    name: str, inputs: tuple[Any, ...], kinds: str, like: Any, dim: int | None, outputs: int
+    name: str, inputs: tuple[object, ...], kinds: str, like: object, dim: int | None, outputs: int
 ) -> list[Tensor] | None:
     """Run the loop `name` along `dim`, or return None if the inputs don't suit it.
 
@@ -112,7 +112,12 @@ def launch(
 
 
 def _run_blocks(
-    loop: Any, zero: Any, size: int, steps: int, width: int, arguments: list[Any]
+    loop: Callable[..., bool],
+    zero: object,
+    size: int,
+    steps: int,
+    width: int,
+    arguments: list[float],
 ) -> bool:
     group = 4 * steps * width  # the scan takes four rows at a time
     block = max(1, _BLOCK // group) * group

@@ -72,7 +72,10 @@ def scan_by_windows(a: Tensor, c: Tensor, dim: int, radix: int) -> Tensor:
 
 
 class _Scan(torch.autograd.Function):
-    """Differentiates by a second scan, so that no round of the first has to be kept."""
+    """The scan as one step for autograd, whose backward pass is a second scan.
+
+    So no round of the first scan has to be kept.
+    """
 
     @staticmethod
     def forward(ctx: Any, a: Tensor, c: Tensor, dim: int) -> Tensor:

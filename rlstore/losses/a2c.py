@@ -8,8 +8,10 @@ from rlstore.losses.on_policy import ActorCriticLoss
 
 
 class A2CLoss(ActorCriticLoss):
-    """`"loss_objective"` = −A·log π(a|s), `"loss_entropy"` = −c₁·H[π] and
-    `"loss_critic"` = c₂·d(V(s), R).
+    """The loss of advantage actor-critic (Mnih et al., 2016).
+
+    `"loss_objective"` = −A·log π(a|s), `"loss_entropy"` = −c₁·H[π] and `"loss_critic"` = c₂·d(V(s),
+    R).
     """
 
     def __init__(

@@ -26,14 +26,14 @@ DISTANCES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 _NO_BATCH = torch.Size()
 
 
-def one_of(name: str, value: Any, choices: Collection[str]) -> str:
+def one_of(name: str, value: object, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ArgumentError(f"{name} must be one of {list(choices)}, but is {value!r:.80}.")
     return value
 
 
 class Loss(nn.Module):
-    """Called on a TensorDict of steps, it returns one of loss terms and of figures to log."""
+    """The base of all losses: a module from a TensorDict of steps to one of terms and figures."""
 
     def __init__(self, reduction: str) -> None:
         super().__init__()
@@ -47,7 +47,9 @@ class Loss(nn.Module):
 class OffPolicyLoss(Loss):
     """A loss that regresses Q(s, a) on a bootstrapped target, and writes how far off it was."""
 
-    def __init__(self, gamma: float, loss_function: str, priority_key: Any, reduction: str) -> None:
+    def __init__(
+        self, gamma: float, loss_function: str, priority_key: object, reduction: str
+    ) -> None:
         super().__init__(reduction)
         self.gamma = real("gamma", gamma, 0, 1)
         self.loss_function = one_of("loss_function", loss_function, DISTANCES)

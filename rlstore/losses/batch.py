@@ -13,8 +13,10 @@ from rlstore.returns.checks import as_flags, holds
 from rlstore.schema.keys import Key, listed, show
 from rlstore.schema.tensordicts import entries_of
 
+NestedKey = str | tuple[str, ...]
 
-def path_of(key: Any) -> Key:
+
+def path_of(key: NestedKey) -> Key:
     return (key,) if isinstance(key, str) else tuple(key)
 
 
@@ -28,7 +30,7 @@ def widened(value: Tensor) -> Tensor:
     return value.float() if value.itemsize < 4 and value.is_floating_point() else value
 
 
-def per_step(value: Any, shape: torch.Size, name: Callable[[], str]) -> Tensor:
+def per_step(value: object, shape: torch.Size, name: Callable[[], str]) -> Tensor:
     """`value` in the batch's `shape`. It may have a last dimension of 1, and no other.
 
     Half precision becomes float32.
@@ -53,16 +55,16 @@ class States:
         self.data, self.prefix, self.shape = data, prefix, data.batch_size
         self.mask: Tensor | None = None
 
-    def find(self, key: Any) -> Any:
+    def find(self, key: NestedKey) -> Any:
         """The entry, or None."""
-        entry: Any = self.data
+        entry = self.data
         for name in (*self.prefix, key) if type(key) is str else (*self.prefix, *key):
             if type(entry) is not TensorDict and not isinstance(entry, TensorDictBase):
                 return None
             entry = entries_of(entry).get(name)
         return entry
 
-    def get(self, key: Any, fix: str = "") -> Any:
+    def get(self, key: NestedKey, fix: str = "") -> Any:
         entry = self.find(key)
         if entry is None:
             keys = listed(map(path_of, self.data.keys(True, True))) or "none"
@@ -87,7 +89,7 @@ class States:
         real = real.nan_to_num(0, 0, 0)  # for a batch without real steps
         return entry.where(self.mask.reshape((*self.shape, *[1] * len(rest))), real)
 
-    def name(self, key: Any) -> str:
+    def name(self, key: NestedKey) -> str:
         return show((*self.prefix, *path_of(key)))
 
 
@@ -97,7 +99,7 @@ class Batch:
     Numbers of padded steps read as 0, so that what they hold reaches neither a loss nor a gradient.
     """
 
-    def __init__(self, data: Any, reduction: str, prioritized: bool) -> None:
+    def __init__(self, data: TensorDictBase, reduction: str, prioritized: bool) -> None:
         if not isinstance(data, TensorDictBase):
             raise DtypeError(
                 f"A loss takes a TensorDict, but got a {type(data).__name__}. "
@@ -118,7 +120,7 @@ class Batch:
                 raise ArgumentError(f"{rule}, but is {self.weight}.")
         self._shares: dict[torch.dtype, Tensor] = {}
 
-    def number(self, key: Any, fix: str = "") -> Tensor:
+    def number(self, key: NestedKey, fix: str = "") -> Tensor:
         """An entry with one number a step, as a constant."""
         value = per_step(self.now.get(key, fix), self.shape, lambda: self.now.name(key))
         return self.real(value.detach() if value.requires_grad else value)
@@ -127,7 +129,7 @@ class Batch:
         """`value`, with 0 at padded steps."""
         return value if self.mask is None else value.masked_fill(~self.mask, 0)
 
-    def action(self, like: Any = None) -> Any:
+    def action(self, like: object = None) -> Any:
         """The stored action. If `like` is a dense tensor, it must have that shape."""
         action = self.now.filled(self.now.get("action"))
         if is_dense(like) and is_dense(action) and action.shape != like.shape:

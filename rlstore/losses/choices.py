@@ -1,7 +1,5 @@
 """The values of discrete actions, as a dense table or as a ragged row for each step."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -19,7 +17,7 @@ _KINDS = {"categorical": False, "one_hot": True, "one-hot": True}
 class Encoding:
     """What `action_space` says of actions. None stands for what it leaves open."""
 
-    def __init__(self, space: Any) -> None:
+    def __init__(self, space: object) -> None:
         self.one_hot: bool | None = None
         self.count: int | None = None
         self.start = 0
@@ -37,7 +35,7 @@ class Encoding:
 class ActionValues:
     """Q(s, ·) for each step. A ragged row with no actions has the value 0."""
 
-    def __init__(self, values: Any, shape: torch.Size, encoding: Encoding) -> None:
+    def __init__(self, values: Tensor, shape: torch.Size, encoding: Encoding) -> None:
         self.shape, self.encoding = shape, encoding
         self.rows = Segments(values, "action_value") if is_ragged(values) else None
         if self.rows is not None:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -13,14 +12,16 @@ from rlstore.arguments import flag, real, whole
 from rlstore.errors import ArgumentError
 from rlstore.losses import networks, policies
 from rlstore.losses.base import Terms
-from rlstore.losses.batch import Batch, cast, widened
+from rlstore.losses.batch import Batch, NestedKey, cast, widened
 from rlstore.losses.bootstrapping import bootstrapping
 from rlstore.losses.spaces import as_bounds, box_of, check_fits
 from rlstore.losses.temperature import TemperedLoss
 
 
 class CQLLoss(TemperedLoss):
-    """SAC's terms, and a penalty on the values of actions that the data doesn't have:
+    """The loss of conservative Q-learning (Kumar et al., 2020).
+
+    It has SAC's terms, and a penalty on the values of actions that the data doesn't have:
 
     - `"loss_cql"` = `min_q_weight`·Σᵢ (T·log Σₖ exp((Qᵢ(s, aₖ) − log p(aₖ)) / T) − Qᵢ(s, a)),
       over `num_random` actions each from the uniform distribution, π(·|s) and π(·|s′)
@@ -37,7 +38,7 @@ class CQLLoss(TemperedLoss):
         actor_network: nn.Module,
         qvalue_network: nn.Module | Sequence[nn.Module],
         *,
-        action_space: Any,
+        action_space: object,
         gamma: float = 0.99,
         num_qvalue_nets: int | None = None,
         temperature: float = 1.0,
@@ -54,7 +55,7 @@ class CQLLoss(TemperedLoss):
         target_entropy: float | str = "auto",
         delay_qvalue: bool = True,
         loss_function: str = "smooth_l1",
-        priority_key: Any = "td_error",
+        priority_key: NestedKey = "td_error",
         reduction: str = "mean",
     ) -> None:
         super().__init__(gamma, loss_function, priority_key, reduction)

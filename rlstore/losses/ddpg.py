@@ -1,19 +1,20 @@
 """Deep deterministic policy gradients (Lillicrap et al., 2016)."""
 
-from typing import Any
-
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
 from rlstore.losses import networks
 from rlstore.losses.base import OffPolicyLoss
-from rlstore.losses.batch import States
+from rlstore.losses.batch import NestedKey, States
 from rlstore.losses.bootstrapping import bootstrapping
 from rlstore.losses.targets import target_of
 
 
 class DDPGLoss(OffPolicyLoss):
-    """`"loss_value"` = d(Q(s, a), r + γ·Q′(s′, μ′(s′))) and `"loss_actor"` = −Q(s, μ(s))."""
+    """The loss of deep deterministic policy gradients (Lillicrap et al., 2016).
+
+    `"loss_value"` = d(Q(s, a), r + γ·Q′(s′, μ′(s′))) and `"loss_actor"` = −Q(s, μ(s)).
+    """
 
     def __init__(
         self,
@@ -24,7 +25,7 @@ class DDPGLoss(OffPolicyLoss):
         delay_actor: bool = False,
         delay_value: bool = True,
         loss_function: str = "l2",
-        priority_key: Any = "td_error",
+        priority_key: NestedKey = "td_error",
         reduction: str = "mean",
     ) -> None:
         super().__init__(gamma, loss_function, priority_key, reduction)
@@ -55,9 +56,9 @@ class DDPGLoss(OffPolicyLoss):
         return self._close(data, batch, value, target, terms)
 
 
-def _mu(network: nn.Module, states: States) -> Any:
+def _mu(network: nn.Module, states: States) -> object:
     return networks.output("actor_network", network, "action", states)
 
 
-def _q(network: nn.Module, states: States, action: Any) -> Tensor:
+def _q(network: nn.Module, states: States, action: object) -> Tensor:
     return networks.value("value_network", network, "state_action_value", states, action)

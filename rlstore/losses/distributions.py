@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.distributions import Distribution, constraints
 from torch.nn.functional import softplus
@@ -19,7 +20,7 @@ _LOG_SCALE = 0.5 * math.log(2 * math.pi) + 2 * math.log(2)
 
 
 class TanhNormal(Distribution):
-    """tanh(x) for x ~ N(`loc`, `scale`), stretched to [`low`, `high`].
+    """A Gaussian squashed into bounds: tanh(x) for x ~ N(`loc`, `scale`), over [`low`, `high`].
 
     The last dimension is the action's, and log-probabilities sum over it. The bounds are numbers,
     or arrays with one value for each of its elements. Actions have the type of `loc`. If that is
@@ -30,7 +31,9 @@ class TanhNormal(Distribution):
     has_rsample = True
     _half: torch.dtype | None = None  # the type of an action, where it isn't that of `self.loc`
 
-    def __init__(self, loc: Tensor, scale: Any, low: Any = -1.0, high: Any = 1.0) -> None:
+    def __init__(
+        self, loc: Tensor, scale: Tensor | ArrayLike, low: Any = -1.0, high: Any = 1.0
+    ) -> None:
         if not is_dense(loc) or not loc.is_floating_point() or not loc.ndim:
             found = f"{loc.dtype} {tuple(loc.shape)}" if is_dense(loc) else describe(loc)
             raise DtypeError(f"loc must be a floating tensor [..., action size], but is {found}.")
@@ -123,7 +126,7 @@ class TanhNormal(Distribution):
         return torch.rsub(total, -constant * x.shape[-1])
 
 
-def _like(loc: Tensor, name: str, value: Any) -> Tensor:
+def _like(loc: Tensor, name: str, value: Tensor | ArrayLike) -> Tensor:
     """`value` as a tensor that broadcasts to `loc`."""
     if not isinstance(value, Tensor):
         value = torch.tensor(value, dtype=loc.dtype)

@@ -1,7 +1,5 @@
 """Deep Q-learning (Mnih et al., 2015) and its double form (van Hasselt et al., 2016)."""
 
-from typing import Any
-
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
@@ -9,14 +7,16 @@ from rlstore.arguments import flag
 from rlstore.errors import ArgumentError
 from rlstore.losses import networks
 from rlstore.losses.base import OffPolicyLoss
-from rlstore.losses.batch import States
+from rlstore.losses.batch import NestedKey, States
 from rlstore.losses.bootstrapping import bootstrapping
 from rlstore.losses.choices import ActionValues, Encoding
 from rlstore.losses.targets import target_of
 
 
 class DQNLoss(OffPolicyLoss):
-    """`"loss"` = d(Q(s, a), r + γ·Q′(s′, a′)), where a′ maximises Q′, or Q if `double_dqn`.
+    """The loss of deep Q-learning (Mnih et al., 2015).
+
+    `"loss"` = d(Q(s, a), r + γ·Q′(s′, a′)), where a′ maximises Q′, or Q if `double_dqn`.
 
     `value_network` writes `"action_value"`: `[*batch, n]`, or a ragged row for each step. Actions
     are indices or one-hot. `action_space`, if given, is checked against both.
@@ -29,9 +29,9 @@ class DQNLoss(OffPolicyLoss):
         gamma: float = 0.99,
         double_dqn: bool = False,
         delay_value: bool = True,
-        action_space: Any = None,
+        action_space: object = None,
         loss_function: str = "l2",
-        priority_key: Any = "td_error",
+        priority_key: NestedKey = "td_error",
         reduction: str = "mean",
     ) -> None:
         super().__init__(gamma, loss_function, priority_key, reduction)

@@ -19,14 +19,19 @@ _ROWS_A_CALL = 1024  # activations of more rows fall out of a core's cache
 
 
 class Critics(nn.ModuleList):
-    """The members run in turn, not under `vmap`, so any module and any kind of input will do."""
+    """An ensemble of critics Q(s, a).
 
-    def values(self, states: States, action: Any, members: Iterable[int] | None = None) -> Tensor:
+    The members run in turn, not under `vmap`, so any module and any kind of input will do.
+    """
+
+    def values(
+        self, states: States, action: object, members: Iterable[int] | None = None
+    ) -> Tensor:
         """Qᵢ(s, a), as `[members, *batch]`."""
         return values_of(self if members is None else [self[i] for i in members], states, action)
 
     def constant_values(
-        self, states: States, action: Any, members: Iterable[int] | None = None
+        self, states: States, action: object, members: Iterable[int] | None = None
     ) -> Tensor:
         """`values`, with a gradient for the action but none for the critics."""
         with networks.held_constant(self):

@@ -1,7 +1,6 @@
 """Implicit Q-learning (Kostrikov et al., 2022)."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
@@ -9,7 +8,7 @@ from torch import Tensor, nn
 from rlstore.arguments import real
 from rlstore.losses import networks, policies
 from rlstore.losses.base import OffPolicyLoss
-from rlstore.losses.batch import States
+from rlstore.losses.batch import NestedKey, States
 from rlstore.losses.bootstrapping import bootstrapping
 from rlstore.losses.ensembles import critics_from
 from rlstore.losses.targets import target_of
@@ -18,7 +17,9 @@ _LARGEST_WEIGHT = 100
 
 
 class IQLLoss(OffPolicyLoss):
-    """With A = minᵢ Q′ᵢ(s, a) − V(s), τ = `expectile` and β = `temperature`, an inverse one:
+    """The loss of implicit Q-learning (Kostrikov et al., 2022).
+
+    With A = minᵢ Q′ᵢ(s, a) − V(s), τ = `expectile` and β = `temperature`, an inverse one:
 
     - `"loss_value"` = |τ − 1(A < 0)|·A²
     - `"loss_qvalue"` = Σᵢ d(Qᵢ(s, a), r + γ·V(s′))
@@ -36,7 +37,7 @@ class IQLLoss(OffPolicyLoss):
         temperature: float = 1.0,
         expectile: float = 0.5,
         loss_function: str = "smooth_l1",
-        priority_key: Any = "td_error",
+        priority_key: NestedKey = "td_error",
         reduction: str = "mean",
     ) -> None:
         super().__init__(gamma, loss_function, priority_key, reduction)

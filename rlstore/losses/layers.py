@@ -1,5 +1,6 @@
 """Calls a module, and goes round the bookkeeping of `nn.Module` where that changes nothing."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -31,7 +32,7 @@ def are_all_hooked() -> bool:
     )
 
 
-def call(module: Any, *inputs: Any) -> Any:
+def call(module: Callable[..., object], *inputs: Any) -> object:
     """`module(*inputs)`, given no global hooks. An MLP of 3 × 128 takes a quarter less time.
 
     In an `nn.Sequential`, linear layers are applied directly, and an activation that follows one

@@ -11,6 +11,7 @@ from tensordict.nn import (
     ProbabilisticTensorDictModule,
     ProbabilisticTensorDictSequential,
     TensorDictModule,
+    TensorDictModuleBase,
     set_interaction_type,
 )
 from torch import Tensor, nn
@@ -18,16 +19,18 @@ from torch.distributions import Distribution
 
 from rlstore.errors import ArgumentError, EntryError, Error, ShapeError
 from rlstore.losses import layers
-from rlstore.losses.batch import States, path_of, per_step
+from rlstore.losses.batch import NestedKey, States, path_of, per_step
 from rlstore.ragged.operations import describe, is_dense
 from rlstore.schema.keys import listed
 from rlstore.schema.tensordicts import new_tensordict, time_dim_of
 
-Inputs = dict[Any, Any]
+Inputs = dict[NestedKey, object]
 _ABOUT_SHAPES = re.compile(r"\b(shapes?|sizes?|dimensions?)\b", re.IGNORECASE)
 
 
-def check_network(name: str, network: Any, writes: str, reads: str | None = None) -> Any:
+def check_network(
+    name: str, network: TensorDictModuleBase, writes: str, reads: str | None = None
+) -> TensorDictModuleBase:
     """Return `network`, if it is a tensordict module that gives `writes` and takes `reads`."""
     if not (issubclass(type(network), nn.Module) and hasattr(network, "in_keys")):
         inputs = ["observation", reads] if reads else ["observation"]
@@ -45,7 +48,7 @@ def check_network(name: str, network: Any, writes: str, reads: str | None = None
     return network
 
 
-def check_policy(network: Any) -> Any:
+def check_policy(network: TensorDictModuleBase) -> TensorDictModuleBase:
     """Return `network`, if it gives a distribution over "action"."""
     if not hasattr(network, "get_dist"):
         raise ArgumentError(
@@ -61,7 +64,9 @@ def check_policy(network: Any) -> Any:
     return check_network("actor_network", network, "action")
 
 
-def output(name: str, network: Any, key: str, states: States, action: Any = None) -> Any:
+def output(
+    name: str, network: TensorDictModuleBase, key: str, states: States, action: object = None
+) -> Any:
     """What `network` writes at `key`, or at its only out_key. `action` replaces the stored one."""
     inputs = inputs_of(name, network, states, action)
     try:
@@ -81,13 +86,15 @@ def output(name: str, network: Any, key: str, states: States, action: Any = None
     return written.get(key)
 
 
-def value(name: str, network: Any, key: str, states: States, action: Any = None) -> Tensor:
+def value(
+    name: str, network: TensorDictModuleBase, key: str, states: States, action: object = None
+) -> Tensor:
     """`output`, as one number for each step."""
     result = output(name, network, key, states, action)
     return per_step(result, states.shape, lambda: f'{name}\'s "{key}"')
 
 
-def distribution(network: Any, states: States) -> Distribution:
+def distribution(network: TensorDictModuleBase, states: States) -> Distribution:
     """π(·|s)."""
     inputs = inputs_of("actor_network", network, states)
     try:
@@ -126,7 +133,9 @@ def held_constant(network: nn.Module) -> Iterator[None]:
             table[name] = parameter
 
 
-def inputs_of(name: str, network: Any, states: States, action: Any = None) -> Inputs:
+def inputs_of(
+    name: str, network: TensorDictModuleBase, states: States, action: object = None
+) -> Inputs:
     fix = f"{name} reads it."
     return {
         key: action
@@ -146,13 +155,13 @@ def as_tensordict(inputs: Inputs, states: States) -> TensorDict:
     return result
 
 
-def _inner(network: Any) -> Any:
+def _inner(network: TensorDictModuleBase) -> Any:
     """`network.module`, without two failed attribute look-ups on the way."""
     module = network._modules.get("module")
     return network.module if module is None else module
 
 
-def _is_plain(network: Any) -> bool:
+def _is_plain(network: TensorDictModuleBase) -> bool:
     """Whether calling `network` does no more than pass its inputs, in order, to `network.module`.
 
     Going round the TensorDict then saves a tenth of the time of a small MLP.
@@ -169,7 +178,7 @@ def _is_plain(network: Any) -> bool:
     )
 
 
-def _is_plain_policy(network: Any) -> bool:
+def _is_plain_policy(network: TensorDictModuleBase) -> bool:
     if type(network) is not ProbabilisticTensorDictSequential:
         return False
     parts = _inner(network)
@@ -184,7 +193,7 @@ def _is_plain_policy(network: Any) -> bool:
     )
 
 
-def _written(network: Any, result: Any) -> dict[Any, Any]:
+def _written(network: TensorDictModuleBase, result: object) -> dict[NestedKey, object]:
     """The outputs of a plain network by key, from what its module returned."""
     keys = network.out_keys
     if isinstance(result, (dict, TensorDictBase)) and all(key in result for key in keys):

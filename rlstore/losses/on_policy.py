@@ -1,7 +1,5 @@
 """What the policy-gradient losses share: advantages, the critic's term and the entropy bonus."""
 
-from typing import Any
-
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
@@ -20,7 +18,10 @@ _FROM_GAE = "Fill it with rlstore.GAE, or give the loss a gamma and steps with a
 
 
 class OnPolicyLoss(Loss):
-    """Reads `"advantage"` and `"value_target"`. Given `gamma`, it can estimate them itself."""
+    """The base of the policy-gradient losses, which read `"advantage"` and `"value_target"`.
+
+    Given `gamma`, such a loss can estimate both itself.
+    """
 
     def __init__(
         self,
@@ -77,10 +78,13 @@ class OnPolicyLoss(Loss):
 
 
 class ActorCriticLoss(OnPolicyLoss):
-    """Adds `"loss_critic"` and `"loss_entropy"`, each already times its coefficient."""
+    """A policy-gradient loss with the terms `"loss_critic"` and `"loss_entropy"`.
+
+    Each is already multiplied by its coefficient.
+    """
 
     def _set_coefficients(
-        self, entropy_bonus: bool, entropy_coeff: float, samples: Any, critic_coeff: float
+        self, entropy_bonus: bool, entropy_coeff: float, samples: int, critic_coeff: float
     ) -> None:
         self.entropy_bonus = flag("entropy_bonus", entropy_bonus)
         self.entropy_coeff = real("entropy_coeff", entropy_coeff)

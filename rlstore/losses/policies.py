@@ -1,7 +1,5 @@
 """What the losses ask of a distribution: draws, the stored action's probability, the entropy."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
@@ -17,7 +15,9 @@ _OVERFLOW = (
 )
 
 
-def draw(policy: Any, shape: torch.Size, count: int | None = None) -> tuple[Any, Tensor]:
+def draw(
+    policy: Distribution, shape: torch.Size, count: int | None = None
+) -> tuple[Tensor, Tensor]:
     """A reparameterised action for each step of `shape`, or `count` of them, and log π of it."""
     if not policy.has_rsample:
         raise ArgumentError(

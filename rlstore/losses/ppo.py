@@ -16,7 +16,9 @@ from rlstore.returns.checks import holds
 
 
 class ClipPPOLoss(ActorCriticLoss):
-    """`"loss_objective"` = −min(ρ·A, clip(ρ, 1 − ε, 1 + ε)·A), with ρ = π(a|s) / π_old(a|s).
+    """The loss of proximal policy optimisation, with clipping (Schulman et al., 2017).
+
+    `"loss_objective"` = −min(ρ·A, clip(ρ, 1 − ε, 1 + ε)·A), with ρ = π(a|s) / π_old(a|s).
 
     log π_old is the stored `"action_log_prob"`. The other terms are `A2CLoss`'s.
     """

@@ -1,7 +1,6 @@
 """Randomized ensembled double Q-learning (Chen et al., 2021)."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 
 from rlstore.arguments import whole
 from rlstore.losses import networks, policies
+from rlstore.losses.batch import NestedKey
 from rlstore.losses.bootstrapping import bootstrapping
 from rlstore.losses.ensembles import values_of
 from rlstore.losses.targets import is_capturing
@@ -16,7 +16,9 @@ from rlstore.losses.temperature import TemperedLoss
 
 
 class REDQLoss(TemperedLoss):
-    """SAC with many critics. With M a random subset of `sub_sample_len` of them:
+    """The loss of randomized ensembled double Q-learning (Chen et al., 2021).
+
+    It is SAC with many critics. With M a random subset of `sub_sample_len` of them:
 
     - `"loss_qvalue"` = meanᵢ d(Qᵢ(s, a), r + γ·(min over j ∈ M of Q′ⱼ(s′, a′) − α·log π(a′|s′)))
     - `"loss_actor"` = α·log π(ã|s) − meanᵢ Qᵢ(s, ã)
@@ -30,7 +32,7 @@ class REDQLoss(TemperedLoss):
         actor_network: nn.Module,
         qvalue_network: nn.Module | Sequence[nn.Module],
         *,
-        action_space: Any = None,
+        action_space: object = None,
         gamma: float = 0.99,
         num_qvalue_nets: int | None = None,
         sub_sample_len: int = 2,
@@ -41,7 +43,7 @@ class REDQLoss(TemperedLoss):
         target_entropy: float | str = "auto",
         delay_qvalue: bool = True,
         loss_function: str = "smooth_l1",
-        priority_key: Any = "td_error",
+        priority_key: NestedKey = "td_error",
         reduction: str = "mean",
     ) -> None:
         super().__init__(gamma, loss_function, priority_key, reduction)

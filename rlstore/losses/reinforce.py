@@ -8,7 +8,10 @@ from rlstore.losses.on_policy import OnPolicyLoss
 
 
 class ReinforceLoss(OnPolicyLoss):
-    """`"loss_actor"` = −A·log π(a|s) and, with a critic, `"loss_value"` = d(V(s), R)."""
+    """The loss of REINFORCE (Williams, 1992).
+
+    `"loss_actor"` = −A·log π(a|s) and, with a critic, `"loss_value"` = d(V(s), R).
+    """
 
     def __init__(
         self,

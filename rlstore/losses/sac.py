@@ -1,18 +1,18 @@
 """Soft actor-critic with a learned temperature (Haarnoja et al., 2018)."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from tensordict import TensorDict, TensorDictBase
 from torch import nn
 
 from rlstore.losses import networks, policies
+from rlstore.losses.batch import NestedKey
 from rlstore.losses.bootstrapping import bootstrapping
 from rlstore.losses.temperature import TemperedLoss
 
 
 class SACLoss(TemperedLoss):
-    """With a′ ~ π(·|s′) and ã ~ π(·|s):
+    """The loss of soft actor-critic (Haarnoja et al., 2018). With a′ ~ π(·|s′) and ã ~ π(·|s):
 
     - `"loss_qvalue"` = Σᵢ d(Qᵢ(s, a), r + γ·(minⱼ Q′ⱼ(s′, a′) − α·log π(a′|s′)))
     - `"loss_actor"` = α·log π(ã|s) − minᵢ Qᵢ(s, ã)
@@ -24,7 +24,7 @@ class SACLoss(TemperedLoss):
         actor_network: nn.Module,
         qvalue_network: nn.Module | Sequence[nn.Module],
         *,
-        action_space: Any = None,
+        action_space: object = None,
         gamma: float = 0.99,
         num_qvalue_nets: int | None = None,
         alpha_init: float = 1.0,
@@ -34,7 +34,7 @@ class SACLoss(TemperedLoss):
         target_entropy: float | str = "auto",
         delay_qvalue: bool = True,
         loss_function: str = "smooth_l1",
-        priority_key: Any = "td_error",
+        priority_key: NestedKey = "td_error",
         reduction: str = "mean",
     ) -> None:
         super().__init__(gamma, loss_function, priority_key, reduction)

@@ -1,6 +1,6 @@
 """Reading `action_space=`. Spaces are known by their attributes, so Gymnasium isn't imported."""
 
-from typing import Any
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -11,14 +11,14 @@ from rlstore.kernels.scan_launch import is_watched
 from rlstore.ragged.operations import is_dense
 
 
-def box_of(space: Any) -> tuple[Any, Any]:
+def box_of(space: object) -> tuple[np.ndarray, np.ndarray]:
     """`(low, high)` of a Box."""
     if not (hasattr(space, "low") and hasattr(space, "high")):
         raise ArgumentError(f"action_space must be a Gymnasium Box, but is {space!r:.80}.")
     return space.low, space.high
 
 
-def as_bounds(bounds: Any, name: str) -> tuple[Tensor, Tensor]:
+def as_bounds(bounds: Iterable[object], name: str) -> tuple[Tensor, Tensor]:
     """`(low, high)` as float64 tensors of one shape, on the CPU."""
     try:
         low, high = torch.broadcast_tensors(
@@ -42,7 +42,7 @@ def is_seen_within(values: Tensor, low: float, high: float) -> bool:
     return low <= lowest.item() and highest.item() <= high
 
 
-def check_fits(bound: Tensor, action: Any) -> None:
+def check_fits(bound: Tensor, action: object) -> None:
     """Refuse actions whose last dimensions aren't those of their bounds."""
     if is_dense(action) and bound.ndim and action.shape[-bound.ndim :] != bound.shape:
         raise ShapeError(

@@ -145,7 +145,9 @@ def _changed(layer: nn.Module) -> StateError:
 
 
 class SoftUpdate(_Update):
-    """`step()` sets θ′ ← (1 − τ)·θ′ + τ·θ. Give `tau`, or `eps` = 1 − τ.
+    """An updater that moves a loss's target networks a little toward their sources.
+
+    `step()` sets θ′ ← (1 − τ)·θ′ + τ·θ. Give `tau`, or `eps` = 1 − τ.
 
     Half precision would round so small a move away. So the updater keeps such a target in float32
     too, and `state_dict()` holds those values.
@@ -233,7 +235,10 @@ def _kept(values: Tensor, device: torch.device) -> Tensor:
 
 
 class HardUpdate(_Update):
-    """Every `value_network_update_interval`-th call of `step()` sets θ′ ← θ."""
+    """An updater that now and then copies a loss's networks to their targets.
+
+    Every `value_network_update_interval`-th call of `step()` sets θ′ ← θ.
+    """
 
     def __init__(
         self, loss_module: nn.Module, *, value_network_update_interval: int = 1000

@@ -1,9 +1,9 @@
 """Twin delayed DDPG (Fujimoto et al., 2018)."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
+from numpy.typing import ArrayLike
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
@@ -11,6 +11,7 @@ from rlstore.arguments import real
 from rlstore.errors import ArgumentError
 from rlstore.losses import networks
 from rlstore.losses.base import OffPolicyLoss
+from rlstore.losses.batch import NestedKey
 from rlstore.losses.bootstrapping import bootstrapping
 from rlstore.losses.ensembles import critics_from
 from rlstore.losses.spaces import as_bounds, box_of, check_fits
@@ -20,7 +21,9 @@ from rlstore.returns.episodes import is_ragged
 
 
 class TD3Loss(OffPolicyLoss):
-    """`"loss_qvalue"` = Σᵢ d(Qᵢ(s, a), r + γ·minⱼ Q′ⱼ(s′, ã)) and `"loss_actor"` = −Q₁(s, μ(s)).
+    """The loss of twin delayed DDPG (Fujimoto et al., 2018).
+
+    `"loss_qvalue"` = Σᵢ d(Qᵢ(s, a), r + γ·minⱼ Q′ⱼ(s′, ã)) and `"loss_actor"` = −Q₁(s, μ(s)).
 
     ã is μ′(s′) plus noise of deviation `policy_noise`, cut at ±`noise_clip`, and is kept within
     `action_space` or `bounds`. Call it with `actor=False` on the steps that leave the actor alone.
@@ -34,8 +37,8 @@ class TD3Loss(OffPolicyLoss):
         actor_network: nn.Module,
         qvalue_network: nn.Module | Sequence[nn.Module],
         *,
-        action_space: Any = None,
-        bounds: tuple[Any, Any] | None = None,
+        action_space: object = None,
+        bounds: tuple[ArrayLike, ArrayLike] | None = None,
         gamma: float = 0.99,
         num_qvalue_nets: int | None = None,
         policy_noise: float = 0.2,
@@ -43,7 +46,7 @@ class TD3Loss(OffPolicyLoss):
         delay_actor: bool = True,
         delay_qvalue: bool = True,
         loss_function: str = "smooth_l1",
-        priority_key: Any = "td_error",
+        priority_key: NestedKey = "td_error",
         reduction: str = "mean",
     ) -> None:
         super().__init__(gamma, loss_function, priority_key, reduction)

@@ -1,7 +1,7 @@
 """What SAC, REDQ and CQL share: a stochastic actor, critics, and the entropy temperature α."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 from torch import Tensor, nn
 
@@ -20,7 +20,12 @@ class TemperedLoss(OffPolicyLoss):
     log_alpha: Tensor
 
     def _add_networks(
-        self, actor: nn.Module, critics: Any, count: int | None, default: int, delay: bool
+        self,
+        actor: nn.Module,
+        critics: nn.Module | Sequence[nn.Module],
+        count: int | None,
+        default: int,
+        delay: bool,
     ) -> None:
         self.actor_network = check_policy(actor)
         self.qvalue_network = critics_from(critics, count, default, actor)
@@ -35,7 +40,7 @@ class TemperedLoss(OffPolicyLoss):
         max_alpha: float | None,
         fixed_alpha: bool,
         target_entropy: float | str,
-        action_space: Any,
+        action_space: object,
     ) -> None:
         low = 0.0 if min_alpha is None else real("min_alpha", min_alpha)
         high = math.inf if max_alpha is None else real("max_alpha", max_alpha, low)

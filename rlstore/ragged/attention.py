@@ -66,7 +66,7 @@ def _has_kernel(q: Tensor, k: Tensor, v: Tensor) -> bool:
     if not (q.is_cuda and q.shape[0] and k.shape[0] and q.shape[2] % 8 == 0):
         return False
     as_batch = (x.transpose(0, 1).unsqueeze(0) for x in (q, k, v))
-    call = torch.backends.cuda.SDPAParams(*as_batch, None, 0.0, False, False)  # type: ignore[call-arg]
+    call = torch.backends.cuda.SDPAParams(*as_batch, None, 0.0, False, False)  # type: ignore[arg-type,call-arg]
     return torch.backends.cuda.can_use_flash_attention(call)
 
 
@@ -95,10 +95,11 @@ def _in_groups(
     results = []
     # A row without keys attends to one of its padding, whose value is 0.
     seen = k_lengths[order].clamp_min(1).view(-1, 1, 1, 1).split_with_sizes(keys.counts)
-    for *inputs, count in zip(queries.pad(q), keys.pad(k), keys.pad(v), seen, strict=True):
+    groups = zip(queries.pad(q), keys.pad(k), keys.pad(v), seen, strict=True)
+    for query, key, value, count in groups:
         # Padding comes last, so a causal query never sees it.
-        mask = None if causal else torch.arange(inputs[1].shape[2], device=q.device) < count
-        result = scaled_dot_product_attention(*inputs, attn_mask=mask, is_causal=causal)
+        mask = None if causal else torch.arange(key.shape[2], device=q.device) < count
+        result = scaled_dot_product_attention(query, key, value, attn_mask=mask, is_causal=causal)
         results.append(result.transpose(1, 2).flatten(0, 1))
     return torch.cat(results).index_select(0, queries.places)
 

@@ -63,7 +63,7 @@ def call(name: str, func: Function, args: Sequence[Any], kwargs: Keywords) -> An
     return first._rearranged(func, *rest, **kwargs)
 
 
-def _for_each(name: str, args: Sequence[Any], kwargs: Keywords) -> list[Tensor]:
+def _for_each(name: str, args: Sequence[object], kwargs: Keywords) -> list[Tensor]:
     """A TensorDict computes on all its entries with one `torch._foreach_` call."""
     if name not in operations.ELEMENTWISE:
         refuse(name)
@@ -99,7 +99,7 @@ def _operator(name: str) -> Function | None:
 
 
 def _method(name: str, func: Function) -> Function:
-    def method(*args: object, **kwargs: object) -> Any:
+    def method(*args: object, **kwargs: object) -> object:
         return call(name, func, args, kwargs)
 
     method.__name__, method.__doc__ = name, getattr(Tensor, name).__doc__

@@ -43,7 +43,7 @@ class _Joined(NamedTuple):
     increments: Any = None
 
 
-def to_pyg(graphs: Mapping[str, Any]) -> Any:
+def to_pyg(graphs: Mapping[str, object]) -> Any:
     """The PyTorch Geometric `Batch` of the graphs in a TensorDict or dict, row-major.
 
     `graphs` is what a buffer or a Workspace returns for a `Data`, a `HeteroData` or a Gymnasium
@@ -61,7 +61,9 @@ def to_pyg(graphs: Mapping[str, Any]) -> Any:
     batch = pyg.Batch(_base_cls=pyg.HeteroData if mixed else pyg.Data)
     batch._num_graphs, batch._slice_dict, batch._inc_dict = count, {}, {}
 
-    def fill(key: Any, own: Fields, sizes: Sequence[Tensor], of_nodes: bool) -> None:
+    def fill(
+        key: str | tuple[str, str, str] | None, own: Fields, sizes: Sequence[Tensor], of_nodes: bool
+    ) -> None:
         store = batch.stores[0] if key is None else batch[key]
         joined = _joined_fields(own, count, sizes)
         store.update(joined.value)
@@ -98,7 +100,7 @@ def _is_relation(entry: object) -> bool:
     return type(entry) is dict and all(type(each) is dict for each in entry.values())
 
 
-def _batch_shape(value: Any) -> tuple[int, ...] | None:
+def _batch_shape(value: object) -> tuple[int, ...] | None:
     """That of a TensorDict, or of the first ragged entry of a dict."""
     if isinstance(value, Tensor):
         return (

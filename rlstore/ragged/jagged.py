@@ -89,6 +89,8 @@ def _unnest(nt: Any) -> Tensor:
 
 
 class _Nest(torch.autograd.Function):
+    """Makes a jagged tensor from a copy of its values, and passes the gradient back."""
+
     @staticmethod
     def forward(ctx: Any, values: Tensor, *layout: Any) -> Tensor:
         ctx.set_materialize_grads(False)  # torch can't make jagged zeros here
@@ -100,6 +102,8 @@ class _Nest(torch.autograd.Function):
 
 
 class _Unnest(torch.autograd.Function):
+    """Copies the values out of a jagged tensor, and passes the gradient back."""
+
     @staticmethod
     def forward(ctx: Any, nt: Any) -> Tensor:
         ctx.layout = nt._offsets, nt._ragged_idx, nt._metadata_cache

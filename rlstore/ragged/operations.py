@@ -1,7 +1,7 @@
 """Which torch operations a `Ragged` takes, by name, and what it advises for the others."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn, TypeGuard
+from typing import TYPE_CHECKING, NoReturn, TypeGuard
 
 import torch
 from torch import Tensor
@@ -136,7 +136,7 @@ _OTHERWISE = (
 
 
 @constant
-def name_of(func: Callable[..., Any]) -> str:
+def name_of(func: Callable[..., object]) -> str:
     """The name of a torch function, method or property."""
     name = getattr(func, "__name__", "this function")
     if name in ("__get__", "__set__"):
@@ -151,7 +151,7 @@ def is_ours(value: object) -> TypeGuard["Ragged"]:
     return hasattr(type(value), "_packed")
 
 
-def is_dense(value: object) -> bool:
+def is_dense(value: object) -> TypeGuard[Tensor]:
     """Whether `value` is an ordinary strided tensor."""
     if not isinstance(value, Tensor) or is_ours(value):
         return False

@@ -29,7 +29,7 @@ _UNEQUAL = "The ragged operands must have the same varying sizes."
 _SCALINGS = ("mul", "__mul__", "__rmul__", "div", "__truediv__", "neg", "__neg__")
 
 
-def elementwise(name: str, func: Function, args: Sequence[Any], kwargs: Keywords) -> Any:
+def elementwise(name: str, func: Function, args: Sequence[object], kwargs: Keywords) -> object:
     """`func` of Raggeds, jagged tensors, dense tensors and numbers, at least one a Ragged."""
     if name in INPLACE_AT:  # a Ragged is read-only, so a layer with inplace=True returns a new one
         args = args[: INPLACE_AT[name]]
@@ -60,8 +60,8 @@ def _check_scaling(name: str, leads: bool, rest: Sequence[object]) -> None:
 
 
 def _lined_up(
-    name: str, given: Sequence[Any], first: "Ragged", packed: Packed
-) -> tuple[list[Any], tuple[int, ...]]:
+    name: str, given: Sequence[object], first: "Ragged", packed: Packed
+) -> tuple[list[object], tuple[int, ...]]:
     """The operands as tensors that broadcast against flat values, and the result's varying dims."""
     operands = [packed if x is first else _opened(x, first, packed) for x in given]
     rank = max([rank_of(x) for x in operands if isinstance(x, Packed)])

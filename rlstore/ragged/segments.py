@@ -20,7 +20,10 @@ from rlstore.ragged.tracing import differ, tracing
 
 
 class Segments:
-    """A ragged argument opened up: its flat values, and the way back to its own type."""
+    """The flat values of a jagged NestedTensor or a `Ragged`, with reductions over its rows.
+
+    It also remembers the argument's type and batch shape, so that results can be given the same.
+    """
 
     def __init__(self, x: Tensor, name: str = "x", sparse: bool = False) -> None:
         self.name = name

@@ -41,7 +41,7 @@ class Ragged(Tensor):
     _picks: Tensor | None  # the pool's row for each batch element; None for all of them in order
     _batch: torch.Size
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> "Ragged":
+    def __new__(cls, *args: object, **kwargs: object) -> "Ragged":
         raise UnsupportedError("Use Ragged.from_list, Ragged.from_nested or Ragged.from_padded.")
 
     @staticmethod
@@ -186,7 +186,7 @@ class Ragged(Tensor):
             raise UnsupportedError("A Ragged of one row has no len(). Use .sizes() or .rows()[0].")
         return self._batch[0]
 
-    def __getitem__(self, index: Any) -> "Ragged":
+    def __getitem__(self, index: object) -> "Ragged":
         return self._rearranged(Tensor.__getitem__, index)
 
     def __iter__(self) -> Iterator["Ragged"]:
@@ -214,7 +214,11 @@ class Ragged(Tensor):
         return found
 
     def _joined(
-        self, func: Callable[..., Tensor], parts: Sequence[Any], *args: Any, **kwargs: Any
+        self,
+        func: Callable[..., Tensor],
+        parts: Sequence["Ragged"],
+        *args: object,
+        **kwargs: object,
     ) -> "Ragged":
         """`torch.cat` or `torch.stack` of `parts`, of which this is one."""
         for i, part in enumerate(parts):
@@ -260,7 +264,7 @@ class Ragged(Tensor):
         moved = Packed(values, move(packed.extents), packed.dims, indices, shapes)
         return _wrap(moved, None, None, self._batch)
 
-    def clone(self, *, memory_format: Any = None) -> "Ragged":
+    def clone(self, *, memory_format: object = None) -> "Ragged":
         """A copy that holds these rows only, and not the rest of their pool."""
         if self._starts is None:
             return self._holding(self._pool, self._pool.values.clone(), Tensor.clone)
@@ -273,11 +277,11 @@ class Ragged(Tensor):
         pool = replace(self._pool, values=self._pool.values.detach())
         return _wrap(pool, self._starts, self._picks, self._batch)
 
-    def contiguous(self, memory_format: Any = None) -> "Ragged":
+    def contiguous(self, memory_format: object = None) -> "Ragged":
         """This Ragged: it has no strides."""
         return self
 
-    def pin_memory(self, device: Any = None) -> "Ragged":
+    def pin_memory(self, device: object = None) -> "Ragged":
         """A copy in page-locked memory."""
         packed = self._packed()
         return self._holding(packed, packed.values.pin_memory(), Tensor.pin_memory)
@@ -290,7 +294,7 @@ class Ragged(Tensor):
             self.__dict__.update(shared.__dict__, _found=None)
         return self
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         # Always a copy: pickling a view writes its whole base, and sending one to another
         # process moves that base into shared memory under its owner.
         with torch.inference_mode(False):
@@ -331,7 +335,13 @@ class Ragged(Tensor):
         return format(repr(self), spec)
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         return dispatch.call(operations.name_of(func), func, args, kwargs or {})
 
     @classmethod

@@ -7,12 +7,16 @@ every other entry stay the same.
 
 import sys
 from functools import cache, wraps
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from rlstore.ragged.operations import is_dense, is_ours, refuse
 from rlstore.ragged.tracing import constant
+
+if TYPE_CHECKING:
+    from tensordict import TensorDictBase
 
 
 @constant
@@ -32,7 +36,7 @@ def _wrap_functions() -> None:
     _wrap_methods(tensordict.TensorDictBase)
 
 
-def _wrap_broadcasting(utils: Any) -> None:
+def _wrap_broadcasting(utils: ModuleType) -> None:
     """Have `td * weights` and `td.where(mask, other)` give each row its own value.
 
     A TensorDict lines such an operand up with each entry by `expand_as_right`. Left dense, it
@@ -42,7 +46,7 @@ def _wrap_broadcasting(utils: Any) -> None:
 
     expand = utils.expand_as_right
 
-    def expand_as_right(tensor: Any, dest: Any) -> Any:
+    def expand_as_right(tensor: Tensor, dest: Tensor) -> Tensor:
         expanded = expand(tensor, dest)
         if is_ours(dest) and is_dense(expanded) and dest._pool.indices is None:
             return broadcast_rows(expanded, dest)
@@ -55,21 +59,23 @@ def _wrap_broadcasting(utils: Any) -> None:
             vars(module)["expand_as_right"] = expand_as_right
 
 
-def _wrap_printing(utils: Any) -> None:
+def _wrap_printing(utils: ModuleType) -> None:
     printed_shape: Any = getattr(utils, "_compact_shape", None)
 
-    def compact_shape(td: Any, entry: Tensor) -> tuple[object, ...]:
+    def compact_shape(td: "TensorDictBase", entry: Tensor) -> tuple[object, ...]:
         shape = printed_shape(td, entry)
         return (*shape, f"Ragged{entry._spans()}") if is_ours(entry) else shape
 
-    utils._compact_shape = compact_shape
+    vars(utils)["_compact_shape"] = compact_shape
 
 
-def _wrap_methods(base: Any) -> None:
+def _wrap_methods(base: type["TensorDictBase"]) -> None:
     pad, allocate = base.to_padded_tensor, base.memmap_like
 
     @wraps(pad)
-    def to_padded_tensor(self: Any, padding: float = 0.0, *args: Any, **kwargs: Any) -> Any:
+    def to_padded_tensor(
+        self: "TensorDictBase", padding: float = 0.0, *args: object, **kwargs: object
+    ) -> "TensorDictBase":
         def padded(entry: Tensor) -> Tensor:
             return entry.padded(padding)[0] if is_ours(entry) else entry
 
@@ -78,7 +84,7 @@ def _wrap_methods(base: Any) -> None:
         return pad(self, padding, *args, **kwargs)
 
     @wraps(allocate)
-    def memmap_like(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def memmap_like(self: "TensorDictBase", *args: object, **kwargs: object) -> "TensorDictBase":
         if _holds_ragged(self):
             refuse("memmap_like")
         return allocate(self, *args, **kwargs)
@@ -86,7 +92,7 @@ def _wrap_methods(base: Any) -> None:
     base.to_padded_tensor, base.memmap_like = to_padded_tensor, memmap_like
 
 
-def _holds_ragged(td: Any) -> bool:
+def _holds_ragged(td: "TensorDictBase") -> bool:
     found: list[bool] = []
     # Unlike `values`, `apply` doesn't join the members of a lazy stack, whose sizes may differ.
     td.apply(lambda entry: found.append(is_ours(entry)), filter_empty=True)

@@ -71,7 +71,7 @@ class Episodes:
         return torch.equal(rows.extents.to(own.extents.device), own.extents)
 
 
-def mismatch(inputs: Mapping[str, Any]) -> ShapeError:
+def mismatch(inputs: Mapping[str, object]) -> ShapeError:
     tensors = {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
     return ShapeError(
         "If one input is ragged, all must be, with rows of the same shapes. They are: "

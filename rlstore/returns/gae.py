@@ -32,7 +32,9 @@ _FLAGS = (_DONE, _TERMINATED, _TRUNCATED, _MASK)
 
 
 class GAE(torch.nn.Module):
-    """Fills `"advantage"` and `"value_target"`, shaped like the reward, and returns its input.
+    """Generalized advantage estimation (Schulman et al., 2016), as a module over steps.
+
+    It fills `"advantage"` and `"value_target"`, shaped like the reward, and returns its input.
 
     `value_network` is called on the steps and on their `"next"`. If it is None, both must already
     have a `"state_value"`. `time_dim` counts batch dimensions, and is needed only if there are

@@ -16,13 +16,13 @@ from rlstore.schema.keys import as_key, listed, show
 from rlstore.schema.tensordicts import entries_of, tensordict_like
 
 Keys = str | tuple[str, ...] | list[str | tuple[str, ...]]
-Tree = dict[str, Any]
-"""A set of keys. A name leads to the Tree beneath it, or to None for everything beneath it."""
+KeySet = dict[str, "KeySet | None"]
+"""A set of nested keys. A name leads to the set beneath it, or to None for all that is there."""
 
 _FLAGS = ("keep_other", "exclude_reward", "exclude_done", "exclude_action")
-_NO_KEYS: Tree = {}
+_NO_KEYS: KeySet = {}
 _MAX_PLANS = 1024
-_plans: dict[tuple[Any, ...], tuple[Tree | None, Tree]] = {}
+_plans: dict[tuple[object, ...], tuple[KeySet | None, KeySet]] = {}
 
 
 def step_mdp(
@@ -75,7 +75,7 @@ def step_mdp(
     return next_tensordict.update(result)
 
 
-def _plan(settings: tuple[Any, ...]) -> tuple[Tree | None, Tree]:
+def _plan(settings: tuple[Any, ...]) -> tuple[KeySet | None, KeySet]:
     """The root keys to carry over (None for all), and the keys to drop."""
     for name, value in zip(_FLAGS, settings, strict=False):
         if isinstance(value, Tensor) or value not in (True, False):
@@ -85,18 +85,18 @@ def _plan(settings: tuple[Any, ...]) -> tuple[Tree | None, Tree]:
     dropped = [
         key for keys, exclude in zip(groups, excludes, strict=True) if exclude for key in keys
     ]
-    plan = None if keep_other else _tree([] if excludes[2] else groups[2]), _tree(dropped)
+    plan = None if keep_other else _key_set([] if excludes[2] else groups[2]), _key_set(dropped)
     if len(_plans) < _MAX_PLANS:
         _plans[settings] = plan
     return plan
 
 
-def _tree(keys: list[tuple[str, ...]]) -> Tree:
-    tree: Tree = {}
+def _key_set(keys: list[tuple[str, ...]]) -> KeySet:
+    tree: KeySet = {}
     for key in keys:
         if key[0] not in tree:
             tails = [other[1:] for other in keys if other[0] == key[0]]
-            tree[key[0]] = _tree(tails) if all(tails) else None
+            tree[key[0]] = _key_set(tails) if all(tails) else None
     return tree
 
 
@@ -106,7 +106,7 @@ def _is_branch(value: object) -> bool:
     return is_tensor_collection(value) and not (is_non_tensor(value) or isinstance(value, type))
 
 
-def _next_of(step: Any) -> TensorDictBase:
+def _next_of(step: TensorDictBase) -> TensorDictBase:
     if not _is_branch(step):
         raise DtypeError(
             f"step_mdp takes a TensorDict, but got a {type(step).__name__}. For a dict, pass "
@@ -123,7 +123,13 @@ def _next_of(step: Any) -> TensorDictBase:
     return following
 
 
-def _join(old: Any, new: Any, kept: Tree | None, dropped: Tree, skip: Any = None) -> Any:
+def _join(
+    old: TensorDictBase | None,
+    new: TensorDictBase | None,
+    kept: KeySet | None,
+    dropped: KeySet,
+    skip: Any = None,
+) -> TensorDictBase:
     """Fresh containers holding `new` over the `kept` part of `old`, less the `dropped` keys.
 
     One of `old` and `new` may be None. The name `skip` of `old` is never kept.
@@ -168,7 +174,12 @@ def _join(old: Any, new: Any, kept: Tree | None, dropped: Tree, skip: Any = None
     return _checked(entries, old, new) if result is None else result
 
 
-def _join_members(stack: Any, old: Any, new: Any, *plan: Any) -> LazyStackedTensorDict:
+def _join_members(
+    stack: LazyStackedTensorDict,
+    old: TensorDictBase | None,
+    new: TensorDictBase | None,
+    *plan: Any,
+) -> LazyStackedTensorDict:
     """A lazy stack's members may differ in keys and shapes, so each is joined alone."""
     dim, count = stack.stack_dim, len(stack.tensordicts)
     members = [[None] * count if part is None else part.unbind(dim) for part in (old, new)]
@@ -176,7 +187,11 @@ def _join_members(stack: Any, old: Any, new: Any, *plan: Any) -> LazyStackedTens
     return LazyStackedTensorDict(*joined, stack_dim=dim, stack_dim_name=stack.names[dim])
 
 
-def _checked(entries: dict[str, Any], old: Any, new: Any) -> Any:
+def _checked(
+    entries: dict[str, Tensor | TensorDictBase],
+    old: TensorDictBase | None,
+    new: TensorDictBase | None,
+) -> TensorDictBase:
     """Build the result through `set`, for a tensorclass or parts that differ in shape or device."""
     parts = [part for part in (new, old) if part is not None]
     result = min(parts, key=lambda part: len(part.batch_size)).empty()

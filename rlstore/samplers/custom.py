@@ -224,7 +224,7 @@ def _array(values: Any, name: str) -> np.ndarray:
         ) from None
 
 
-def _checked(positions: Any, size: int) -> np.ndarray:
+def _checked(positions: object, size: int) -> np.ndarray:
     array = _array(positions, "positions")
     if array.size and array.dtype.kind not in "iu":
         raise DtypeError(f"Positions must be integers, but these are {array.dtype}.")

@@ -68,7 +68,7 @@ class Random:
             state[self.device.type] = self._generator.get_state().numpy().tobytes().hex()
         return state
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def restore(self, state: Json) -> None:
         vars(self).pop("name", None)
         self.host.bit_generator.state = {
             "bit_generator": "PCG64",

@@ -8,21 +8,22 @@ All calls into Triton's private parts are here.
 import dataclasses
 import itertools
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import triton.language as tl
 from triton.runtime import JITFunction
 from triton.runtime import interpreter as engine
 
-from rlstore.kernels.fused.launch import OPTIONS, Grid, signature
+from rlstore.kernels.fused.launch import OPTIONS, Argument, Grid, signature
 
+Tiles: TypeAlias = tl.tensor | tuple[tl.tensor, ...]
 _patching = threading.Lock()  # the interpreter replaces the functions of `triton.language`
 
 
-def run(kernel: JITFunction, grid: Grid, arguments: tuple[Any, ...], warps: int) -> None:
+def run(kernel: JITFunction, grid: Grid, arguments: tuple[Argument, ...], warps: int) -> None:
     """Run the programs one after another. `warps` has no effect here."""
     types = signature(kernel, arguments).values()
     with _patching, np.errstate(all="ignore"):
@@ -49,16 +50,21 @@ def programs(grid: Grid) -> Iterable[tuple[int, ...]]:
     return itertools.product(*map(range, grid))
 
 
-def _call(function: JITFunction, *arguments: Any, **named: Any) -> Any:
+def _call(function: JITFunction, *arguments: object, **named: object) -> Tiles:
     return _rewritten(function.fn)(*arguments, **named)
 
 
 @cache
-def _rewritten(function: Any) -> Any:
+def _rewritten(function: Callable[..., object]) -> Callable[..., Tiles]:
     return engine.InterpretedFunction(function).rewrite()
 
 
-def _scan(values: Any, axis: int, combine: JITFunction, reverse: bool = False) -> Any:
+def _scan(
+    values: Tiles,
+    axis: int,
+    combine: JITFunction,
+    reverse: bool = False,
+) -> Tiles:
     """`tl.associative_scan` as a tree, as on a card. Triton's own calls Python for each element."""
     tiles = values if isinstance(values, tuple) else (values,)
     arrays = [x.handle.data.copy() for x in tiles]

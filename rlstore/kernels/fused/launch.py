@@ -65,7 +65,11 @@ def launch(
 
 
 def _on_card(
-    kernel: JITFunction, grid: Grid, device: torch.device, arguments: tuple[Any, ...], warps: int
+    kernel: JITFunction,
+    grid: Grid,
+    device: torch.device,
+    arguments: tuple[Argument, ...],
+    warps: int,
 ) -> None:
     key = (device.index, *variant(kernel, arguments, warps))
     if key not in _built:
@@ -85,7 +89,7 @@ def variant(kernel: JITFunction, arguments: tuple[Any, ...], warps: int) -> tupl
     return (kernel.fn, warps, *kinds, *[arguments[i] for i in kernel.constexprs])
 
 
-def signature(kernel: JITFunction, arguments: tuple[Any, ...]) -> Signature:
+def signature(kernel: JITFunction, arguments: tuple[Argument, ...]) -> Signature:
     """Triton's name for the type of each argument."""
     pairs = zip(kernel.params, arguments, strict=True)
     return {p.name: "constexpr" if p.is_constexpr else _type_of(value) for p, value in pairs}
@@ -100,7 +104,10 @@ def _type_of(value: Argument) -> str | tuple[str, ...]:
 
 
 def build(
-    kernel: JITFunction, arguments: tuple[Any, ...], warps: int, target: GPUTarget | None = None
+    kernel: JITFunction,
+    arguments: tuple[Argument, ...],
+    warps: int,
+    target: GPUTarget | None = None,
 ) -> CompiledKernel:
     """Compile `kernel` for arguments like these, and for `target` or else the current card."""
     constants = {kernel.arg_names[i]: arguments[i] for i in kernel.constexprs}
