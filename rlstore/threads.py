@@ -15,11 +15,11 @@ T = TypeVar("T")
 
 PREFIX = "rlstore-"  # of the name of each of these threads
 
-_WORKERS: "weakref.WeakSet[Worker]" = weakref.WeakSet()
+_THREADS: "weakref.WeakSet[TaskThread]" = weakref.WeakSet()
 
 
 class Task(Generic[T]):
-    """A call that a `Worker` makes once, however often it is submitted."""
+    """A call that a `TaskThread` makes once, however often it is submitted."""
 
     def __init__(self, function: Callable[[], T]) -> None:
         self._function: Callable[[], T] | None = function
@@ -57,7 +57,7 @@ class Task(Generic[T]):
         return self.value
 
 
-class Worker:
+class TaskThread:
     """A thread that runs `Task`s in order, until this object is closed or dropped.
 
     `job` goes into the thread's name.
@@ -69,7 +69,7 @@ class Worker:
         weakref.finalize(self, self._tasks.put, None).atexit = False
         self._thread = threading.Thread(None, _serve, PREFIX + job, [self._tasks], daemon=True)
         self._thread.start()
-        _WORKERS.add(self)
+        _THREADS.add(self)
 
     def is_current(self) -> bool:
         return threading.current_thread() is self._thread
@@ -93,5 +93,5 @@ def _serve(tasks: "SimpleQueue[Task[object] | None]") -> None:
 @atexit.register
 def _close_all() -> None:
     """Python would stop the threads in the middle of a call to torch, which aborts the process."""
-    for worker in list(_WORKERS):
-        worker.close()
+    for thread in list(_THREADS):
+        thread.close()

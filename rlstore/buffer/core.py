@@ -54,8 +54,8 @@ class Want(NamedTuple):
     generations: bool = False
 
 
-class Claim(NamedTuple):
-    """The items of a drawn batch, each of which loses a use when the caller receives the batch."""
+class Bill(NamedTuple):
+    """The items of a drawn batch, each of which is charged a use when the caller receives it."""
 
     slots: np.ndarray
     numbers: np.ndarray
@@ -70,7 +70,7 @@ class Drawn(NamedTuple):
     draw: Draw
     extras: Extras | None = None  # what the read stages found; None for items as they are stored
     generations: Array | None = None
-    claim: Claim | None = None
+    bill: Bill | None = None
 
 
 class Core:
@@ -139,7 +139,7 @@ class Core:
             self.refuse_if_captured("this would change which slots hold items")
             self.drawer.catch_up()
             if self.prioritized and self.drawer is not self.sampler:  # back to the host
-                arrays = {name: stream.collect() for name, stream in self.drawer.export().items()}
+                arrays = {name: array.collect() for name, array in self.drawer.export().items()}
                 publish(self.sampler.read(Arrays("", {}, arrays), self.slots))
             always(storage.make_roster, self.follow)
         assert isinstance(storage.slots, Roster)
@@ -283,9 +283,9 @@ class Core:
 
         self.changing(slots, partial(publish, step))
 
-    def charge(self, claim: Claim) -> bool:
+    def charge(self, bill: Bill) -> bool:
         """Count a use of each item, unless one has left since it was drawn. Return whether."""
-        slots, numbers, epoch = claim
+        slots, numbers, epoch = bill
         if epoch != self.epoch[0] or not self.slots.has(slots, numbers).all():
             return False
         uses = self.roster().uses
@@ -345,10 +345,10 @@ class Core:
         self.sampler.begin_pass(self.random)
         return self.sampler.passes
 
-    def draw(self, want: Want, within: int | None, ahead: Sequence[Claim] = ()) -> Drawn | NoBatch:
+    def draw(self, want: Want, within: int | None, ahead: Sequence[Bill] = ()) -> Drawn | NoBatch:
         """A batch from the pass numbered `within`, or with None from this pass or the next.
 
-        `ahead` are the claims of batches that were drawn before it and haven't been received.
+        `ahead` are the bills of batches that were drawn before it and haven't been received.
         """
         sampler, contents = self.sampler, self.storage.contents
         chosen = contents.schema.only(want.keys) if contents and want.keys is not None else None
@@ -368,11 +368,11 @@ class Core:
         except MemoryError as error:
             raise CapacityError(f"A batch of {want.size:,} is too large: {error}.") from None
 
-    def _slots(self, count: int, ahead: Sequence[Claim]) -> Draw | NoBatch:
+    def _slots(self, count: int, ahead: Sequence[Bill]) -> Draw | NoBatch:
         if not (limit := self.options.max_uses):
             return self.drawer.draw(count, self.random)
         roster = self.roster()
-        held = [claim.slots[roster.has(claim.slots, claim.numbers)] for claim in ahead]
+        held = [bill.slots[roster.has(bill.slots, bill.numbers)] for bill in ahead]
         slots, counts = (
             np.unique(np.concatenate(held), return_counts=True) if held else (NO_SLOTS, 0)
         )
@@ -397,12 +397,12 @@ class Core:
             payload = contents.read(request.slots, request.next_slots, request.padding, parts)
         else:
             payload = contents.read(draw.slots, None, draw.padding, parts)
-        generations = claim = None
+        generations = bill = None
         if want.generations and "index_generation" not in draw.info:
             generations = self.generations.of(draw.info["index"])
         if self.options.max_uses and chosen is None:
-            claim = Claim(draw.slots.copy(), self.slots.numbers(draw.slots), self.epoch[0])  # type: ignore[arg-type,union-attr]
-        return Drawn(schema, payload, draw, extras, generations, claim)
+            bill = Bill(draw.slots.copy(), self.slots.numbers(draw.slots), self.epoch[0])  # type: ignore[arg-type,union-attr]
+        return Drawn(schema, payload, draw, extras, generations, bill)
 
     # The end.
 

@@ -5,14 +5,14 @@ from functools import partial
 from typing import NamedTuple, TypeVar
 
 from rlstore.atomic import publish
-from rlstore.buffer.core import Claim, Core, Drawn, Want
+from rlstore.buffer.core import Bill, Core, Drawn, Want
 from rlstore.buffer.guard import BUSY, Guard, Held, Lock, patience
 from rlstore.buffer.output import Finisher
 from rlstore.buffer.stages import Info
 from rlstore.errors import StateError
 from rlstore.samplers.base import NoBatch
 from rlstore.samplers.random import Position
-from rlstore.threads import Task, Worker
+from rlstore.threads import Task, TaskThread
 
 T = TypeVar("T")
 
@@ -29,7 +29,7 @@ class Finished(NamedTuple):
     data: object
     info: Info
     rows: int
-    claim: Claim | None  # the uses that are still to be counted
+    bill: Bill | None  # the uses that are still to be counted
 
 
 class _Mark(NamedTuple):
@@ -46,7 +46,7 @@ class _Order:
     def __init__(self, want: Want, within: int, earlier: list["_Order"]) -> None:
         self.want, self.within = want, within
         self.earlier = earlier  # the orders before it, until it is drawn
-        self.claim: Claim | None = None  # from its draw until it is received
+        self.bill: Bill | None = None  # from its draw until it is received
         self.mark: _Mark | None = None  # from just before its draw
         self.cancelled = False
 
@@ -74,7 +74,7 @@ class Prefetcher:
         """Start without a thread, as a forked child must."""
         self._lock = Lock()  # always taken before the guard
         self._jobs: list[_Job] = []
-        self._worker: Worker | None = None
+        self._thread: TaskThread | None = None
 
     def next(self, want: Want, within: int | None, deadline: float | None) -> Finished | NoBatch:
         """The next batch, as `Core.draw` would give it, if `samples_per_insert` allows one."""
@@ -90,7 +90,7 @@ class Prefetcher:
         run = partial(self._guard.run, writes=bool(core.options.max_uses), deadline=deadline)
         while True:
             batch = _finish(self._finisher, run(_paid_draw, core, want, within, at_once))
-            if isinstance(batch, NoBatch) or not batch.claim or run(core.charge, batch.claim):
+            if isinstance(batch, NoBatch) or not batch.bill or run(core.charge, batch.bill):
                 return batch
 
     def _next(self, want: Want, within: int | None, deadline: float | None) -> Finished | NoBatch:
@@ -120,9 +120,9 @@ class Prefetcher:
             if owed <= 0:
                 return NoBatch.NOT_YET
             owed -= min(order.want.size, batch.rows)
-        if batch.claim and not (order.claim and core.charge(batch.claim)):
+        if batch.bill and not (order.bill and core.charge(batch.bill)):
             return None
-        self._jobs, core.balance[0], order.claim = self._jobs[1:], owed, None
+        self._jobs, core.balance[0], order.bill = self._jobs[1:], owed, None
         return batch
 
     def _prefetched(
@@ -143,18 +143,18 @@ class Prefetcher:
 
     def _fill(self, want: Want) -> None:
         try:
-            worker = self._worker = self._worker or Worker("prefetch")
+            thread = self._thread = self._thread or TaskThread("prefetch")
         except RuntimeError:  # an exiting interpreter starts no thread
             return
-        while len(self._jobs) < self._depth and not worker.closed:
+        while len(self._jobs) < self._depth and not thread.closed:
             order = _Order(want, self._core.sampler.passes, [job.order for job in self._jobs])
             produce = self._finisher.on_callers_streams(_produce)
             job = _Job(order, Task(partial(produce, self._guard, self._finisher, order)))
-            publish(self._submit, worker, [*self._jobs, job])
+            publish(self._submit, thread, [*self._jobs, job])
 
-    def _submit(self, worker: Worker, jobs: list[_Job]) -> None:
+    def _submit(self, thread: TaskThread, jobs: list[_Job]) -> None:
         self._jobs = jobs
-        worker.submit(jobs[-1].task)
+        thread.submit(jobs[-1].task)
 
     def paused(self, function: Callable[..., T], *arguments: object, writes: bool = False) -> T:
         """Throw away what was drawn ahead, and run `function` through the guard before any more."""
@@ -171,7 +171,7 @@ class Prefetcher:
     def _refuse_if_inside(self) -> None:
         if self._guard.is_mine():  # the thread can't finish while this one is inside a call
             raise StateError(BUSY)
-        if self._lock.is_mine() or ((worker := self._worker) and worker.is_current()):
+        if self._lock.is_mine() or ((thread := self._thread) and thread.is_current()):
             raise StateError(_NESTED)
 
     def _discard(self, deadline: float | None) -> None:
@@ -201,18 +201,18 @@ class Prefetcher:
     def _close(self) -> None:
         self._guard.close()
         self._jobs = []
-        if self._worker is not None:
-            self._worker.close()
-            self._worker = None
+        if self._thread is not None:
+            self._thread.close()
+            self._thread = None
 
 
 def _paid_draw(core: Core, want: Want, within: int | None, charges: bool) -> Drawn | NoBatch:
     """A draw that counts toward `samples_per_insert`, and with `charges` toward `max_uses`."""
     limited = core.options.samples_per_insert
     drawn = limited_draw(core, want, within) if limited else core.draw(want, within)
-    if charges and isinstance(drawn, Drawn) and drawn.claim:
-        core.charge(drawn.claim)
-        return drawn._replace(claim=None)
+    if charges and isinstance(drawn, Drawn) and drawn.bill:
+        core.charge(drawn.bill)
+        return drawn._replace(bill=None)
     return drawn
 
 
@@ -246,13 +246,13 @@ def _marked_draw(core: Core, order: _Order) -> Drawn | NoBatch:
     if order.cancelled:
         return NoBatch.END
     order.mark = _Mark(core.epoch[0], core.sampler.position, core.random.position())
-    ahead, order.earlier = [each.claim for each in order.earlier if each.claim], []
+    ahead, order.earlier = [each.bill for each in order.earlier if each.bill], []
     drawn = core.draw(order.want, order.within, ahead)
-    order.claim = drawn.claim if isinstance(drawn, Drawn) else None
+    order.bill = drawn.bill if isinstance(drawn, Drawn) else None
     return drawn
 
 
 def _finish(finisher: Finisher, drawn: Drawn | NoBatch, ahead: bool = False) -> Finished | NoBatch:
     if isinstance(drawn, NoBatch):
         return drawn
-    return Finished(*finisher.sample(drawn, ahead), drawn.draw.shape[0], drawn.claim)
+    return Finished(*finisher.sample(drawn, ahead), drawn.draw.shape[0], drawn.bill)

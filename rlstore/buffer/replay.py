@@ -23,7 +23,7 @@ from rlstore.buffer.prefetch import Finished, Prefetcher, limited_draw
 from rlstore.buffer.summary import table
 from rlstore.buffer.updates import entries_to_update, read_update
 from rlstore.disk.manifest import Json
-from rlstore.disk.streams import Source, Stream
+from rlstore.disk.streams import Chunked, Source
 from rlstore.errors import StateError
 from rlstore.kernels.fused import capturing
 from rlstore.samplers.base import BaseSampler, NoBatch
@@ -332,7 +332,7 @@ class ReplayBuffer:
         with malformed("The state dict"):
             self._prefetcher.paused(self._restore, state_source(state_dict), writes=True)
 
-    def _export(self, sink: Callable[[Json, dict[str, Stream]], T]) -> T:
+    def _export(self, sink: Callable[[Json, dict[str, Chunked]], T]) -> T:
         from rlstore.buffer.saving import export
 
         transformed = self._finisher.transform is not None

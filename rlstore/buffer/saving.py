@@ -16,7 +16,7 @@ from rlstore.buffer.options import Transform
 from rlstore.buffer.resizing import copy_into
 from rlstore.devices import CPU, saved_device
 from rlstore.disk.manifest import LIVE, VERSION, Json, distrusted, version_of
-from rlstore.disk.streams import Arrays, Source, Stream
+from rlstore.disk.streams import Arrays, Chunked, Source
 from rlstore.errors import ArgumentError
 from rlstore.memory.base import Memory
 from rlstore.samplers.base import BaseSampler
@@ -50,7 +50,7 @@ SAMPLERS: dict[str, type[BaseSampler]] = {
 }
 
 
-def export(core: Core, transformed: bool, sink: Callable[[Json, dict[str, Stream]], T]) -> T:
+def export(core: Core, transformed: bool, sink: Callable[[Json, dict[str, Chunked]], T]) -> T:
     """Hand the buffer to `sink`, which must have read the arrays by the time it returns."""
     core.drawer.catch_up()
     content = {
@@ -68,9 +68,9 @@ def export(core: Core, transformed: bool, sink: Callable[[Json, dict[str, Stream
         return sink(content, core.storage.export() | core.drawer.export() | eras)
 
 
-def as_state(content: Json, arrays: dict[str, Stream]) -> dict[str, object]:
+def as_state(content: Json, arrays: dict[str, Chunked]) -> dict[str, object]:
     """A state dict, which `torch.load(weights_only=True)` accepts."""
-    tensors = {name: torch.from_numpy(stream.collect()) for name, stream in arrays.items()}
+    tensors = {name: torch.from_numpy(array.collect()) for name, array in arrays.items()}
     return {
         "format": "rlstore",
         "version": version_of(content, arrays),
@@ -79,9 +79,9 @@ def as_state(content: Json, arrays: dict[str, Stream]) -> dict[str, object]:
     }
 
 
-def as_source(content: Json, arrays: dict[str, Stream]) -> Source:
+def as_source(content: Json, arrays: dict[str, Chunked]) -> Source:
     """A copy for another process. It has no tensors, which torch would move to shared memory."""
-    return Arrays(KIND, content, {name: stream.collect() for name, stream in arrays.items()})
+    return Arrays(KIND, content, {name: array.collect() for name, array in arrays.items()})
 
 
 def state_source(state: object) -> Source:

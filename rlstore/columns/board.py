@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from rlstore.disk.streams import Source, Stream
+from rlstore.disk.streams import Chunked, Source
 from rlstore.kernels.rows import upload
 from rlstore.memory.base import Memory
 from rlstore.schema.parts import on_host
@@ -42,10 +42,10 @@ class Board:
         self.tensor[:POSITIVE] = upload(values, self.tensor.device)
         self.unread = 0
 
-    def export(self) -> dict[str, Stream]:
+    def export(self) -> dict[str, Chunked]:
         """The arrays that a checkpoint holds."""
         replays = self.fetch()[REPLAYS]
-        return {"replays": Stream.of(np.array([replays], np.int64))} if replays else {}
+        return {"replays": Chunked.of(np.array([replays], np.int64))} if replays else {}
 
     def restore(self, source: Source) -> None:
         self.reset()

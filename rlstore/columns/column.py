@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlstore.disk.streams import CHUNK_BYTES, Source, Stream
+from rlstore.disk.streams import CHUNK_BYTES, Chunked, Source
 from rlstore.schema.arrays import Array, to_numpy, to_tensor
 from rlstore.schema.parts import PartData
 from rlstore.slots.base import Runs, Slots, Stored
@@ -71,7 +71,7 @@ class Column(Readable, Generic[Given, Many, One]):
         """Write distinct slots."""
 
     @abstractmethod
-    def export(self, slots: Slots) -> dict[str, Stream]:
+    def export(self, slots: Slots) -> dict[str, Chunked]:
         """The arrays that a checkpoint holds for the stored rows."""
 
     @abstractmethod
@@ -116,17 +116,17 @@ class Column(Readable, Generic[Given, Many, One]):
         """Raise a ValueError if bookkeeping that came from disk is impossible."""
 
 
-def stream_of(array: Array, count: int) -> Stream:
+def chunked(array: Array, count: int) -> Chunked:
     """The first `count` rows of `array`, for a checkpoint."""
     rows = array[:count]
     if not isinstance(rows, Tensor):
-        return Stream.of(rows)
+        return Chunked.of(rows)
 
     def chunks() -> Iterator[np.ndarray]:
         for chunk in rows.split(rows_per_chunk(rows)):
             yield to_numpy(chunk)
 
-    return Stream(tuple(rows.shape), to_numpy(rows[:0]).dtype, chunks())
+    return Chunked(tuple(rows.shape), to_numpy(rows[:0]).dtype, chunks())
 
 
 def fill_from(source: Source, name: str, array: Array, least: int) -> None:

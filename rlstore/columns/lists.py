@@ -9,8 +9,8 @@ from itertools import pairwise
 import numpy as np
 
 from rlstore.columns.column import Column, Given, Many, One
-from rlstore.columns.pool import Pool, pool_streams
-from rlstore.disk.streams import CHUNK_BYTES, Source, Stream
+from rlstore.columns.pool import Pool, pool_arrays
+from rlstore.disk.streams import CHUNK_BYTES, Chunked, Source
 from rlstore.memory.base import Memory
 from rlstore.schema.arrays import numpy_dtype
 from rlstore.schema.parts import Part, Rows, sizes_of, starts_of
@@ -59,7 +59,7 @@ class _Listed(Column[Given, Many, One]):
         data = bytearray().join(map(self.rows.__getitem__, slots.tolist()))
         return np.ndarray((units, *self.part.shape), self.dtype, data)
 
-    def _stream(self, rows: list[bytes], units: int) -> Stream:
+    def _chunked(self, rows: list[bytes], units: int) -> Chunked:
         """These rows end to end, without a copy of them all."""
 
         def chunks() -> Iterator[np.ndarray]:
@@ -69,7 +69,7 @@ class _Listed(Column[Given, Many, One]):
                 if data := b"".join(rows[start:stop]):
                     yield np.frombuffer(data, self.dtype).reshape(-1, *self.part.shape)
 
-        return Stream((units, *self.part.shape), self.dtype, chunks())
+        return Chunked((units, *self.part.shape), self.dtype, chunks())
 
     @property
     def nbytes(self) -> int:
@@ -98,8 +98,8 @@ class ListTable(_Listed[np.ndarray, list[bytes], bytes]):
     def take(self, slots: np.ndarray) -> np.ndarray:
         return self._joined(slots, len(slots))
 
-    def export(self, slots: Slots) -> dict[str, Stream]:
-        return {self.name: self._stream(self.rows[: slots.filled], slots.filled)}
+    def export(self, slots: Slots) -> dict[str, Chunked]:
+        return {self.name: self._chunked(self.rows[: slots.filled], slots.filled)}
 
     def restore(self, source: Source, slots: Slots) -> None:
         rows = source.read(self.name, (None, *self.part.shape), self.dtype)
@@ -148,13 +148,13 @@ class ListPool(_Listed[Rows[np.ndarray], tuple[list[bytes], np.ndarray], tuple[b
     def extents(self, slots: np.ndarray) -> np.ndarray:
         return self._extents.take(slots, 0)
 
-    def export(self, slots: Slots) -> dict[str, Stream]:
+    def export(self, slots: Slots) -> dict[str, Chunked]:
         held = slots.by_age()
         extents, rows = self.extents(held), [self.rows[slot] for slot in held.tolist()]
-        values = self._stream(rows, int(sizes_of(extents).sum()))
+        values = self._chunked(rows, int(sizes_of(extents).sum()))
         spans = np.zeros((slots.filled, 1, 1 + self.part.rank), np.int64)
         spans[held, 0, 0], spans[held, 0, 1:] = starts_of(sizes_of(extents)), extents
-        return pool_streams(self.name, values, Stream.of(spans))
+        return pool_arrays(self.name, values, Chunked.of(spans))
 
     def restore(self, source: Source, slots: Slots) -> None:
         memory = Memory()

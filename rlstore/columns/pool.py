@@ -17,7 +17,7 @@ from rlstore.atomic import always
 from rlstore.columns.column import Column, Located, fill_from, rows_per_chunk
 from rlstore.columns.packing import OwnRows, Packing
 from rlstore.columns.table import write_around
-from rlstore.disk.streams import Source, Stream
+from rlstore.disk.streams import Chunked, Source
 from rlstore.kernels.rows import take_spans
 from rlstore.memory.base import Memory
 from rlstore.schema.arrays import Array, numpy_dtype, to_numpy
@@ -204,7 +204,7 @@ class Pool(Column[Rows[Array], Staged, tuple[int, Rows[Array]]]):
             tail = int(spans[..., 0].min(where=sizes_of(spans[..., 1:]) > 0, initial=tail))
         return tail
 
-    def export(self, slots: Slots) -> dict[str, Stream]:
+    def export(self, slots: Slots) -> dict[str, Chunked]:
         head, (higher, lower) = self.ends[HEAD], slots.in_rising_runs()
         packing = self._packing((), Both(higher, lower), Both(higher, lower))
 
@@ -223,8 +223,8 @@ class Pool(Column[Rows[Array], Staged, tuple[int, Rows[Array]]]):
                     yield rows
 
         shape, dtype = (head - packing.start, *self.part.shape), numpy_dtype(self.part.dtype)
-        spans_stream = Stream((slots.filled, *self._shape[1:]), self.spans.dtype, spans())
-        return pool_streams(self.name, Stream(shape, dtype, values()), spans_stream)
+        all_spans = Chunked((slots.filled, *self._shape[1:]), self.spans.dtype, spans())
+        return pool_arrays(self.name, Chunked(shape, dtype, values()), all_spans)
 
     def restore(self, source: Source, slots: Slots) -> None:
         fill_from(source, f"{self.name}.spans", self.spans, slots.filled)
@@ -254,13 +254,13 @@ class Pool(Column[Rows[Array], Staged, tuple[int, Rows[Array]]]):
         return self.values.nbytes + self.spans.nbytes
 
 
-def pool_streams(name: str, values: Stream, spans: Stream) -> dict[str, Stream]:
+def pool_arrays(name: str, values: Chunked, spans: Chunked) -> dict[str, Chunked]:
     """The arrays of a pool whose rows lie end to end from address 0."""
     ends = np.array([values.shape[0], 0], np.int64)
     return {
         f"{name}.values": values,
         f"{name}.spans": spans,
-        f"{name}.ends": Stream.of(ends),
+        f"{name}.ends": Chunked.of(ends),
     }
 
 

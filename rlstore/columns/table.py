@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from rlstore.columns.column import Column, fill_from, stream_of
-from rlstore.disk.streams import Source, Stream
+from rlstore.columns.column import Column, chunked, fill_from
+from rlstore.disk.streams import Chunked, Source
 from rlstore.kernels.rows import put_rows, take_rows
 from rlstore.memory.base import Memory
 from rlstore.schema.arrays import Array
@@ -45,8 +45,8 @@ class Table(Column[Array, Array, Array]):
     def upcoming(self, start: int, count: int) -> Iterator[Stretches]:
         yield Stretches(self.array, np.array([start]), count)  # type: ignore[arg-type]
 
-    def export(self, slots: Slots) -> dict[str, Stream]:
-        return {self.name: stream_of(self.array, slots.filled)}
+    def export(self, slots: Slots) -> dict[str, Chunked]:
+        return {self.name: chunked(self.array, slots.filled)}
 
     def restore(self, source: Source, slots: Slots) -> None:
         fill_from(source, self.name, self.array, slots.filled)

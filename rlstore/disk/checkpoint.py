@@ -12,14 +12,14 @@ from rlstore.atomic import always
 from rlstore.disk.checksums import Checksums
 from rlstore.disk.folder import Folder, as_path, disk_errors, write_all
 from rlstore.disk.manifest import LIVE, NAME, UNFINISHED, Json, Manifest, Record, damaged, malformed
-from rlstore.disk.streams import CHUNK_BYTES, Source, Stream, raw
+from rlstore.disk.streams import CHUNK_BYTES, Chunked, Source, raw
 from rlstore.errors import DiskError
 from rlstore.system.files import flush, preallocate
 
 T = TypeVar("T")
 
 
-def write(path: object, kind: str, content: Json, arrays: Mapping[str, Stream]) -> None:
+def write(path: object, kind: str, content: Json, arrays: Mapping[str, Chunked]) -> None:
     """Save to the folder `path`. After a crash it holds the old checkpoint or the new one."""
     target = as_path("path", path)
     with disk_errors("save to", target):
@@ -47,7 +47,7 @@ def _write_into(
     path: Path,
     kind: str,
     content: Json,
-    arrays: Mapping[str, Stream],
+    arrays: Mapping[str, Chunked],
     rename: Path | None = None,
 ) -> None:
     begun = False
@@ -104,16 +104,16 @@ def _tidy(folder: Folder) -> None:
         folder.remove(NAME)
 
 
-def _files(folder: Folder, arrays: Mapping[str, Stream]) -> dict[str, Record]:
+def _files(folder: Folder, arrays: Mapping[str, Chunked]) -> dict[str, Record]:
     records, numbers = {}, folder.numbers()
     with Checksums("Saving", sum(array.nbytes for array in arrays.values())) as checksums:
-        for name, stream in arrays.items():
-            record = Record(next(numbers), stream.dtype, tuple(map(int, stream.shape)))
+        for name, array in arrays.items():
+            record = Record(next(numbers), array.dtype, tuple(map(int, array.shape)))
             file, header = folder.create_array(record)
             with file:
                 preallocate(file.fileno(), len(header), record.nbytes)  # then writing is faster
                 checksums.start(header)
-                for chunk in stream.chunks:
+                for chunk in array.chunks:
                     for piece in _pieces(raw(np.ascontiguousarray(chunk))):
                         checksums.add(piece)
                         write_all(file, piece)

@@ -7,7 +7,7 @@ from functools import lru_cache, partial
 
 from rlstore.disk.progress import Progress
 from rlstore.disk.streams import CHUNK_BYTES
-from rlstore.threads import Task, Worker
+from rlstore.threads import Task, TaskThread
 
 THREADS = 3  # one sums at a third of the speed at which the page cache is read
 _POLYNOMIAL = 0xEDB88320  # as in a CRC, the highest bit is the coefficient of x⁰
@@ -22,7 +22,7 @@ class Checksums(ExitStack):
     def __init__(self, action: str, total: int) -> None:
         super().__init__()
         self._progress = self.enter_context(closing(Progress(action, total)))
-        self._workers: deque[Worker] = deque()
+        self._threads: deque[TaskThread] = deque()
         self._value = 0
         self._pending: deque[tuple[Task[int], int]] = deque()
 
@@ -35,10 +35,10 @@ class Checksums(ExitStack):
         if len(piece) >= CHUNK_BYTES // 4:
             self._collect(THREADS - 1)
             with suppress(RuntimeError):  # an exiting interpreter starts no threads
-                if len(self._workers) < THREADS:
-                    self._workers.appendleft(self.enter_context(closing(Worker("checksum"))))
-                self._workers[0].submit(task := Task(partial(zlib.crc32, piece)))
-                self._workers.rotate(-1)
+                if len(self._threads) < THREADS:
+                    self._threads.appendleft(self.enter_context(closing(TaskThread("checksum"))))
+                self._threads[0].submit(task := Task(partial(zlib.crc32, piece)))
+                self._threads.rotate(-1)
                 self._pending.append((task, len(piece)))
                 return
         self._value = zlib.crc32(piece, self.result())

@@ -13,7 +13,7 @@ from rlstore.disk.manifest import Json
 CHUNK_BYTES = 4 << 20
 
 
-class Stream(NamedTuple):
+class Chunked(NamedTuple):
     """An array that arrives as consecutive runs of rows, so that it never has to exist whole."""
 
     shape: tuple[int, ...]
@@ -21,7 +21,7 @@ class Stream(NamedTuple):
     chunks: Iterable[np.ndarray]
 
     @classmethod
-    def of(cls, array: np.ndarray) -> "Stream":
+    def of(cls, array: np.ndarray) -> "Chunked":
         return cls(array.shape, array.dtype, [array])
 
     @property

@@ -342,7 +342,7 @@ def _piece(core: Core, drawn: Drawn) -> Piece:
     if core.prioritized:
         starts = draw.info["index"].reshape(draw.shape[0], -1)
         info["priority_weight"] = core.prioritized.tree.leaves[starts[:, 0]].repeat(starts.shape[1])
-    if drawn.claim:
-        core.charge(drawn.claim)
+    if drawn.bill:
+        core.charge(drawn.bill)
     generations = None if drawn.generations is None else drawn.generations.ravel()
     return Piece(drawn.payload, info, lengths, drawn.extras, generations)

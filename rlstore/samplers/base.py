@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from rlstore.disk.manifest import Json
-from rlstore.disk.streams import Source, Stream
+from rlstore.disk.streams import Chunked, Source
 from rlstore.errors import ArgumentError
 from rlstore.memory.base import Memory
 from rlstore.samplers.chains import Chains
@@ -75,7 +75,7 @@ class Drawer(ABC):
         """For a sampler with priorities: set these masses in order. Slot -1 is skipped."""
         raise NotImplementedError
 
-    def export(self) -> dict[str, Stream]:
+    def export(self) -> dict[str, Chunked]:
         """The arrays that a checkpoint holds."""
         return {}
 

@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from rlstore.columns.board import REPLAYS, Board
-from rlstore.disk.streams import Stream
+from rlstore.disk.streams import Chunked
 from rlstore.kernels.fused import capturing, sumtree
 from rlstore.kernels.fused.launch import launch
 from rlstore.kernels.rows import upload
@@ -71,7 +71,7 @@ class CardPasses(_CardDrawer[BaseSampler]):
         index = upload(draw.slots, self._board.tensor.device)  # type: ignore[arg-type]
         return Draw(index, draw.shape, {"index": index})
 
-    def export(self) -> dict[str, Stream]:
+    def export(self) -> dict[str, Chunked]:
         return self._sampler.export()
 
 
@@ -116,7 +116,7 @@ class CardPrioritized(_TreeDrawer[PrioritizedSampler]):
         info = self._tree.draw(random.host.random(count), (count,), None, False, self._sampler)
         return Draw(info["index"], (count,), info)
 
-    def export(self) -> dict[str, Stream]:
+    def export(self) -> dict[str, Chunked]:
         return self._sampler.exported(self._tree.masses())
 
 
@@ -166,5 +166,5 @@ class CardSlices(_TreeDrawer[SliceSampler]):
         info = self._tree.draw(uniforms, shape, self._after, self._padded, self._weighted)
         return Draw(info["index"].view(-1), shape, info, None, [None, "time"])
 
-    def export(self) -> dict[str, Stream]:
+    def export(self) -> dict[str, Chunked]:
         return self._weighted.exported(self._tree.masses()) if self._weighted else {}

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from rlstore.atomic import always
 from rlstore.disk.manifest import Json
-from rlstore.disk.streams import Source, Stream
+from rlstore.disk.streams import Chunked, Source
 from rlstore.errors import ArgumentError, DtypeError, EntryError, RangeError, ShapeError, StateError
 from rlstore.samplers.base import BaseSampler, Binding, Draw, NoBatch
 from rlstore.samplers.random import Random
@@ -178,7 +178,7 @@ class Custom(BaseSampler):
     def recipe(self) -> Callable[[], BaseSampler]:
         return partial(Custom, self._sampler)
 
-    def export(self) -> dict[str, Stream]:
+    def export(self) -> dict[str, Chunked]:
         if not self._has_state:
             return {}
         try:
@@ -189,7 +189,7 @@ class Custom(BaseSampler):
                 f"The state_dict() of {self!r} can't be saved.\nKeep to numbers, strings, arrays "
                 "and tensors, in lists and dicts."
             ) from error
-        return {_STATE: Stream.of(np.frombuffer(file.getvalue(), np.uint8))}
+        return {_STATE: Chunked.of(np.frombuffer(file.getvalue(), np.uint8))}
 
     def read(self, source: Source, slots: Slots) -> Callable[[], None]:
         if not (self._has_state and _STATE in source.names()):

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlstore.disk.streams import Source, Stream
+from rlstore.disk.streams import Chunked, Source
 from rlstore.errors import RangeError
 from rlstore.memory.base import Memory
 from rlstore.schema.arrays import ArrayT
@@ -114,9 +114,9 @@ class Generations:
         # Renaming stored items would drop the updates that are on their way to them.
         return self._storing(eras[:-1] if salt is None else [[0, offset]], False)
 
-    def export(self) -> dict[str, Stream]:
+    def export(self) -> dict[str, Chunked]:
         self.branching()()
-        return {NAME: Stream.of(np.array(self._eras(), np.int64))}
+        return {NAME: Chunked.of(np.array(self._eras(), np.int64))}
 
     def read(self, source: Source, slots: Slots) -> Callable[[], None]:
         """Read and check the saved eras, whose items `slots` hold. The result takes them over."""

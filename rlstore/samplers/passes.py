@@ -8,7 +8,7 @@ import numpy as np
 from rlstore.arguments import flag
 from rlstore.atomic import publish
 from rlstore.disk.manifest import Json
-from rlstore.disk.streams import Source, Stream
+from rlstore.disk.streams import Chunked, Source
 from rlstore.errors import ArgumentError
 from rlstore.samplers.base import BaseSampler, Draw, NoBatch
 from rlstore.samplers.random import Random
@@ -84,8 +84,8 @@ class SamplerWithoutReplacement(BaseSampler):
     def arguments(self) -> Json:
         return {"drop_last": self._drop_last, "shuffle": self._shuffle}
 
-    def export(self) -> dict[str, Stream]:
-        return {"pass": Stream.of(self._order[self.position :])}
+    def export(self) -> dict[str, Chunked]:
+        return {"pass": Chunked.of(self._order[self.position :])}
 
     def read(self, source: Source, slots: Slots) -> Callable[[], None]:
         order = source.read("pass", (None,), np.int64)

@@ -10,7 +10,7 @@ from rlstore import kernels
 from rlstore.arguments import real
 from rlstore.atomic import publish
 from rlstore.disk.manifest import Json
-from rlstore.disk.streams import Source, Stream
+from rlstore.disk.streams import Chunked, Source
 from rlstore.errors import ArgumentError
 from rlstore.memory.base import Memory
 from rlstore.samplers.base import BaseSampler, Drawer
@@ -163,13 +163,13 @@ class Prioritized(BaseSampler):
             "reduction": self._reduction,
         }
 
-    def export(self) -> dict[str, Stream]:
+    def export(self) -> dict[str, Chunked]:
         return self.exported(self.known()[1])
 
-    def exported(self, masses: np.ndarray) -> dict[str, Stream]:
+    def exported(self, masses: np.ndarray) -> dict[str, Chunked]:
         """The arrays that a checkpoint holds, if the slots have these masses."""
         arrays = {"masses": masses[: self.slots.filled], "peak": self._peak}
-        return {name: Stream.of(array) for name, array in arrays.items()}
+        return {name: Chunked.of(array) for name, array in arrays.items()}
 
     def _read(
         self, source: Source, slots: Slots, least: float, adopt: Callable[[np.ndarray], None]

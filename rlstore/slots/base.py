@@ -12,7 +12,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from rlstore.disk.streams import Stream
+from rlstore.disk.streams import Chunked
 from rlstore.memory.base import Memory
 from rlstore.schema.arrays import ArrayT
 
@@ -162,11 +162,11 @@ class Slots(ABC):
     def copy_to(self, memory: Memory) -> Self:
         """The same slots, with their arrays in `memory`, which is being changed."""
 
-    def export(self) -> dict[str, Stream]:
+    def export(self) -> dict[str, Chunked]:
         """The arrays that a checkpoint holds."""
         state = np.array(self.state)
         state[LOADS] = 0
-        return {"ring": Stream.of(state)}
+        return {"ring": Chunked.of(state)}
 
     nbytes = 0
 

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from rlstore import kernels
-from rlstore.disk.streams import Source, Stream
+from rlstore.disk.streams import Chunked, Source
 from rlstore.memory.base import Memory
 from rlstore.slots.base import (
     BASE,
@@ -95,9 +95,9 @@ class Roster(Slots):
             raise ValueError(f"the array {NAME!r} is impossible")
         kernels.roster.rebuild(*self._arrays, slots)
 
-    def export(self) -> dict[str, Stream]:
+    def export(self) -> dict[str, Chunked]:
         arrays = {NAME: self._numbers, "uses": self.uses}
-        return super().export() | {n: Stream.of(a[: self.filled]) for n, a in arrays.items()}
+        return super().export() | {n: Chunked.of(a[: self.filled]) for n, a in arrays.items()}
 
     def __len__(self) -> int:
         return self._size[0]

@@ -13,7 +13,7 @@ from rlstore.columns.pool import Pool
 from rlstore.columns.table import Table
 from rlstore.devices import CPU
 from rlstore.disk.manifest import Json, distrusted
-from rlstore.disk.streams import Source, Stream
+from rlstore.disk.streams import Chunked, Source
 from rlstore.errors import ArgumentError, StateError
 from rlstore.kernels import fused
 from rlstore.memory.base import Memory
@@ -246,7 +246,7 @@ class Storage:
         if described["entries"] is not None:
             rules.check(restore_specs(described["entries"]))
 
-    def export(self) -> dict[str, Stream]:
+    def export(self) -> dict[str, Chunked]:
         """The arrays that a checkpoint holds."""
         board = self.contents and self.contents.board
         arrays = board.export() if board else {}  # which brings the ring's counts up to date
@@ -255,7 +255,7 @@ class Storage:
             for column in self.contents.columns:
                 arrays |= column.export(self.slots)
             if self.contents.linker:
-                arrays["tails"] = Stream.of(self.contents.linker.tails())
+                arrays["tails"] = Chunked.of(self.contents.linker.tails())
         return arrays
 
     def restore(self, source: Source, saved: Slots, check: Callable[[Contents], None]) -> None:

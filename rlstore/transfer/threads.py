@@ -12,7 +12,7 @@ from functools import lru_cache, partial
 import torch
 
 from rlstore.atomic import always
-from rlstore.threads import Task, Worker
+from rlstore.threads import Task, TaskThread
 
 Job = Callable[[], object]
 
@@ -27,8 +27,8 @@ def spread(jobs: Iterable[Job]) -> None:
 
     def run() -> None:
         with suppress(RuntimeError):  # an exiting interpreter starts no thread
-            for worker, task in zip(_workers(helpers), tasks, strict=False):
-                worker.submit(task)
+            for thread, task in zip(_threads(helpers), tasks, strict=False):
+                thread.submit(task)
         _drain(waiting)
 
     def stop() -> None:
@@ -53,9 +53,9 @@ def _drain(waiting: deque[Job]) -> None:
 
 
 @lru_cache(maxsize=1)  # their threads end when they are dropped
-def _workers(count: int) -> list[Worker]:
-    return [Worker("copy") for _ in range(count)]
+def _threads(count: int) -> list[TaskThread]:
+    return [TaskThread("copy") for _ in range(count)]
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_workers.cache_clear)
+    os.register_at_fork(after_in_child=_threads.cache_clear)

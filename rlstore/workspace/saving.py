@@ -5,7 +5,7 @@ import torch
 from rlstore.devices import saved_device
 from rlstore.disk import checkpoint
 from rlstore.disk.manifest import distrusted
-from rlstore.disk.streams import Source, Stream
+from rlstore.disk.streams import Chunked, Source
 from rlstore.schema.arrays import dtype_name, numpy_dtype, to_numpy, to_tensor, torch_dtype
 from rlstore.workspace import state
 from rlstore.workspace.variables import Variables
@@ -16,7 +16,7 @@ def write(variables: Variables, path: object) -> None:
     for i, described in enumerate(content["variables"]):
         values = tensors[f"{i}.values"]
         described |= {"dtype": dtype_name(values.dtype), "device": str(values.device)}
-    arrays = {name: Stream.of(to_numpy(tensor)) for name, tensor in tensors.items()}
+    arrays = {name: Chunked.of(to_numpy(tensor)) for name, tensor in tensors.items()}
     checkpoint.write(path, "workspace", content, arrays)
 
 
