@@ -108,6 +108,9 @@ class Board:
         self.line = [self.commits[commit] for commit in shown]
         self.elsewhere = [self.commits[commit] for commit in sorted(measured - set(shown))]
         self.previous = dict(itertools.pairwise(changes))
+        for commit in self.elsewhere:
+            if commit.time and commit.hash not in self.previous:  # with no time, git lacks it
+                self.previous.update(itertools.pairwise(history.changes(repo, commit.hash)))
 
         self.cases = {
             (case.benchmark, case.values): case

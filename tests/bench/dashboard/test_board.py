@@ -101,7 +101,9 @@ def test_a_gap_with_no_change_mends_a_slowdown_within_it(project, note, findings
     assert findings() == {slow: after}
 
 
-def test_a_merged_branchs_commit_does_not_mend_a_crash_that_it_never_had(project, note, findings):
+def test_a_merged_branchs_commit_does_not_mend_a_crash_that_it_never_had(
+    project, store, note, findings
+):
     project.git("checkout", "-q", "-b", "side")
     side = project.commit("Slow, on a branch", file="rlstore/side.py")
     project.git("checkout", "-q", "main")
@@ -110,6 +112,9 @@ def test_a_merged_branchs_commit_does_not_mend_a_crash_that_it_never_had(project
     note(side, 0.2), note(broken, None), note("HEAD", None)
     assert findings() == {broken: None}
     assert findings(side) == {side: None}
+    board = Board(store, project.repo, "HEAD")
+    (elsewhere,) = board.elsewhere
+    assert (elsewhere.short, board.previous[elsewhere.hash][:8]) == (side, project.first)
 
 
 @pytest.mark.parametrize("laptop_goes_on", [False, True])
