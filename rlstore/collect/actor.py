@@ -123,7 +123,7 @@ class Actor:
 
     def act(
         self, observation: Sequence[Bundle | Tensor], is_init: Array, replaced: bool
-    ) -> tuple[list[Any], dict[Key, Any]]:
+    ) -> tuple[list[Any], dict[Key, object]]:
         """Call the policy, and return its action and all else that it wrote.
 
         `replaced` says that a random action will be taken instead, so log-probabilities are NaN.

@@ -1,8 +1,8 @@
 """Steps a vector environment, and hides which autoreset mode it has."""
 
 import copy
+from collections.abc import Container
 from contextlib import ExitStack
-from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
@@ -146,7 +146,9 @@ class Driver:
             return _patched(following, rows, self.observations.read(seen, len(rows)))
         return _patched(following, rows, rows_of(self.observations.read(seen, self.count), rows))
 
-    def _check_next_step(self, info: Any, done: np.ndarray, arrived: list[Bundle]) -> None:
+    def _check_next_step(
+        self, info: Container[str], done: np.ndarray, arrived: list[Bundle]
+    ) -> None:
         """A final observation in `info` is the sign of same-step autoreset."""
         rows = np.flatnonzero(done)
         finals = final_bundles(info, rows, self.observations, self.count)

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any, TypeGuard
+from typing import TypeGuard
 
 import gymnasium
 import numpy as np
@@ -87,7 +87,7 @@ def open_vector(
     """
     factory = factory_of(env)
 
-    def make() -> Any:
+    def make() -> BatchedEnv:
         if factory is None:
             return env
         made = factory()

@@ -2,9 +2,9 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, TypeGuard
 
 import gymnasium
 import numpy as np
@@ -27,7 +27,7 @@ def finals_in(info: object) -> tuple[Any, Any]:
     return None, None
 
 
-def are_singles(finals: object) -> bool:
+def are_singles(finals: object) -> TypeGuard[Sequence[object]]:
     """Whether `finals` lists each environment's own, or None, rather than being a batched value."""
     if isinstance(finals, tuple):
         return any(single is None for single in finals)

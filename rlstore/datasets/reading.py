@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -19,7 +19,13 @@ if TYPE_CHECKING:
     from gymnasium import Space
     from minari import EpisodeData, MinariDataset
 
-Buffer = TypeVar("Buffer")
+
+class _Extendable(Protocol):
+    def extend(self, data: Nested[object], /) -> object: ...
+    def __len__(self) -> int: ...
+
+
+Buffer = TypeVar("Buffer", bound=_Extendable)
 Steps = dict[Key, np.ndarray]  # text is an array of objects
 
 WRITE_BYTES = 4 << 20  # episodes are gathered into writes of about this size
@@ -48,7 +54,6 @@ def from_minari(
             f"buffer must be a replay buffer, but is a {type(buffer).__name__}.\n"
             "Pass one such as ReplayBuffer(storage=LazyTensorStorage(1_000_000))."
         )
-    target: Any = buffer
     declared, infos = declare_dtypes(dtypes), flag("infos", infos)
     dataset = _opened(dataset)
     spaces = _space_dtypes(dataset.observation_space, ("observation",))
@@ -58,7 +63,7 @@ def from_minari(
     with progress_bar(progress, int(dataset.total_steps), dataset.id) as bar:
         for group in _groups(dataset, infos):
             try:
-                target.extend(_joined(list(group.values()), spaces, declared))
+                buffer.extend(_joined(list(group.values()), spaces, declared))
             except Error as error:
                 error.add_note(
                     f"This write had the episodes from {next(iter(group))} on of {dataset.id}. "
@@ -68,7 +73,7 @@ def from_minari(
             count = sum(len(steps["stream",]) for steps in group.values())
             written += count
             bar.update(count)
-    if (kept := len(target)) < written:
+    if (kept := len(buffer)) < written:
         warnings.warn(
             f"{dataset.id} has {written:,} steps, but the buffer kept only the last {kept:,}. "
             "Raise its max_size to keep them all.",

@@ -199,7 +199,7 @@ class _Episodes:
             return texts.tolist()
         return on_host(self._contents.read_fixed(schema.positions[key][0], slots))
 
-    def _states(self, key: Key, slots: np.ndarray) -> Any:
+    def _states(self, key: Key, slots: np.ndarray) -> spaces.Values:
         """`_values`, followed by the last step's next one if the key has that."""
         values = self._values(key, slots)
         if ("next", *key) not in self._specs:

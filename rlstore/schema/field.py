@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,8 +13,8 @@ from rlstore.errors import DtypeError, ShapeError
 from rlstore.schema.arrays import Array, to_numpy, to_tensor
 from rlstore.schema.cast import exact_cast
 from rlstore.schema.keys import Key, declaration
-from rlstore.schema.leaves import Leaf
-from rlstore.schema.parts import Part, Payload, Rows
+from rlstore.schema.leaves import Leaf, TextEntry
+from rlstore.schema.parts import Part, PartData, Payload, Rows
 
 
 class Spec(NamedTuple):
@@ -111,7 +111,9 @@ class Field(ABC):
         """
 
     @abstractmethod
-    def decode(self, parts: Iterator[Any], batch: torch.Size, output: Output) -> Any:
+    def decode(
+        self, parts: Iterator[PartData], batch: torch.Size, output: Output
+    ) -> Tensor | TextEntry:
         """Consume this field's parts, which nothing else refers to, and build the entry."""
 
     def as_it_is(self, value: object, batch: tuple[int, ...]) -> Array | Rows | None:

@@ -1,14 +1,13 @@
 """Compares rows by their bytes, to find the observations that a write repeats."""
 
 from collections.abc import Callable, Hashable
-from typing import Any
 
 import numpy as np
 
 from rlstore.schema.arrays import Array
-from rlstore.schema.parts import all_on_host, compared, runs_of, same_rows
+from rlstore.schema.parts import PartData, all_on_host, compared, runs_of, same_rows
 
-Pair = Callable[[slice], tuple[Any, Any]]
+Pair = Callable[[slice], tuple[PartData, PartData]]
 """Gives the two parts to compare, for a run of the steps in question."""
 
 
@@ -16,7 +15,7 @@ class Judge:
     """Compares rows at once. On a device, each comparison makes the host wait."""
 
     def same(
-        self, name: Hashable, steps: np.ndarray, pair: Pair, hope: bool, like: Any
+        self, name: Hashable, steps: np.ndarray, pair: Pair, hope: bool, like: PartData
     ) -> np.ndarray:
         """Whether the two parts that `pair` gives agree, for each of the rising `steps`.
 
@@ -40,7 +39,7 @@ class Rehearsal(Judge):
         self._answers: dict[Hashable, np.ndarray] | None = None
 
     def same(
-        self, name: Hashable, steps: np.ndarray, pair: Pair, hope: bool, like: Any
+        self, name: Hashable, steps: np.ndarray, pair: Pair, hope: bool, like: PartData
     ) -> np.ndarray:
         if self._answers is not None:
             return self._answers[name][self._asked[name][0].searchsorted(steps)]

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +15,7 @@ from rlstore.schema.arrays import NATIVE, Array, is_plain
 from rlstore.schema.field import Field, Output, Spec
 from rlstore.schema.keys import Key
 from rlstore.schema.leaves import Leaf, Varying
-from rlstore.schema.parts import Part, Payload, Rows
+from rlstore.schema.parts import Part, PartData, Payload, Rows
 
 
 class RaggedField(Field):
@@ -81,8 +80,9 @@ class RaggedField(Field):
             return None
         return Rows(row.reshape(math.prod(extents), *self.unit), np.array([extents], np.int64))
 
-    def decode(self, parts: Iterator[Any], batch: torch.Size, output: Output) -> Tensor:
-        rows: Rows = next(parts)
+    def decode(self, parts: Iterator[PartData], batch: torch.Size, output: Output) -> Tensor:
+        rows = next(parts)
+        assert isinstance(rows, Rows)
         if len(batch) == len(self.dims) == 1:
             dim = self.dims[0]
             if dim:

@@ -1,7 +1,6 @@
 """Sparse COO entries, kept as written: never densified and never coalesced."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +13,7 @@ from rlstore.schema.arrays import to_numpy
 from rlstore.schema.field import Field, Output, Spec
 from rlstore.schema.keys import Key
 from rlstore.schema.leaves import Leaf
-from rlstore.schema.parts import Part, Payload, Rows
+from rlstore.schema.parts import Part, PartData, Payload, Rows
 
 
 class SparseField(Field):
@@ -61,8 +60,10 @@ class SparseField(Field):
         payload.append(Rows(self._array(rows.values, self.dtype), rows.extents))  # type: ignore[arg-type]
         payload.append(to_numpy(shapes))
 
-    def decode(self, parts: Iterator[Any], batch: torch.Size, output: Output) -> torch.Tensor:
+    def decode(self, parts: Iterator[PartData], batch: torch.Size, output: Output) -> torch.Tensor:
         indices, values, shapes = next(parts), next(parts), next(parts)
+        assert isinstance(indices, Rows) and isinstance(values, Rows)
+        assert not isinstance(shapes, Rows)
         for dim, size in enumerate(self.spec.shape[: self.spec.sparse_dim]):
             if size is not None:
                 shapes[:, dim] = size  # padding steps have zeros here

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from itertools import accumulate, pairwise
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +9,7 @@ import torch
 from rlstore.schema.field import Field, Output, Spec
 from rlstore.schema.keys import Key
 from rlstore.schema.leaves import Leaf, TextEntry, text_entry
-from rlstore.schema.parts import Part, Payload, Rows
+from rlstore.schema.parts import Part, PartData, Payload, Rows
 
 _CODEC = ("utf-8", "surrogatepass")  # any Python string survives, even half a surrogate pair
 
@@ -30,7 +29,8 @@ class TextField(Field):
         lengths = np.array([len(string) for string in encoded], np.int64)
         payload.append(Rows(np.frombuffer(bytearray().join(encoded), np.uint8), lengths[:, None]))
 
-    def decode(self, parts: Iterator[Any], batch: torch.Size, output: Output) -> TextEntry:
-        rows: Rows = next(parts)
+    def decode(self, parts: Iterator[PartData], batch: torch.Size, output: Output) -> TextEntry:
+        rows = next(parts)
+        assert isinstance(rows, Rows) and isinstance(rows.values, np.ndarray)
         data, offsets = rows.values.tobytes(), accumulate(rows.extents[:, 0].tolist(), initial=0)
         return text_entry([data[a:b].decode(*_CODEC) for a, b in pairwise(offsets)], tuple(batch))

@@ -1,7 +1,6 @@
 """Checks of the time steps and batch indices that a user gives."""
 
 import operator
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,9 +9,10 @@ from torch import Tensor
 from rlstore.errors import ArgumentError, RangeError
 
 
-def as_time(t: Any, name: str = "t") -> int:
+def as_time(t: object, name: str = "t") -> int:
     """Any integer, also a NumPy one or a tensor that holds one."""
-    if not isinstance(t, bool) and getattr(t, "dtype", None) is not torch.bool:
+    is_flag = isinstance(t, bool) or getattr(t, "dtype", None) is torch.bool
+    if hasattr(t, "__index__") and not is_flag:
         try:
             return operator.index(t)
         except TypeError:

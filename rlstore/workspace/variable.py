@@ -42,7 +42,7 @@ class Variable(ABC):
         """These steps, with batch `(stop - start, B)`."""
 
     @abstractmethod
-    def reserve(self, t: int, leaf: Leaf, earlier: Any = None) -> Any:
+    def reserve(self, t: int, leaf: Leaf, earlier: Any = None) -> object:
         """Make room at t for a leaf that conforms to the spec, and return what `put` takes.
 
         `earlier` is what the last call returned, if that is yet to be put.

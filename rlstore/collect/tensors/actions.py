@@ -1,7 +1,6 @@
 """A simulator's actions: a policy's, checked on the device, or random ones drawn there."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
@@ -88,16 +87,17 @@ class ActionLeaf:
     def random(self, generator: torch.Generator) -> Tensor:
         """Draws as Gymnasium's `sample` does: uniform, or normal or exponential where unbounded."""
         low, high, dtype = self._low, self._high, self._dtype
-        draw: dict[str, Any] = {"device": self._device, "generator": generator}
+        shape, device = self._shape, self._device
         if not dtype.is_floating_point:
-            drawn = torch.randint(_DRAWS, self._shape, **draw)
+            drawn = torch.randint(_DRAWS, shape, generator=generator, device=device)
             return drawn.remainder_(self._choices).add_(low.long()).to(dtype)
-        share = torch.rand(self._shape, dtype=dtype, **draw)
+        share = torch.rand(shape, generator=generator, dtype=dtype, device=device)
         # Unlike `low + share * (high - low)`, this can't overflow.
         uniform = (low * (1 - share) + high * share).clamp_(low, high)
         if self._bounded:
             return uniform
-        tail, normal = -(-share).log1p(), torch.randn(self._shape, dtype=dtype, **draw)
+        tail = -(-share).log1p()
+        normal = torch.randn(shape, generator=generator, dtype=dtype, device=device)
         return torch.where(
             self._below,
             torch.where(self._above, uniform, low + tail),

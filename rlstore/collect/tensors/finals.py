@@ -1,5 +1,6 @@
 """The last observation of an episode, from a simulator that has already begun the next one."""
 
+from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
 
@@ -95,7 +96,7 @@ class Finals:
         keys = [spec.key for spec in self._observations.specs]
         return {key: leaves[key] for key in keys if key in leaves} or leaves
 
-    def _batched(self, singles: Any, before: list[Tensor]) -> list[Tensor]:
+    def _batched(self, singles: Iterable[object], before: list[Tensor]) -> list[Tensor]:
         """Gymnasium's own form, with an item or None for each environment, as whole bundles."""
         bundles = [bundle.clone() for bundle in before]
         for row, single in enumerate(singles):
@@ -125,7 +126,7 @@ class Finals:
         finals = finals_in(info)[0]
         self._beneath = None if finals is None else (Stamp(seen), Stamp(finals))
 
-    def _check_wrappers(self, finals: Any, seen: list[Tensor]) -> None:
+    def _check_wrappers(self, finals: object, seen: list[Tensor]) -> None:
         """Refuse final observations that the wrappers left alone, if they changed the others."""
         if self._beneath is None or self._beneath[1] != Stamp(finals):
             return

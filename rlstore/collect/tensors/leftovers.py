@@ -1,7 +1,5 @@
 """Notices final observations that an earlier step left in a simulator's info."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -42,7 +40,7 @@ class Leftovers:
         self._copies: list[Tensor] = []
         self._shows_signs = False
 
-    def renewed(self, finals: Any) -> bool | Tensor:
+    def renewed(self, finals: object) -> bool | Tensor:
         """Whether this step gave `finals`. If only the device knows, the answer is a tensor."""
         finals = tuple(finals) if are_singles(finals) else finals
         earlier, self._stamp = self._stamp, None if finals is None else Stamp(finals)

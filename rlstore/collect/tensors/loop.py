@@ -1,7 +1,6 @@
 """The loop that fills a workspace on a simulator's device."""
 
 from contextlib import ExitStack
-from typing import Any
 
 import numpy as np
 import torch
@@ -155,7 +154,7 @@ class TensorLoop:
             signal.copy_(value)
         return self._observations.read(leaves_of(outcome[0])), outcome[4]
 
-    def _signal(self, name: str, value: Any) -> Tensor:
+    def _signal(self, name: str, value: Tensor | np.ndarray) -> Tensor:
         if value is False:  # True is refused: it comes from a TimeLimit, which resets nothing
             return torch.zeros(self._count, dtype=torch.bool, device=self.device)
         numeric = isinstance(value, Tensor) or np.asarray(value).dtype.kind in "biuf"

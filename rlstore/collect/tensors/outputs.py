@@ -1,6 +1,6 @@
 """The record of what a policy writes besides its action."""
 
-from typing import Any
+from collections.abc import Mapping
 
 from torch import Tensor
 
@@ -23,10 +23,11 @@ class Outputs:
         self._tracks: dict[Key, Tensor] = {}
         self._general: Workspace | None = None
 
-    def write(self, t: int, written: dict[Key, Any]) -> None:
+    def write(self, t: int, written: Mapping[Key, object]) -> None:
         if self._general is None:
-            if all(self._fits(key, value) for key, value in written.items()):
-                for key, value in written.items():
+            fitting = {k: x for k, x in written.items() if is_plain(x) and self._fits(k, x)}
+            if len(fitting) == len(written):
+                for key, value in fitting.items():
                     self._tracks[key][t] = value
                 return
             self._general = Workspace()
@@ -35,8 +36,8 @@ class Outputs:
         self._general[t] = nest(written)
         check_width(self._general, self._count)
 
-    def _fits(self, key: Key, value: object) -> bool:
-        if not (is_plain(value) and value.shape[:1] == (self._count,)):
+    def _fits(self, key: Key, value: Tensor) -> bool:
+        if value.shape[:1] != (self._count,):
             return False
         if (track := self._tracks.get(key)) is None:
             track = self._tracks[key] = value.new_empty(self._steps, *value.shape)
