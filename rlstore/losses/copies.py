@@ -69,6 +69,8 @@ def _check_registered(
     """Refuse `parts` that learn, unless they belong to `network` and their ids aren't `foreign`."""
     registered = {id(part) for part in (*network.modules(), *network.parameters())}
     for part in parts:
+        if isinstance(part, Tensor) and isinstance(part._base, nn.Parameter):
+            part = part._base  # a view, such as `weight.T`, reads and trains the weight itself
         if isinstance(part, _BatchNorm) and part.training and id(part) not in registered:
             found = f"a {type(part).__name__}"
         elif isinstance(part, Tensor) and part.requires_grad and part.is_leaf:

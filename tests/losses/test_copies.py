@@ -152,6 +152,12 @@ REFUSED = {
     "a weak reference": lambda: Calls(
         lambda m: closing_over(weakref.ref(m.net), lambda ref, x: ref()(x))
     ),
+    "a view of its own weight": lambda: Calls(
+        lambda m: closing_over(m.net.weight.T, lambda w, x: x @ w)
+    ),
+    "a view of another's weight": lambda: Calls(
+        lambda m: closing_over(linear().weight.T, lambda w, x: x @ w)
+    ),
     "a plain list": changed(lambda n: setattr(n, "layers", [linear()])),
     "statistics": lambda: Calls(lambda m: nn.BatchNorm1d(OBS, affine=False).forward),
 }
