@@ -43,6 +43,8 @@ _NOT_STATE = {
     "info",
 }
 _NOT_STATE |= {"action", "value", "logit", "prob", "advantage", "hidden", "recurrent"}
+# Beside one of these, "value" means data, as in "pixel_values", and not a critic's estimate.
+_OBSERVED = {"obs", "observation", "pixel", "image", "sensor", "input"}
 
 
 class Basis:
@@ -77,8 +79,12 @@ class Basis:
 
 
 def _is_state(schema: Schema, key: Key) -> bool:
-    words = {word for name in key for word in name.lower().split("_")}
+    # OpenSpiel's "info_state" is an observation, and no part of an `info`.
+    names = [name.lower().replace("info_state", "state") for name in key]
+    words = {word for name in names for word in name.split("_")}
     words |= {word.removesuffix("s") for word in words}
+    if words & _OBSERVED:
+        words -= {"value", "values"}
     alike = schema.fields[key].spec[1:] == schema.fields["next", *key].spec[1:]
     return alike and not words & _NOT_STATE
 

@@ -282,7 +282,13 @@ def test_one_strided_element_is_compared_on_the_device():
     assert rb[:]["action"].nonzero().tolist() == [[1]]
 
 
-@pytest.mark.parametrize("name", ["obs", "state", "pixels", ("agents", "observation")])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("obs", "state", "pixels", "pixel_values", "info_state"),
+        *(("agents", "observation"), ("obs", "values")),
+    ],
+)
 def test_unlabelled_environments_are_never_linked_whatever_the_observation_is_called(kind, name):
     key = name if isinstance(name, tuple) else (name,)
     now = torch.arange(150.0)[:, None] + torch.tensor([0, 1000])  # [time, environment]
