@@ -133,7 +133,7 @@ class Storage:
         def adopt(roster: Roster) -> None:
             self.slots = roster
             if self.contents:
-                self.contents.slots = roster
+                self.contents.use(roster)
 
         self.memory.change(lambda: Roster.of(self.slots, self.memory), adopt)
 

@@ -102,6 +102,7 @@ class Contents:
         self._reader = transfer_for(memory, self.parts)
         self._writer = transfer_for(memory, self.columns)
         self._transfers: dict[tuple[int, ...], Transfer[Readable]] = {}
+        self.use(slots)
 
     def _fits_a_board(self, basis: links.Basis | None) -> bool:
         """Whether kernels can find and link every row with no help from the host."""
@@ -166,14 +167,14 @@ class Contents:
         """`read`, for only the part at `position`, whose rows have one shape."""
         return self._transfer((position,)).gather(slots)[0]  # type: ignore[return-value]
 
-    @property
-    def takes_one(self) -> bool:
-        """Whether `put` can serve."""
-        return self.slots.in_turn and self.linker is None and self.memory.device is None
+    def use(self, slots: Slots) -> None:
+        """Take up `slots`, which hold the same items. `takes_one` says whether `put` can serve."""
+        self.slots = slots
+        self.takes_one = slots.in_turn and self.linker is None and self.memory.device is None
 
     def put(self, payload: Payload) -> int:
         """Write one item to a ring on the host, and return its slot. It is `write`, made fast."""
-        ring: Ring = self.slots  # type: ignore[assignment]  # see `takes_one`
+        ring: Ring = self.slots  # type: ignore[assignment]  # see `use`
         number = ring.state[NEXT]
         slot = number % ring.capacity
         if slot >= self._filling.claimed:
@@ -183,8 +184,9 @@ class Contents:
                 pool.make_room(payload[position], *ring.displaced(ring.place(1)))
         for position, column in self._staging:
             payload[position] = column.stage_one(payload[position])
-        try:  # `publish`, without the cost of its call
-            self._put(ring, number, payload)
+        try:  # `publish`, without the cost of its calls
+            self._writer.put(ring.evict(1), payload)
+            ring.state[NEXT] = number + 1
         except BaseException:
             publish(self._put, ring, number, payload)
             raise
