@@ -1,14 +1,15 @@
 """The mode in which networks give a step its target: they learn nothing, and see no other step."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 
-# A buffer with one of these in its name belongs to the weights: a noisy layer's noise, a pruning
+# A buffer with such a name belongs to the weights: a noisy layer's noise, a pruning
 # mask, the vectors of a spectral norm. Any other may be a statistic of the batches seen.
-_OF_WEIGHTS = {"weight", "bias", "eps", "epsilon", "noise", "u", "v"}
+_OF_WEIGHTS = re.compile(r"^(weight|bias)(_|$)|(^|_)(eps|epsilon|noise)(_|$)|^_[uv]$")
 
 
 @contextmanager
@@ -43,7 +44,7 @@ def with_statistics(network: nn.Module) -> list[nn.Module]:
         if child is not None:
             found += with_statistics(child)
     names = [name for name, _ in network._buffers.items()]
-    if found or any(not any(word in _OF_WEIGHTS for word in name.split("_")) for name in names):
+    if found or not all(map(_OF_WEIGHTS.search, names)):
         found.append(network)
     return found
 

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
+from itertools import product
 from types import CellType, FunctionType, MethodType
 
 import torch
@@ -44,7 +45,8 @@ def true_copy(name: str, network: nn.Module, shared: Iterable[object] = ()) -> n
     kept: Memo = {id(part): part for part in shared}
     own = {id(part) for part in (*network.modules(), *_tensors(network))} - kept.keys()
     try:
-        result = _copy(network, parts, own, dict(kept))
+        aliases = _copy_aliases(parts, own, kept)
+        result = _copy(network, parts, own | aliases, kept)
     except Exception as error:
         raise ArgumentError(
             f"{name} can't be copied: {error!s:.300} Keep locks, files and views of parameters "
@@ -83,6 +85,25 @@ def _check_registered(
             f"{name} can't be copied: it reaches {found} other than through its submodules, as "
             f"by a lambda, a partial, a global or a plain list. {_FIX}"
         )
+
+
+def _copy_aliases(parts: list[object], own: set[int], memo: Memo) -> set[int]:
+    """Give each tensor in a weight's memory, such as `weight.data`, a twin in the copy's.
+
+    The twins go into `memo`, and the ids of the originals are returned.
+    """
+    plain = [t for t in parts if isinstance(t, Tensor) and type(t) in (Tensor, nn.Parameter)]
+    dense = [t for t in plain if t.layout is torch.strided and not (t.is_meta or t.is_nested)]
+    weights = [t for t in dense if type(t) is nn.Parameter and id(t) in own and t.is_contiguous()]
+    others = [t for t in dense if type(t) is Tensor and id(t) not in own and not t.requires_grad]
+    found = set()
+    for alias, weight in product(others, weights):
+        start = (alias.data_ptr() - weight.data_ptr()) // weight.itemsize
+        if 0 <= start < weight.numel() and alias.dtype == weight.dtype:
+            twin = copy.deepcopy(weight, memo).detach()
+            memo[id(alias)] = twin.as_strided(alias.shape, alias.stride(), start)
+            found.add(id(alias))
+    return found
 
 
 def _copy(network: nn.Module, parts: list[object], own: set[int], memo: Memo) -> nn.Module:

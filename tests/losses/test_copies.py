@@ -89,6 +89,13 @@ def after_a_pass():
     return layer
 
 
+def with_detached_row():
+    layer = linear()
+    layer.row = layer.weight.detach()[1]
+    layer.register_forward_hook(lambda module, _, y: y * module.row)
+    return layer
+
+
 def with_optimizer():
     layer = linear()
     layer.optimizer = torch.optim.SGD([*layer.parameters(), *GLOBAL.parameters()])
@@ -107,6 +114,10 @@ COPIED = {
     "a lambda over a weight": lambda: Calls(
         lambda m: closing_over(m.net.weight, lambda w, x: x @ w)
     ),
+    "a lambda over a weight's data": lambda: Calls(
+        lambda m: closing_over(m.net.weight.data.T, lambda w, x: m.net(x) + x @ w)
+    ),
+    "a detached row of a weight": with_detached_row,
     "a default argument": lambda: Calls(lambda m: lambda x, net=m.net: net(x)),
     "a keyword default": lambda: Calls(lambda m: lambda x, *, net=m.net: net(x)),
     "a comprehension": lambda: Calls(lambda m: lambda x: sum([m.net(x) for _ in range(2)])),
@@ -348,6 +359,13 @@ def test_dropout_and_noise_follow_the_mode_of_the_loss_and_statistics_never_do()
     assert not any(module.training for module in loss.eval().modules())
     assert all(module.training for module in loss.train().value_network.modules())
     assert [layer.training for layer in target] == [True, True, False]
+
+
+@pytest.mark.parametrize("name", ["u", "obs_bias", "running_weight"])
+def test_a_buffer_of_any_other_name_is_taken_for_a_statistic(name):
+    layer = linear()
+    layer.register_buffer(name, torch.zeros(OBS))
+    assert not DQNLoss(as_q(layer)).target_value_network.module.training
 
 
 def test_modes_and_buffers_come_back_when_a_network_raises():
