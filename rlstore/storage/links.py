@@ -31,18 +31,10 @@ MIN_COUNTED = 1000  # the counts of links are halved when they pass this and the
 _FLAGS = [("next", "done"), ("next", "terminated"), ("next", "truncated")]
 # Under "next", an entry with one of these words in its name is about the move just made, or is
 # what a network made of it. The following step needn't repeat it.
-_NOT_STATE = {
-    "done",
-    "terminated",
-    "truncated",
-    "cut",
-    "init",
-    "stream",
-    "reward",
-    "return",
-    "info",
-}
-_NOT_STATE |= {"action", "value", "logit", "prob", "advantage", "hidden", "recurrent"}
+_NOT_STATE = {"reward", "info", "action", "value", "logit", "prob", "advantage"}
+_NOT_STATE |= {"hidden", "recurrent"}
+# So is one with one of these, if it has the form of a flag or a total: "is_init", not "init_pos".
+_TALLIES = {"done", "terminated", "truncated", "cut", "init", "stream", "return"}
 # Beside one of these, "value" means data, as in "pixel_values", and not a critic's estimate.
 _OBSERVED = {"obs", "observation", "pixel", "image", "sensor", "input"}
 
@@ -85,8 +77,10 @@ def _is_state(schema: Schema, key: Key) -> bool:
     words |= {word.removesuffix("s") for word in words}
     if words & _OBSERVED:
         words -= {"value", "values"}
-    alike = schema.fields[key].spec[1:] == schema.fields["next", *key].spec[1:]
-    return alike and not words & _NOT_STATE
+    spec = schema.fields[key].spec
+    if words & _TALLIES and (spec.dtype is torch.bool or spec.shape[-1:] in ((), (1,))):
+        return False
+    return spec[1:] == schema.fields["next", *key].spec[1:] and not words & _NOT_STATE
 
 
 class Linked(NamedTuple):

@@ -305,6 +305,16 @@ def test_unlabelled_environments_are_never_linked_whatever_the_observation_is_ca
     assert batch["steps_to_next_obs"].max() == 3
 
 
+@pytest.mark.parametrize("name", ["returns", "cut_features", "init_pos"])
+def test_a_vector_is_an_observation_although_its_name_is_that_of_a_flag(kind, name):
+    now = torch.arange(600.0).view(300, 2)
+    following = {name: now + 4, "reward": now[:, 0], "done": now[:, 0] < 0}
+    rb = buffer(kind, size=300, n_step=3, gamma=1)
+    rb.extend({name: now, "next": following})
+    with pytest.raises(rlstore.errors.StateError, match=f'their "{name}"'):
+        rb.sample(4)
+
+
 def test_a_sum_of_float16_rewards_does_not_overflow(kind):
     rb = buffer(kind, rlstore.SamplerWithoutReplacement(shuffle=False), n_step=3, gamma=1)
     reward = torch.full((3,), 60_000, dtype=torch.float16)
