@@ -89,5 +89,7 @@ def without_ray(job: str, shards: int) -> Operation:
         raise NotImplementedError(error) from None
     here = Here([shard.Shard(make, i, 1) for i in range(shards)], [None] * shards, None)
     described: Mapping[str, Any] = here.ask_all("describe")[0]
-    parts = (here, described, [SIZE // shards] * shards, recipe(job, shards)()._options)
+    local = recipe(job, shards)()
+    sampler = [local.sampler.recipe()] if hasattr(local.sampler, "recipe") else []  # not in 0.1
+    parts = (here, described, [SIZE // shards] * shards, local._options, *sampler)
     return operation(job, buffer._received(buffer.RayReplayBuffer, parts, None))

@@ -290,6 +290,7 @@ def two_threads(monkeypatch):
     """Have even small copies and checksums use other threads."""
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     monkeypatch.setattr("rlstore.transfer.host.LARGE", 1)
+    monkeypatch.setattr("rlstore.transfer.host._SMALL", 1)
     monkeypatch.setattr("rlstore.disk.checksums.CHUNK_BYTES", 1)
 
 

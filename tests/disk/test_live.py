@@ -134,7 +134,7 @@ def test_an_assignment_that_was_cut_short_is_finished(tmp_path):
 def test_a_write_that_was_cut_short_leaves_a_gap_that_is_never_drawn(tmp_path, draws):
     def die_half_way():
         rb = live(tmp_path, size=5, resume=True)
-        rb.storage.contents.owners[1].write = lambda *_: os._exit(0)
+        type(rb.storage.slots).fill = lambda *_: os._exit(0)  # after the rows, before the count
         rb.extend({"a": [-1, -1], "b": [-1, -1]})
 
     with live(tmp_path, size=5) as rb:

@@ -54,7 +54,7 @@ def test_a_repeated_write_is_known_after_other_writers(sharded, tmp_path, monkey
     write = sent[-1]
     other.extend(torch.arange(3, 5))
     actor.kill()
-    assert call(*write)[1] == 3
+    assert call(*write)[1][0].tolist() == [0, 1, 2]
     assert rb[:].tolist() == [0, 1, 2, 3, 4]
 
 
