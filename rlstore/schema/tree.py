@@ -173,7 +173,8 @@ def nest(leaves: Mapping[Key, T]) -> Nested[T]:
         node = root
         for name in key[:-1]:
             branch = node.setdefault(name, {})
-            assert isinstance(branch, dict)  # no key is the prefix of another
+            if not isinstance(branch, dict):
+                raise TypeError(f"{show(key)} is under another entry")
             node = branch
         node[key[-1]] = leaf
     return root

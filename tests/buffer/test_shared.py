@@ -108,7 +108,7 @@ def test_a_process_that_dies_holding_the_lock_blocks_no_one(draws):
         if not os.fork():  # a grandchild that lives on mustn't keep the lock
             time.sleep(3)
             os._exit(0)
-        rb.storage.contents.owners[1].write = lambda *_: os._exit(0)
+        type(rb.storage.slots).fill = lambda *_: os._exit(0)  # after the rows, before the count
         rb.extend({"a": [9], "b": [9]})
 
     pid = started(die).pid

@@ -71,7 +71,7 @@ def test_late_damage_leaves_any_storage_as_it_was(kind, tmp_path):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (lambda body: body.update(version=2), "version 2.*Upgrade"),
+        (lambda body: body.update(version=3), "version 3.*Upgrade"),
         (lambda body: body.update(format="other"), "isn't an rlstore manifest"),
         (lambda body: body["arrays"]["0"].update(file="../000001.npy"), "manifest.json.*own"),
         (lambda body: body["arrays"]["0"].update(shape=[10**15]), r"\d+\.npy.*manifest says"),

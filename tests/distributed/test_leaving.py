@@ -104,11 +104,11 @@ def test_a_close_wakes_whoever_waits(sharded, call):
     rb = sharded((6,), rlstore.FifoSampler(), eviction="wait", max_uses=1, batch_size=2)
     rb.extend(ids(0, 4))
     (shard,) = shards_of(rb)
-    with ThreadPoolExecutor(1) as pool:
+    with ThreadPoolExecutor(1) as pool, rb:
         calls, waiting = len(shard.calls), pool.submit(call, rb)
         while len(shard.calls) < calls + 2 and not waiting.done():
             time.sleep(0.001)
-        with rb._front._writing, rb._reader._drawing:  # an actor takes one call at a time
+        with rb._front._writing, rb._receiver._drawing:  # an actor takes one call at a time
             rb.close()
         with pytest.raises(errors.StateError, match="closed"):
             waiting.result(60)
