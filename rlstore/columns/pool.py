@@ -134,9 +134,9 @@ class Pool(Column[Rows[Array], Staged, tuple[int, Rows[Array]]]):
             values = self._renew(size)
             if packs:
                 self._pack(packing, values, leaving, needing)
-            if memory.in_ram:
-                memory.blocks[f"{self.name}.old"] = self.values  # type: ignore[assignment]
+            if memory.in_ram:  # `_move_in` looks for the second, so it must come last
                 memory.create_copy(f"{self.name}.unmoved", np.array([base, head]))
+                memory.blocks[f"{self.name}.old"] = self.values  # type: ignore[assignment]
             else:
                 for address, units in pieces(self.values, base, head):
                     write_around(memory, values, address % size, units)
