@@ -9,7 +9,7 @@ __version__ = "0.1.0"
 
 TYPE_CHECKING = False  # type checkers take this as True; `typing` is slow to import
 if TYPE_CHECKING:
-    from rlstore import datasets, distributed, errors, losses, ragged, returns
+    from rlstore import datasets, distributed, errors, losses, ragged, returns, tokens
     from rlstore.buffer.presets import TensorDictPrioritizedReplayBuffer, TensorDictReplayBuffer
     from rlstore.buffer.replay import ReplayBuffer
     from rlstore.collect.collector import Collector, rollout
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from rlstore.storage.presets import LazyMemmapStorage, LazyTensorStorage, ListStorage
     from rlstore.workspace.core import Workspace
 
-_SUBMODULES = ("datasets", "distributed", "errors", "losses", "ragged", "returns")
+_SUBMODULES = ("datasets", "distributed", "errors", "losses", "ragged", "returns", "tokens")
 _HOMES = {
     "Collector": "collect.collector",
     "EpisodeSampler": "samplers.episodes",
@@ -83,6 +83,7 @@ __all__ = [
     "returns",
     "rollout",
     "step_mdp",
+    "tokens",
 ]
 
 

@@ -1,6 +1,7 @@
 """Checks of plain arguments, so that every constructor refuses nonsense in the same words."""
 
 import math
+from collections.abc import Collection
 from numbers import Integral, Real
 
 from rlstore.errors import ArgumentError
@@ -31,3 +32,10 @@ def flag(name: str, value: object) -> bool:
     if isinstance(value, bool):
         return value
     raise ArgumentError(f"{name} must be True or False, but is {value!r}.")
+
+
+def one_of(name: str, value: object, choices: Collection[str]) -> str:
+    """Return `value`, if it is among `choices`."""
+    if not isinstance(value, str) or value not in choices:
+        raise ArgumentError(f"{name} must be one of {list(choices)}, but is {value!r:.80}.")
+    return value

@@ -11,7 +11,7 @@ import re
 import rlstore
 from tests.support import ROOT
 
-MODULES = ["", ".ragged", ".returns", ".losses", ".distributed", ".datasets", ".errors"]
+MODULES = ["", ".ragged", ".returns", ".losses", ".tokens", ".distributed", ".datasets", ".errors"]
 # Of these, users call only the members listed. The others are for the buffer.
 PARTS = {
     "Storage": ["max_size", "device"],

@@ -19,6 +19,7 @@ rb.add({{"a": 1.0}}); rb.extend({{"a": [1.0, 2.0]}}); rb.sample(2)
 LINES = [
     ("import rlstore; dir(rlstore); rlstore.Error; import rlstore.cli", []),
     ("rlstore.Ragged; rlstore.ragged.segment_sum; rlstore.returns.reward2go", ["torch"]),
+    ("rlstore.tokens.pack([[1, 2]])", []),
     ("import torch; rlstore.Workspace().set('a', 0, torch.ones(2))", ["tensordict"]),
     (FILLED.format("ListStorage", "RandomSampler"), []),
     (FILLED.format("LazyMemmapStorage", "SamplerWithoutReplacement"), []),
@@ -33,7 +34,7 @@ LINES = [
 # A module may import from its own line and from those below it.
 LAYERS = [
     ["distributed", "datasets", "cli", "__main__", "loading"],
-    ["collect", "losses"],
+    ["collect", "losses", "tokens"],
     ["buffer"],
     ["storage", "samplers", "workspace", "returns"],
     ["transfer"],

@@ -5,6 +5,7 @@ from rlstore.losses.cql import CQLLoss
 from rlstore.losses.ddpg import DDPGLoss
 from rlstore.losses.distributions import TanhNormal
 from rlstore.losses.dqn import DQNLoss
+from rlstore.losses.grpo import GRPOLoss
 from rlstore.losses.iql import IQLLoss
 from rlstore.losses.ppo import ClipPPOLoss
 from rlstore.losses.redq import REDQLoss
@@ -19,6 +20,7 @@ __all__ = [
     "ClipPPOLoss",
     "DDPGLoss",
     "DQNLoss",
+    "GRPOLoss",
     "HardUpdate",
     "IQLLoss",
     "REDQLoss",

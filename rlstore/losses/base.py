@@ -1,14 +1,14 @@
 """What all losses share, and what the off-policy ones add: targets and errors for priorities."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
-from rlstore.arguments import real
-from rlstore.errors import ArgumentError, StateError
+from rlstore.arguments import one_of, real
+from rlstore.errors import StateError
 from rlstore.losses.batch import Batch, cast
 from rlstore.losses.targets import hold_statistics, pairs_of
 from rlstore.schema.keys import as_key, show
@@ -24,12 +24,6 @@ DISTANCES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "smooth_l1": lambda value, target: _OPERATORS.smooth_l1_loss(value, target, 0, 1.0),
 }
 _NO_BATCH = torch.Size()
-
-
-def one_of(name: str, value: object, choices: Collection[str]) -> str:
-    if not isinstance(value, str) or value not in choices:
-        raise ArgumentError(f"{name} must be one of {list(choices)}, but is {value!r:.80}.")
-    return value
 
 
 class Loss(nn.Module):

@@ -5,10 +5,10 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from rlstore.arguments import flag, real, whole
+from rlstore.arguments import flag, one_of, real, whole
 from rlstore.errors import ArgumentError, EntryError
 from rlstore.losses import networks, policies
-from rlstore.losses.base import DISTANCES, Loss, Terms, one_of
+from rlstore.losses.base import DISTANCES, Loss, Terms
 from rlstore.losses.batch import Batch, cast
 from rlstore.ragged.operations import is_dense
 from rlstore.returns.gae import GAE

@@ -55,20 +55,14 @@ class ClipPPOLoss(ActorCriticLoss):
         old_log_prob = self._old_log_prob(batch)
         policy = networks.distribution(self.actor_network, batch.now)
         log_ratio = batch.real(policies.stored_log_prob(policy, batch) - old_log_prob)
-
-        # The minimum caps ρ where A > 0 and floors it where A < 0. Doing so before exp keeps a
-        # huge ratio from putting NaN into the gradient.
-        low, high = math.log1p(-self.clip_epsilon), math.log1p(self.clip_epsilon)
-        drift = log_ratio.detach()
-        clipped = drift.clamp(low, high)
-        held = torch.where(advantage < 0, drift < clipped, drift > clipped)
-        ratio = torch.where(held, clipped, log_ratio).exp()
+        epsilon = self.clip_epsilon
+        ratio, is_clipped = clipped_ratio(log_ratio, advantage, epsilon, epsilon)
         return self._result(
             {
                 "loss_objective": batch.reduce(-advantage * ratio),
                 **self._other_terms(batch, policy),
-                "clip_fraction": batch.mean((clipped != drift).to(drift.dtype)),
-                "kl_approx": -batch.mean(drift),
+                "clip_fraction": batch.mean(is_clipped.to(ratio.dtype)),
+                "kl_approx": -batch.mean(log_ratio.detach()),
             }
         )
 
@@ -82,6 +76,20 @@ class ClipPPOLoss(ActorCriticLoss):
                 'steps out, or mark them False in "step_mask".'
             )
         return log_prob
+
+
+def clipped_ratio(
+    log_ratio: Tensor, advantage: Tensor, below: float, above: float
+) -> tuple[Tensor, Tensor]:
+    """The factor of A in min(ρ·A, clip(ρ, 1 − below, 1 + above)·A), and where ρ is out of range.
+
+    The minimum caps ρ where A > 0 and floors it where A < 0. Doing so before exp keeps a huge ratio
+    from putting NaN into the gradient.
+    """
+    drift = log_ratio.detach()
+    clipped = drift.clamp(math.log1p(-below), math.log1p(above))
+    held = torch.where(advantage < 0, drift < clipped, drift > clipped)
+    return torch.where(held, clipped, log_ratio).exp(), clipped != drift
 
 
 def _normalised(advantage: Tensor, batch: Batch) -> Tensor:
