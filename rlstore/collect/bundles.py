@@ -1,6 +1,6 @@
 """Bundles: the values that one entry has in all the environments, at one step."""
 
-from typing import Any
+from typing import Any, SupportsFloat
 
 import numpy as np
 import torch
@@ -52,10 +52,22 @@ class SpaceLeaf:
             )
         if value.dtype == self._native:
             return value
+        # The commonest casts are made in NumPy, which takes a tenth of torch's time.
+        kinds = value.dtype.kind + self._native.kind
+        if kinds == "ff" and value.itemsize < self._native.itemsize:
+            return value.astype(self._native)
+        if {*kinds} <= {*"biu"} and ((cast := value.astype(self._native)) == value).all():
+            return cast
         try:
             return self._cast(from_user_array(value))
         except Error as error:
             raise named(self.key, error) from None
+
+    def blank(self, count: int) -> Bundle:
+        """`count` stand-ins for absent values: the first choice, zeros, empty rows or ""."""
+        if not self._dense:
+            return [self.array((), None) if self.spec.kind == "ragged" else ""] * count
+        return np.full((count, *self._unit), self.limits[0] if self.limits else 0, self._native)
 
     def action(self, value: object, count: int) -> Bundle:
         """What a policy wrote, as a bundle in memory of its own."""
@@ -137,6 +149,32 @@ def packed(spec: Spec, rows: Bundle) -> Packed:
 def rows_of(bundles: list[Bundle], rows: np.ndarray) -> list[Bundle]:
     """The values of some of the environments."""
     return [x[rows] if type(x) is np.ndarray else [x[row] for row in rows] for x in bundles]
+
+
+def patched(bundles: list[Bundle], rows: np.ndarray, patches: list[Bundle]) -> list[Bundle]:
+    """`bundles`, whose `rows` are overwritten in place."""
+    for bundle, patch in zip(bundles, patches, strict=True):
+        if type(bundle) is np.ndarray:
+            bundle[rows] = patch
+        else:
+            for row, value in zip(rows, patch, strict=True):
+                bundle[row] = value
+    return bundles
+
+
+def numbers(value: Any) -> np.ndarray | None:
+    """`value` as an array of real numbers, which may share its memory. None if it is no such."""
+    if type(value) is not np.ndarray:
+        if isinstance(value, Tensor):
+            return (value if value.dtype in NATIVE else value.float()).numpy(force=True)
+        try:
+            array = np.asarray(value)
+        except (TypeError, ValueError, RuntimeError):
+            return None
+        if array.dtype.hasobject and isinstance(value, SupportsFloat):  # such as a Fraction
+            return np.asarray(float(value))
+        value = array
+    return value if value.dtype.kind in "biuf" else None
 
 
 def named(key: Key, error: Error) -> Error:

@@ -2,10 +2,8 @@
 
 import weakref
 
-from gymnasium.vector import SyncVectorEnv
-
 from rlstore.collect.agents import core_of
-from rlstore.collect.interfaces import BatchedEnv
+from rlstore.collect.interfaces import BatchedEnv, singles_of
 from rlstore.errors import StateError
 
 # For the id of an unwrapped environment, the latest claim on it, which keeps it alive.
@@ -16,9 +14,7 @@ class Claim:
     """A collector's hold on a batched environment. It ends any earlier one on the same."""
 
     def __init__(self, env: BatchedEnv) -> None:
-        base = env.unwrapped
-        singles = base.envs if isinstance(base, SyncVectorEnv) else []
-        self._cores = [core_of(single.unwrapped) for single in singles] or [base]
+        self._cores = [core_of(single.unwrapped) for single in singles_of(env)] or [env.unwrapped]
         self._displaced = False
         for core in self._cores:
             if (other := _CLAIMS.get(id(core))) is not None:

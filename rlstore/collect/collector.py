@@ -33,13 +33,16 @@ def rollout(
     *,
     num_envs: int = 1,
     seed: int | None = None,
+    info: object = None,
 ) -> Workspace:
     """Reset `env` and take `n_steps` steps in each of its environments, across episode ends.
 
     The arguments and the entries are those of `Collector`.
     """
     steps = whole("n_steps", n_steps)
-    with _OneBatch(env, policy, frames_per_batch=steps, num_envs=num_envs, seed=seed) as collector:
+    with _OneBatch(
+        env, policy, frames_per_batch=steps, num_envs=num_envs, seed=seed, info=info
+    ) as collector:
         return next(collector)
 
 
@@ -51,6 +54,9 @@ class Collector:
     a TensorDict of batch size `[B]`; None acts at random. With `workers`, the `num_envs`
     environments are split among that many processes. They fill each batch together when it is asked
     for or, if not `sync`, each fills batches of its own and keeps one ahead of the caller.
+
+    `info` names the values to keep from each step's info, with a default for the steps that lack
+    them: `{"success": False}` gives `("next", "info", "success")`.
 
     Any exception while collecting closes the collector, and so does the end of the iteration.
     """
@@ -73,9 +79,11 @@ class Collector:
         seed: int | None = None,
         device: torch.device | str | int | None = None,
         progress: bool = False,
+        info: object = None,
     ) -> None:
         require("gymnasium", "gym", "Collecting")
         from rlstore.collect.environments import factory_of, shares_of
+        from rlstore.collect.infos import declare_info
         from rlstore.collect.runner import Runner
 
         self._frames = whole("frames_per_batch", frames_per_batch)
@@ -93,6 +101,7 @@ class Collector:
             declare_dtypes(dtypes),
             None if seed is None else whole("seed", seed, low=0, high=_MAX),
             chosen,
+            declare_info(info),
         )
         if not (policy is None or callable(policy)):
             raise ArgumentError(f"policy must be callable or None, but is {policy!r:.80}.")

@@ -1,40 +1,50 @@
 """Steps a vector environment, and hides which autoreset mode it has."""
 
 import copy
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from contextlib import ExitStack
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import batch_space
-from torch import Tensor
 
 from rlstore.collect.agents import Team
-from rlstore.collect.bundles import Bundle, SpaceLeaf, rows_of
+from rlstore.collect.bundles import Bundle, SpaceLeaf, patched, rows_of
 from rlstore.collect.finals import (
     CopyFinal,
     Witness,
+    changes_observations,
     final_bundles,
     finals_in,
+    outer_wrappers,
+    overlooked_within,
+    rows_with_finals,
     same,
     warn_of_stand_in,
 )
+from rlstore.collect.infos import Infos
 from rlstore.collect.interfaces import (
     BatchedEnv,
     attribute,
     autoreset_of,
     is_envpool,
+    is_native,
     obstacle_of,
     single_action_space,
+    singles_of,
 )
+from rlstore.collect.masks import MASK, Masks, masks_among
+from rlstore.collect.resets import reset_some
+from rlstore.collect.serial import Serial
+from rlstore.collect.signals import Signals
 from rlstore.collect.spaces import layout_of
 from rlstore.collect.tensors.leftovers import Leftovers
 from rlstore.collect.tensors.observations import device_of
-from rlstore.errors import ShapeError, UnsupportedError
-from rlstore.schema.arrays import to_numpy
+from rlstore.errors import UnsupportedError
+from rlstore.schema.keys import Key
 
 Outcome = tuple[list[Bundle], np.ndarray, np.ndarray, np.ndarray]
-"""The true next observation, the reward, `terminated` and `truncated`."""
+"""The true next observation followed by the kept info, the reward, `terminated` and `truncated`."""
 
 
 class Driver:
@@ -43,16 +53,23 @@ class Driver:
     After each `step`, call `restart` with the environments whose episodes ended. If `idles`, they
     restart by themselves in their next step instead, which isn't a transition. An environment that
     declares no mode idles, unless its first finished episode comes with a final observation.
-    `first` is the observation of its first reset.
+
+    `reset` is what its first reset returned, and `kept` has the defaults of the values to keep from
+    its infos. `specs` describes the leaves of its observations and then those values, and `first`
+    has their bundles after that reset.
     """
 
     def __init__(
-        self, env: BatchedEnv, first: object, action_seed: int | None, cleanup: ExitStack
+        self,
+        env: BatchedEnv,
+        reset: tuple[object, object],
+        action_seed: int | None,
+        kept: Mapping[Key, object],
+        cleanup: ExitStack,
     ) -> None:
         self._env, self.count = env, int(attribute(env, "num_envs"))
-        base = env.unwrapped
-        serial = isinstance(base, SyncVectorEnv)
-        singles = [single.unwrapped for single in base.envs] if serial else []
+        base, first = env.unwrapped, reset[0]
+        singles = [single.unwrapped for single in singles_of(env)]
         self._teams = [single for single in singles if isinstance(single, Team)]
         root = () if self._teams else ("observation",)
         action_space = single_action_space(env)
@@ -66,6 +83,10 @@ class Driver:
         self.actions = layout_of(action_space, ("action",))
         if self._teams:  # they hold each agent to its own limits
             self.actions.leaves = [SpaceLeaf(spec) for spec in self.actions.specs]
+        self._infos = Infos(kept, reset[1], self.count)
+        self.specs = self.observations.specs + self._infos.specs
+        self.first = own(self.observations.read(first, self.count)) + self._infos.before_step()
+        self._signals = Signals(self.count, not (is_native(env) or isinstance(env, Serial)))
 
         self._sampler = copy.deepcopy(getattr(env, "action_space", action_space))
         if self._sampler == action_space:  # as in envpool
@@ -74,15 +95,17 @@ class Driver:
         self._sampler.seed(seeds.pop())
         for team, team_seed in zip(self._teams, seeds, strict=False):
             team.seed_actions(team_seed)
+        self._masks = Masks(self.actions, seeds[0])
+        self._observed = masks_among(self.observations.specs)
 
         mode, self._envpool = autoreset_of(env), is_envpool(env)
         self._undeclared, self._same_step = mode is None, mode is AutoresetMode.SAME_STEP
         self.idles = mode in (None, AutoresetMode.NEXT_STEP) and obstacle_of(env) is not None
         # Every batch of a collector has the same keys, also if it turns out that none is cut.
         self.marks_cuts = self.idles or self._envpool
-        # Under same-step autoreset: who restarted in the last step, and what that step returned.
-        self._restarted: tuple[np.ndarray, list[Bundle]] = np.zeros(self.count, np.bool_), []
-        if self._same_step and serial:
+        # Who restarted within the last step, if any could, and what that step returned.
+        self._restarted: tuple[np.ndarray, list[Bundle]] | None = None
+        if self._same_step and isinstance(base, SyncVectorEnv):
             cleanup.callback(setattr, base, "envs", base.envs)
             base.envs = [CopyFinal(single) for single in base.envs]
         watched = (self._same_step or self._undeclared) and env is not base
@@ -96,55 +119,61 @@ class Driver:
         if self._same_step and device_of(first) is not None:
             self._before = own(self.observations.read(first, self.count))
 
-    def random_action(self) -> list[Bundle]:
+    def random_action(self, observation: list[Bundle]) -> list[Bundle]:
+        """A sample of the action space, among what a mask in `observation` or the info allows."""
         if self._teams:
             return self.actions.gather([team.random_action() for team in self._teams])
-        return self.actions.read(self._sampler.sample(), self.count)
+        action = self.actions.read(self._sampler.sample(), self.count)
+        if self._masks and self._observed:
+            self._masks.obey(action, {key: observation[i] for key, i in self._observed.items()})
+        elif self._masks:
+            self._masks.obey_singles(action, self._infos.current((MASK,)))
+        return action
 
     def step(self, action: list[Bundle]) -> Outcome:
         """What it returns may change at the next call to the environment."""
-        seen, reward, terminated, truncated, info = self._env.step(self.actions.build(iter(action)))
-        try:
-            plain = reward.shape == terminated.shape == truncated.shape == (self.count,)
-        except AttributeError:
-            plain = False
-        if not (
-            plain and type(reward) is np.ndarray and terminated.dtype == truncated.dtype == bool
-        ):
-            reward, terminated, truncated = self._signals(reward, terminated, truncated)
+        seen, *signals, info = self._env.step(self.actions.build(iter(action)))
+        reward, terminated, truncated = self._signals.read(*signals)
         arrived = self.observations.read(seen, self.count)
-        if self.idles and np.count_nonzero(done := terminated | truncated):
+        ended = np.count_nonzero(done := terminated | truncated)
+        self._infos.stepped(info)
+        self._restarted = None
+        if self.idles and ended:
             self._check_next_step(info, done, arrived)
         if self._same_step:
-            done = terminated | truncated
             self._restarted = done, arrived
             if self._leftovers and not self._leftovers.renewed(finals_in(info)[0]):
                 info = {}
             if (before := self._before) is not None:
                 self._before = own(arrived)
-            if np.count_nonzero(done):
+            if ended:
                 ends, known = own(arrived), done
                 if before is not None:
                     known = done & _has_final(info, seen)
                     self._stand_in(ends, before, done & ~known, terminated)
                 if len(rows := np.flatnonzero(known)):
-                    _patched(ends, rows, self._finals(info, rows, arrived))
+                    patched(ends, rows, self._finals(info, rows, arrived))
                 arrived = ends
+        elif ended and not self.idles:
+            arrived = self._own_finals(info, done, arrived)
+        if self._infos.specs:
+            arrived = arrived + self._infos.after_step(done)
         return arrived, reward, terminated, truncated
 
     def restart(self, arrived: list[Bundle], done: np.ndarray) -> list[Bundle]:
         """`arrived`, with the first observation of a new episode where `done`."""
         waiting = done
-        if self._same_step:
+        if self._restarted:
             restarted, arrived = self._restarted
             waiting = done & ~restarted
-        following, rows = own(arrived), np.flatnonzero(waiting)
-        if not len(rows):
-            return following
-        seen, _ = self._env.reset(options=_Mask(waiting.copy()))
-        if self._envpool:  # it returns only the rows that it reset
-            return _patched(following, rows, self.observations.read(seen, len(rows)))
-        return _patched(following, rows, rows_of(self.observations.read(seen, self.count), rows))
+        following = own(arrived[: len(self.observations.leaves)])
+        if len(rows := np.flatnonzero(waiting)):
+            seen, info = reset_some(self._env, waiting)
+            alone = self._envpool  # it returns only the rows that it reset
+            fresh = self.observations.read(seen, len(rows) if alone else self.count)
+            patched(following, rows, fresh if alone else rows_of(fresh, rows))
+            self._infos.restarted(rows, info, alone)
+        return following + self._infos.before_step()
 
     def _check_next_step(
         self, info: Container[str], done: np.ndarray, arrived: list[Bundle]
@@ -164,22 +193,32 @@ class Driver:
         if (idle & done).any():
             raise _undeclared("ended an episode in the step that should have reset it")
 
-    def _signals(self, *signals: object) -> list[np.ndarray]:
-        signals = tuple(to_numpy(x) if isinstance(x, Tensor) else x for x in signals)
-        arrays: list[np.ndarray] = list(map(np.asarray, signals, (np.float64, np.bool_, np.bool_)))
-        for name, array in zip(("reward", "terminated", "truncated"), arrays, strict=True):
-            if array.shape != (self.count,):
-                raise ShapeError(
-                    f'The vector environment gave "{name}" with shape {array.shape}, but '
-                    f"{(self.count,)} is expected.\nGive one number for each environment."
-                )
-        return arrays
+    def _own_finals(self, info: object, done: np.ndarray, arrived: list[Bundle]) -> list[Bundle]:
+        """`arrived`, with the final observation of each environment that restarted by itself.
+
+        The batch has no same-step autoreset, but a single environment in it may have.
+        """
+        rows = np.flatnonzero(done & rows_with_finals(info, self.count))
+        if not len(rows):
+            return arrived
+        singles = singles_of(self._env)
+        outer = [w for env in (self._env, *singles[:1]) for w in outer_wrappers(env)]
+        if wrapper := next(filter(changes_observations, outer), None):
+            raise overlooked_within(wrapper)
+        ends = patched(own(arrived), rows, self._finals(info, rows, arrived))
+        # A wrapper such as TimeLimit, or Gymnasium's batch, has yet to hear of the new episode.
+        if isinstance(self._env, Serial) and not outer:
+            restarted = np.zeros(self.count, np.bool_)
+            for row in rows[:, None]:
+                restarted[row] = not same(rows_of(ends, row), rows_of(arrived, row))
+            self._restarted = restarted, arrived
+        return ends
 
     def _stand_in(
         self, ends: list[Bundle], before: list[Bundle], lost: np.ndarray, terminated: np.ndarray
     ) -> None:
         rows = np.flatnonzero(lost)
-        _patched(ends, rows, rows_of(before, rows))
+        patched(ends, rows, rows_of(before, rows))
         if not self._warned and (lost > terminated).any():
             self._warned = True
             warn_of_stand_in(self._env)
@@ -209,49 +248,8 @@ def _has_final(info: object, seen: object) -> np.ndarray | bool:
     return True if mask is None else np.asarray(mask, np.bool_)
 
 
-def _patched(bundles: list[Bundle], rows: np.ndarray, patches: list[Bundle]) -> list[Bundle]:
-    """`bundles`, whose `rows` are overwritten in place."""
-    for bundle, patch in zip(bundles, patches, strict=True):
-        if type(bundle) is np.ndarray:
-            bundle[rows] = patch
-        else:
-            for row, value in zip(rows, patch, strict=True):
-                bundle[row] = value
-    return bundles
-
-
 def _undeclared(symptom: str) -> UnsupportedError:
     return UnsupportedError(
         f"The vector environment is taken to have next-step autoreset, but it {symptom}.\n"
         'Set its metadata["autoreset_mode"] to the mode that it has.'
     )
-
-
-class _Mask(dict[str, object]):
-    """The options of a partial reset, whose mask every layer can pop.
-
-    From a plain dict the vector environment would take the mask away, and then a wrapper such as
-    RecordEpisodeStatistics would restart its counts for all environments. Once popped, it
-    is no longer listed, so that the single environments are given no options.
-    """
-
-    def __init__(self, mask: np.ndarray) -> None:
-        super().__init__(reset_mask=mask)
-        self._mask = mask
-
-    def __contains__(self, key: object) -> bool:
-        return key == "reset_mask" or super().__contains__(key)
-
-    def __missing__(self, key: str) -> np.ndarray:
-        if key != "reset_mask":
-            raise KeyError(key)
-        return self._mask
-
-    def get(self, key: str, default: object = None) -> object:
-        return self._mask if key == "reset_mask" else super().get(key, default)
-
-    def pop(self, key: str, default: object = None) -> object:
-        return super().pop(key, self.get(key, default))
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return dict, (dict(self),)

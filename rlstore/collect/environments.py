@@ -2,19 +2,20 @@
 
 import importlib
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import TypeGuard
 
 import gymnasium
-import numpy as np
-from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.envs import registration
+from gymnasium.vector import VectorEnv
 
 from rlstore.collect.agents import Team
-from rlstore.collect.interfaces import BatchedEnv, attribute, is_batched
-from rlstore.collect.spaces import layout_of
-from rlstore.errors import ArgumentError, DtypeError, EntryError, ShapeError, UnsupportedError
+from rlstore.collect.infos import merge_any_infos
+from rlstore.collect.interfaces import BatchedEnv, attribute, is_batched, is_native
+from rlstore.collect.serial import Serial
+from rlstore.errors import ArgumentError
 
 
 def factory_of(env: object) -> Callable[[], object] | None:
@@ -31,13 +32,17 @@ def factory_of(env: object) -> Callable[[], object] | None:
     )
 
 
-def _spec(name: str) -> gymnasium.envs.registration.EnvSpec:
+def _spec(name: str) -> registration.EnvSpec:
+    """The spec of an id. Without a version it is the newest, as in `gymnasium.make`."""
     module, _, bare = name.rpartition(":")
     atari = bare.startswith("ALE/") or "NoFrameskip" in bare
     try:
         if module or (atari and bare not in gymnasium.registry):
             importlib.import_module(module or "ale_py")  # it registers its ids
-        return gymnasium.spec(bare)
+        namespace, title, version = registration.parse_env_id(bare)
+        if version is None and bare not in gymnasium.registry:
+            version = registration.find_highest_version(namespace, title)
+        return gymnasium.spec(registration.get_env_id(namespace, title, version))
     except (gymnasium.error.Error, ModuleNotFoundError) as error:
         raise ArgumentError(
             f"Gymnasium has no environment {name!r}: {error}\n"
@@ -106,6 +111,8 @@ def open_vector(
                 f"num_envs asks for {count} environments here, but the vector environment has "
                 f"{width}.\nLeave num_envs out."
             )
+        if not is_native(first):
+            merge_any_infos(first.unwrapped, cleanup)
         return first, True
     if isinstance(first, gymnasium.Env) and (width := attribute(first, "num_envs", 1)) != 1:
         advice = f"If it steps its {width} environments at once, give it a single_action_space."
@@ -118,56 +125,5 @@ def open_vector(
             "Pass an id, or a function that makes a new one at each call."
         )
     if not isinstance(first, gymnasium.Env):
-        singles = [Team(single, max_steps) for single in singles]
-    makers = [partial(_Borrowed, single, advice) for single in singles]
-    return SyncVectorEnv(makers, copy=False, autoreset_mode=AutoresetMode.DISABLED), False
-
-
-class _Borrowed(gymnasium.Wrapper):
-    """Keeps the vector environment from closing `env`, or writing into its metadata.
-
-    It checks the first reset and step, where Gymnasium's errors would name nothing. `advice`
-    is added to its own.
-    """
-
-    def __init__(self, env: gymnasium.Env, advice: str) -> None:
-        super().__init__(env)
-        self._advice = advice and f" {advice}"
-        self.metadata = dict(env.metadata)
-        self.step = env.step
-        if not isinstance(env, Team):
-            self.reset, self.step = self._first_reset, self._first_step
-
-    def _first_reset(self, **options: object) -> Sequence[object]:
-        self.reset = self.env.reset  # from now on, one call fewer
-        return self._checked(self.env.reset(**options), "reset", ("observation", "info"))
-
-    def _first_step(self, action: object) -> Sequence[object]:
-        self.step = self.env.step
-        names = ("observation", "reward", "terminated", "truncated", "info")
-        outcome = self._checked(self.env.step(action), "step", names)
-        for name, value in zip(names[1:4], outcome[1:4], strict=True):
-            with suppress(TypeError, ValueError):
-                np.empty(1, np.float64 if name == "reward" else np.bool_)[0] = value
-                if value is not None or name != "reward":
-                    continue
-            raise DtypeError(
-                f'The environment gave {value!r:.80} as "{name}", where one number is expected.\n'
-                f"Correct its step(), or wrap it.{self._advice}"
-            )
-        return outcome
-
-    def _checked(self, outcome: object, method: str, names: tuple[str, ...]) -> Sequence[object]:
-        if not (isinstance(outcome, (tuple, list)) and len(outcome) == len(names)):
-            raise UnsupportedError(
-                f"The environment's {method}() must return ({', '.join(names)}), but returned "
-                f"{outcome!r:.80}.\nMove it to Gymnasium's interface."
-            )
-        try:
-            layout_of(self.observation_space, ("observation",)).gather([outcome[0]])
-        except (EntryError, ShapeError) as error:
-            raise type(error)(f"{error}{self._advice}") from None
-        return outcome
-
-    def close(self) -> None:
-        """Whoever made it closes it."""
+        return Serial([Team(single, max_steps) for single in singles], checks=False), False
+    return Serial(singles, checks=True, advice=advice), False

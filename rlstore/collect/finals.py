@@ -4,6 +4,7 @@ import copy
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from itertools import takewhile
 from typing import Any, TypeGuard
 
 import gymnasium
@@ -14,7 +15,11 @@ from rlstore.collect.interfaces import BatchedEnv, attribute, layers
 from rlstore.collect.spaces import Layout, layout_of
 from rlstore.errors import ArgumentError, UnsupportedError
 
-_NAMES = ("final_obs", "final_observation")  # since Gymnasium 1.0, and before
+# Since Gymnasium 1.0, before it, and in Stable-Baselines3.
+_NAMES = ("final_obs", "final_observation", "terminal_observation")
+# Gymnasium's wrappers that only pass on what they are given.
+_TRANSPARENT = (gymnasium.wrappers.OrderEnforcing, gymnasium.wrappers.PassiveEnvChecker)
+_OBSERVING = (gymnasium.ObservationWrapper, gymnasium.vector.VectorObservationWrapper)
 
 
 def finals_in(info: object) -> tuple[Any, Any]:
@@ -45,6 +50,33 @@ def final_bundles(
         return rows_of(layout.read(finals, count), rows)
     singles = [finals[row] for row in rows]
     return None if any(single is None for single in singles) else layout.gather(singles)
+
+
+def rows_with_finals(info: object, count: int) -> np.ndarray:
+    """A mask of the environments that have a final observation in `info`."""
+    finals, mask = finals_in(info)
+    if are_singles(finals):
+        return np.array([single is not None for single in finals], np.bool_)
+    return np.full(count, finals is not None) if mask is None else np.asarray(mask, np.bool_)
+
+
+def outer_wrappers(env: BatchedEnv) -> list[BatchedEnv]:
+    """The wrappers that are surely outside the layer which gave a final observation.
+
+    None of Gymnasium's own wrappers gives one, and neither does an ObservationWrapper.
+    """
+
+    def gives_none(layer: BatchedEnv) -> bool:
+        return isinstance(layer, _OBSERVING) or type(layer).__module__.startswith("gymnasium.")
+
+    *wrappers, _ = layers(env)
+    return [x for x in takewhile(gives_none, wrappers) if not isinstance(x, _TRANSPARENT)]
+
+
+def changes_observations(wrapper: BatchedEnv) -> bool:
+    return isinstance(wrapper, _OBSERVING) or (
+        wrapper.observation_space is not wrapper.env.observation_space
+    )
 
 
 def watch_steps(
@@ -81,6 +113,14 @@ def warn_of_stand_in(env: object) -> None:
         "earlier, and never from the reset observation.\nFor the true one, have the simulator put "
         'a copy in info["final_obs"]: in Isaac Lab, set cfg.compute_final_obs = True.',
         stacklevel=2,
+    )
+
+
+def overlooked_within(wrapper: BatchedEnv) -> UnsupportedError:
+    return UnsupportedError(
+        f"{type(wrapper).__name__} changes the observations, but not the final one in the info of "
+        f"{wrapper.env}, which restarts its episodes by itself.\nLeave the restarting to the "
+        "collector, or put the layer that does it outside this wrapper."
     )
 
 

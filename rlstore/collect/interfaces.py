@@ -10,6 +10,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from gymnasium.vector.utils import batch_space
 from gymnasium.wrappers import vector as wrappers
 
+from rlstore.collect.serial import Serial
 from rlstore.errors import ArgumentError, UnsupportedError
 
 BatchedEnv: TypeAlias = VectorEnv | gymnasium.Env
@@ -75,8 +76,14 @@ def follows_gymnasium(env: BatchedEnv) -> bool:
 
 
 def is_native(env: BatchedEnv) -> bool:
-    """Whether a batched environment does its own batching, and isn't one of Gymnasium's two."""
-    return not isinstance(env.unwrapped, (SyncVectorEnv, AsyncVectorEnv))
+    """Whether a batched environment does its own batching, and isn't a list of single ones."""
+    return not isinstance(env.unwrapped, (Serial, SyncVectorEnv, AsyncVectorEnv))
+
+
+def singles_of(env: BatchedEnv) -> list[gymnasium.Env]:
+    """The single environments of a batch, if it has them in this process."""
+    base = env.unwrapped
+    return base.envs if isinstance(base, (Serial, SyncVectorEnv)) else []
 
 
 def is_envpool(env: BatchedEnv) -> bool:

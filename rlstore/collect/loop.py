@@ -6,13 +6,16 @@ import numpy as np
 
 from rlstore.collect.actor import Actor
 from rlstore.collect.driver import Driver, own
+from rlstore.collect.infos import is_shown
 from rlstore.collect.interfaces import BatchedEnv
 from rlstore.collect.recycling import Recycler
 from rlstore.collect.settings import Settings
 from rlstore.collect.tracks import (
     CUT,
+    REWARD,
     SIGNALS,
     STREAM,
+    TOTAL,
     Tracks,
     check_width,
     reserved_keys,
@@ -41,10 +44,12 @@ class HostLoop:
     ) -> None:
         self._settings, self._streams, self._memory = settings, streams, Recycler()
         cleanup.callback(self._memory.close)
-        self._driver = driver = Driver(env, first[0], action_seed, cleanup)
-        specs, count = driver.observations.specs, driver.count
+        self._driver = driver = Driver(env, first, action_seed, settings.info, cleanup)
+        specs, count = driver.specs, driver.count
         # What happened to each agent in a step is known only after it.
-        self._shown = [i for i, spec in enumerate(specs) if spec.key[0] != "agents"]
+        self._shown = [
+            i for i, spec in enumerate(specs) if spec.key[0] != "agents" and is_shown(spec)
+        ]
         self._inputs = [specs[i] for i in self._shown]
         self.actor = Actor(
             self._inputs,
@@ -54,7 +59,7 @@ class HostLoop:
             settings.initial_state,
             settings.dtypes,
         )
-        self._observation = own(driver.observations.read(first[0], count))
+        self._observation = driver.first
         self._starts = np.ones(count, np.bool_)
         self._idle = np.zeros(count, np.bool_)  # their next step only resets them
         self._returns, self._lengths = np.zeros(count), np.zeros(count, np.int64)
@@ -68,7 +73,7 @@ class HostLoop:
         before = [tracks.add(spec) for spec in self._inputs]
         actions = [tracks.add(spec) for spec in driver.actions.specs]
         tracks.array(STREAM)[:] = self._streams
-        after = [tracks.add(spec) for spec in under_next(driver.observations.specs)]
+        after = [tracks.add(spec) for spec in under_next(driver.specs)]
         signals = [tracks.array(spec)[..., 0] for spec in SIGNALS]
         is_init, rewards, terminations, truncations, dones, totals, counts = signals
         if driver.marks_cuts:
@@ -96,7 +101,7 @@ class HostLoop:
                     if not t:  # later steps are held to this one
                         check_width(outputs, count)
             if random:
-                action = driver.random_action()
+                action = driver.random_action(observation)
             for track, bundle in zip(actions, action, strict=True):
                 track[t] = bundle
 
@@ -107,6 +112,10 @@ class HostLoop:
                 raise
             for track, bundle in zip(after, observation, strict=True):
                 track[t] = bundle
+            if not t and reward.ndim > 1:  # only a step shows that the reward is a vector
+                unit = reward.shape[1:]
+                rewards, totals = (tracks.array(x._replace(shape=unit)) for x in (REWARD, TOTAL))
+                returns = returns if returns.ndim > 1 else np.zeros(reward.shape)
             totals[t] = returns = returns + reward
             counts[t] = lengths = lengths + 1
             if limit is not None:

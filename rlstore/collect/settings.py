@@ -21,6 +21,7 @@ class Settings:
     """A collector's checked arguments.
 
     `device` is where a policy without parameters gets its input. None is the environment's.
+    `info` has the default of each value that is kept from the environments' infos.
     """
 
     max_steps: int | None
@@ -28,3 +29,4 @@ class Settings:
     dtypes: Dtypes
     seed: int | None
     device: torch.device | None
+    info: dict[Key, object]

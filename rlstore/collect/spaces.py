@@ -4,16 +4,18 @@ A value comes *batched*, as a vector environment or a stacked Sequence has it, o
 *singles*. Dense bundles may share the environment's memory. Ragged rows never do.
 """
 
+import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Collection, Iterator, Mapping, Sequence, Sized
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import spaces
 
-from rlstore.collect.bundles import Bundle, Limits, SpaceLeaf
-from rlstore.errors import DtypeError, EntryError, ShapeError, UnsupportedError
+from rlstore.collect.bundles import Bundle, Limits, SpaceLeaf, numbers, patched, rows_of
+from rlstore.errors import DtypeError, EntryError, RangeError, ShapeError, UnsupportedError
 from rlstore.schema.arrays import torch_dtype
 from rlstore.schema.field import Spec
 from rlstore.schema.keys import Key, show
@@ -41,7 +43,7 @@ class Layout(ABC):
 
     def read(self, batched: Any, count: int | None) -> list[Bundle]:
         """The bundles of `count` values, or of any number."""
-        if len(batched) != count:
+        if count not in (None, len(batched)):
             key = show(self.leaves[0].key)
             raise ShapeError(f"{key} has {len(batched)} values for {count} environment(s).")
         return self.gather(batched)
@@ -69,11 +71,47 @@ def layout_of(space: spaces.Space, key: Key) -> Layout:
         return _Sequence(space, key)
     if isinstance(space, spaces.Graph):
         return _Graph(space, key)
+    if isinstance(space, spaces.OneOf):
+        return _OneOf(space, key)
+    empty = isinstance(space, (spaces.Dict, spaces.Tuple))
+    if isinstance(space, spaces.Space) and not empty and (standard := _standard(space)) is not None:
+        return _Custom(layout_of(standard, key))
     raise UnsupportedError(
         f"{show(key)} has the space {space!r}, which can't be collected.\nWrap the environment to "
-        "give Box, Discrete, MultiDiscrete, MultiBinary, Text, Sequence or Graph spaces, alone or "
-        "in a Dict or a Tuple."
+        "give one of Gymnasium's spaces, or a space of strings or of arrays of one shape."
     )
+
+
+def space_like(value: object) -> spaces.Space | None:
+    """The widest space of values like `value`, if any. An empty array stands for any length."""
+    if isinstance(value, str):
+        return spaces.Text(1)
+    if isinstance(value, Mapping):
+        members = {name: space_like(member) for name, member in value.items()}
+        return spaces.Dict(list(members.items())) if _all_there(members.values()) else None
+    if isinstance(value, tuple):
+        parts = list(map(space_like, value))
+        return spaces.Tuple(parts) if _all_there(parts) else None
+    if (array := numbers(value)) is None:
+        return None
+    if array.shape[:1] == (0,):
+        return spaces.Sequence(spaces.Box(0, 1, array.shape[1:], array.dtype), stack=True)
+    return spaces.Box(0, 1, array.shape, array.dtype)
+
+
+def _all_there(parts: Collection[spaces.Space | None]) -> bool:
+    return bool(parts) and all(part is not None for part in parts)
+
+
+def _standard(custom: spaces.Space) -> spaces.Space | None:
+    """A space of Gymnasium's for the values of a custom one, by its shape and dtype or a sample."""
+    dtype = custom.dtype
+    if dtype is not None and dtype.kind in "biuf" and custom.shape is not None:
+        return space_like(np.zeros(custom.shape, dtype))
+    if dtype is None or dtype.kind != "U":
+        with suppress(NotImplementedError):
+            return space_like(copy.deepcopy(custom).sample())
+    return space_like("")
 
 
 class _Array(Layout):
@@ -137,6 +175,58 @@ class _Group(Layout):
         return [self._joined(single) for single in zip(*members, strict=True)]
 
 
+class _Custom(Layout):
+    """A custom space. Its values are those of `layout`, but Gymnasium batches them as a tuple."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout, self.leaves = layout, layout.leaves
+
+    def gather(self, singles: Sequence[object]) -> list[Bundle]:
+        return self._layout.gather(singles)
+
+    def scatter(self, bundles: Iterator[Bundle]) -> Sequence[object]:
+        return self._layout.scatter(bundles)
+
+
+class _OneOf(Layout):
+    """`index`, and the keys "0", "1" and so on, of which all but the chosen one are blank."""
+
+    def __init__(self, space: spaces.Space, key: Key) -> None:
+        self._key = key
+        self._index = _Array(spaces.Discrete(len(space)), (*key, "index"), (0, len(space) - 1))
+        self._parts = [layout_of(part, (*key, str(i))) for i, part in enumerate(space.spaces)]
+        self.leaves = [leaf for part in (self._index, *self._parts) for leaf in part.leaves]
+
+    def gather(self, singles: Sequence[Any]) -> list[Bundle]:
+        for single in singles:
+            if not (isinstance(single, (tuple, list)) and len(single) == 2):
+                raise DtypeError(
+                    f"{show(self._key)} is {single!r:.80}, but its space is OneOf.\n"
+                    "Return a pair: the index of a member, and its value."
+                )
+        bundles = self._index.gather([single[0] for single in singles])
+        index = np.asarray(bundles[0])
+        if len(outside := index[(index < 0) | (index >= len(self._parts))]):
+            raise RangeError(
+                f"{show(self._key)} has the index {outside[0]}, but its space has "
+                f"{len(self._parts)} members.\nCorrect the value or the space."
+            )
+        for i, part in enumerate(self._parts):
+            blanks = [leaf.blank(len(singles)) for leaf in part.leaves]
+            if len(rows := np.flatnonzero(index == i)):
+                patched(blanks, rows, part.gather([singles[row][1] for row in rows]))
+            bundles += blanks
+        return bundles
+
+    def scatter(self, bundles: Iterator[Bundle]) -> Sequence[object]:
+        index = np.asarray(next(bundles))
+        chosen = []
+        for i, part in enumerate(self._parts):
+            own = rows_of([next(bundles) for _ in part.leaves], np.flatnonzero(index == i))
+            chosen.append(iter(part.scatter(iter(own))))
+        return [(i, next(chosen[i])) for i in index]
+
+
 class _Text(Layout):
     def __init__(self, key: Key) -> None:
         self.leaves = [SpaceLeaf(Spec.text(key))]
@@ -145,7 +235,10 @@ class _Text(Layout):
         for single in singles:
             if not isinstance(single, str):
                 key = show(self.leaves[0].key)
-                raise DtypeError(f"{key} is a {type(single).__name__}, but its space is Text.")
+                raise DtypeError(
+                    f"{key} is a {type(single).__name__}, but its space is Text.\nReturn a string. "
+                    "A custom space of numbers needs a shape and a dtype, or a sample()."
+                )
         return [list(map(str, singles))]
 
     def scatter(self, bundles: Iterator[Bundle]) -> Sequence[object]:

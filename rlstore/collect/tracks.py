@@ -30,13 +30,15 @@ _T = TypeVar("_T", bound=Track | Tensor)
 Cast = Callable[[Key, Tensor, torch.dtype], Tensor]
 """Gives the values of a key another dtype, and refuses those that would change."""
 
+REWARD = Spec(("next", "reward"), "dense", torch.float64, (1,))
+TOTAL = Spec(("next", "episode_reward"), "dense", torch.float64, (1,))
 SIGNALS = [
     Spec(("is_init",), "dense", torch.bool, (1,)),
-    Spec(("next", "reward"), "dense", torch.float64, (1,)),
+    REWARD,
     Spec(("next", "terminated"), "dense", torch.bool, (1,)),
     Spec(("next", "truncated"), "dense", torch.bool, (1,)),
     Spec(("next", "done"), "dense", torch.bool, (1,)),
-    Spec(("next", "episode_reward"), "dense", torch.float64, (1,)),
+    TOTAL,
     Spec(("next", "step_count"), "dense", torch.int64, (1,)),
 ]
 STREAM = Spec(("stream",), "dense", torch.int64, ())
@@ -74,10 +76,10 @@ class Tracks:
 
     def __init__(self, steps: int, count: int, memory: Recycler) -> None:
         self._batch, self._memory = (steps, count), memory
-        self._tracks: dict[Spec, Track | Tensor] = {}
+        self._tracks: dict[Key, tuple[Spec, Track | Tensor]] = {}
 
     def add(self, spec: Spec) -> Track:
-        """A new track in host memory."""
+        """A new track in host memory. It takes the place of any other with its key."""
         if spec.kind == "dense":
             return self.array(spec)
         return self._new(spec, lambda shape: list[Bundle]([[]]) * shape[0])
@@ -96,13 +98,14 @@ class Tracks:
 
     def _new(self, spec: Spec, make: Callable[[tuple[int, ...]], _T]) -> _T:
         try:
-            self._tracks[spec] = track = make((*self._batch, *spec.unit))
+            track = make((*self._batch, *spec.unit))
         except (MemoryError, ValueError, OverflowError, torch.OutOfMemoryError):
             steps, count = self._batch
             raise CapacityError(
                 f"There is no memory for {steps:,} steps of {show(spec.key)} in {count} "
                 "environment(s).\nCollect smaller batches."
             ) from None
+        self._tracks[spec.key] = spec, track
         return track
 
     def workspace(
@@ -110,7 +113,7 @@ class Tracks:
     ) -> Workspace:
         """A workspace over the first `steps` of the tracks and the policy's other `outputs`."""
         variables: dict[Key, Variable] = {}
-        for spec, track in self._tracks.items():
+        for spec, track in self._tracks.values():
             leaf = _leaf(spec, track[:steps] if steps < len(track) else track, dtypes, cast)
             variables[spec.key] = variable_of(Snapshot.of(leaf))
         for key, variable in outputs._variables.by_key.items():

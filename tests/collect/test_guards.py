@@ -141,7 +141,7 @@ BOX, ZEROS = spaces.Box(0, 1, (2,)), np.zeros(2, np.float32)
         (Fixed(spaces.Discrete(2), 0.7), '"observation" .* 0.7'),
         (Fixed(spaces.Dict(a=BOX), {"a": ZEROS, "b": ZEROS}), "has the keys"),
         (Fixed(BOX, ZEROS, (None, False, False, {})), 'None as "reward"'),
-        (Fixed(BOX, ZEROS, (ZEROS, False, False, {})), 'as "reward"'),
+        (Fixed(BOX, ZEROS, (0.0, ZEROS, False, {})), 'as "terminated"'),
         (Fixed(BOX, ZEROS, (0.0, False, {})), r"step\(\) must return"),
     ],
 )

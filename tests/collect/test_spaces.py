@@ -10,6 +10,24 @@ import rlstore
 from rlstore import Ragged, errors, rollout
 from tests.collect.support import Counting, Sampling
 
+
+class Custom(spaces.Space):
+    """A space that Gymnasium doesn't know, whose values are those of `inner`."""
+
+    def __init__(self, inner, **described):
+        super().__init__(**described)
+        self.inner = inner
+
+    def sample(self):
+        return self.inner.sample()
+
+    def contains(self, value):
+        return value in self.inner
+
+    def __eq__(self, other):
+        return isinstance(other, Custom)
+
+
 BOX = spaces.Box(-1, 1, (3,))
 SPACES = {
     "box": BOX,
@@ -27,12 +45,23 @@ SPACES = {
     "graph": spaces.Graph(BOX, spaces.Discrete(3)),
     "graph without edge features": spaces.Graph(spaces.Discrete(3), None),
     "dict of ragged": spaces.Dict(g=spaces.Graph(BOX, BOX), s=spaces.Sequence(BOX), x=BOX),
+    "one of": spaces.OneOf([BOX, spaces.Discrete(3, start=2), spaces.Text(3)]),
+    "one of ragged": spaces.Dict(x=spaces.OneOf([spaces.Sequence(BOX), spaces.Dict(a=BOX)])),
+    "custom strings": spaces.Dict(mission=Custom(spaces.Text(5), dtype=str), x=BOX),
+    "custom strings with no dtype": Custom(spaces.Text(5)),
+    "custom arrays": Custom(BOX, shape=(3,), dtype=np.float32),
+    "custom dicts": Custom(spaces.Dict(a=BOX, b=spaces.Discrete(3))),
 }
 every_space = pytest.mark.parametrize("space", SPACES.values(), ids=SPACES)
 
 
 def leaves(space, value, key):
     """A value of Gymnasium's, as the lists that should stand under each key."""
+    if isinstance(space, Custom):
+        return leaves(space.inner, value, key)
+    if isinstance(space, spaces.OneOf):
+        index, chosen = value
+        return {(*key, "index"): index} | leaves(space[index], chosen, (*key, str(index)))
     if isinstance(space, (spaces.Dict, spaces.Tuple)):
         parts = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
         found = [leaves(part, value[name], (*key, str(name))) for name, part in parts]
@@ -123,6 +152,18 @@ def test_an_empty_sequence_is_an_empty_row():
     assert [row.shape for row in steps["observation"].rows()] == [(0, 3)] * 2
 
 
+def test_the_members_of_a_one_of_that_werent_chosen_are_blank():
+    members = [BOX, spaces.Discrete(3, start=2), spaces.Text(3), spaces.Sequence(BOX), BOX]
+    steps = rollout(Showing(spaces.OneOf(members), (4, NODES[0])), 1)
+    found = [element(steps, ("observation", name), 0, 0) for name in ("index", *"01234")]
+    assert found == [4, [0, 0, 0], 2, "", [], [1, 1, 1]]
+
+
+def test_a_custom_space_needs_no_equality_and_no_sample():
+    steps = rollout(lambda: Showing(spaces.Space(), "go left"), 2, num_envs=2)
+    assert steps["observation"] == [["go left"] * 2] * 2
+
+
 def test_a_policy_may_give_ragged_actions_as_a_list():
     env = Sampling(spaces.Sequence(spaces.Discrete(5), stack=True))
     rollout(env, 1, lambda data: {"action": [torch.tensor([4, 0])]})
@@ -135,7 +176,10 @@ NODES = np.ones((2, 3), np.float32)
 @pytest.mark.parametrize(
     ("space", "value", "message"),
     [
-        (spaces.OneOf([BOX, BOX]), None, '"observation" has the space OneOf'),
+        (spaces.OneOf([BOX, BOX]), None, '"observation" is None, but its space is OneOf'),
+        (spaces.OneOf([BOX, BOX]), (2, NODES[0]), "has the index 2, but its space has 2 members"),
+        (spaces.Space(), 7, "needs a shape and a dtype, or a sample"),
+        (spaces.Dict(), {}, "can't be collected"),
         (spaces.Sequence(spaces.Sequence(BOX)), (), "vary in size themselves"),
         (spaces.Sequence(BOX), (np.ones(2),), r"shape \(1, 2\), but its space calls for \(n, 3\)"),
         (spaces.Sequence(BOX), (np.ones(3), np.ones(2)), "several shapes"),

@@ -1,6 +1,6 @@
 """A simulator's actions: a policy's, checked on the device, or random ones drawn there."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -8,21 +8,29 @@ from gymnasium import spaces
 from torch import Tensor
 
 from rlstore.collect.bundles import SpaceLeaf
+from rlstore.collect.masks import MASK, DeviceMasks, masks_among
 from rlstore.collect.spaces import layout_of
 from rlstore.collect.tensors.alarms import Alarms
+from rlstore.collect.tensors.observations import leaves_of
 from rlstore.errors import RangeError, UnsupportedError
 from rlstore.schema.arrays import is_plain
+from rlstore.schema.field import Spec
 from rlstore.schema.keys import show
 
 _DRAWS = 2**62
+_DENSE = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
 class Actions:
-    """The leaves of one environment's action space, for `count` environments."""
+    """The leaves of one environment's action space, for `count` environments.
+
+    `observations` describes the leaves of an observation, some of which may be an action mask.
+    """
 
     def __init__(
         self,
         space: spaces.Space,
+        observations: Sequence[Spec],
         count: int,
         device: torch.device,
         seed: int | None,
@@ -30,7 +38,7 @@ class Actions:
     ) -> None:
         layout = layout_of(space, ("action",))
         self._space, self.specs = space, layout.specs
-        if any(spec.kind != "dense" for spec in self.specs):
+        if not all(isinstance(leaf, _DENSE) for leaf in _leaf_spaces(space)):
             raise UnsupportedError(
                 f"The simulator has the action space {space!r}, but takes tensors of one shape.\n"
                 "Use Box, Discrete, MultiDiscrete or MultiBinary, alone or in a Dict or a Tuple."
@@ -39,9 +47,20 @@ class Actions:
         self.leaves = [ActionLeaf(*pair, count, device, alarms) for pair in pairs]
         self._generator = torch.Generator("cpu" if device.type == "meta" else device)
         self._generator.manual_seed(int(np.random.default_rng(seed).integers(2**63)))
+        self._masks, self._device = DeviceMasks(layout, self._generator, device), device
+        self._observed = masks_among(observations)
 
-    def random(self) -> list[Tensor]:
-        return [leaf.random(self._generator) for leaf in self.leaves]
+    def random(self, observation: list[Tensor], info: object) -> list[Tensor]:
+        """A sample of the space, among what a mask in `observation` or `info` allows."""
+        action = [leaf.random(self._generator) for leaf in self.leaves]
+        if self._masks and self._observed:
+            self._masks.obey(action, {key: observation[i] for key, i in self._observed.items()})
+        elif self._masks and isinstance(info, Mapping) and info.get(MASK) is not None:
+            leaves = leaves_of(info[MASK], ()).items()
+            self._masks.obey(
+                action, {k: torch.as_tensor(x, device=self._device) for k, x in leaves}
+            )
+        return action
 
     def build(self, bundles: list[Tensor]) -> object:
         """The bundles in the dicts and tuples of the space."""

@@ -1,6 +1,8 @@
 """The loop that fills a workspace on a simulator's device."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,6 +10,7 @@ from gymnasium.vector import AutoresetMode
 from torch import Tensor
 
 from rlstore.collect.actor import Actor
+from rlstore.collect.bundles import numbers
 from rlstore.collect.dtypes import Dtypes, dtype_of
 from rlstore.collect.interfaces import (
     BatchedEnv,
@@ -21,6 +24,7 @@ from rlstore.collect.settings import Settings
 from rlstore.collect.tensors.actions import Actions
 from rlstore.collect.tensors.alarms import Alarms
 from rlstore.collect.tensors.finals import Finals, by_row
+from rlstore.collect.tensors.infos import DeviceInfos
 from rlstore.collect.tensors.observations import Observations, device_of, leaves_of
 from rlstore.collect.tensors.outputs import Outputs
 from rlstore.collect.tracks import SIGNALS, STREAM, Tracks, reserved_keys, under_next
@@ -76,13 +80,15 @@ class TensorLoop:
         cleanup.callback(alarms.settle)
         self._observations = Observations(first[0], count, device, alarms)
         space = single_action_space(env)
-        self._actions = Actions(space, count, device, action_seed, alarms)
+        self._actions = Actions(space, self._observations.specs, count, device, action_seed, alarms)
         self._finals = Finals(env, first[1], self._observations, alarms, cleanup)
+        self._infos = DeviceInfos(settings.info, count, device, settings.dtypes, alarms)
+        self._info, self._steps = first[1], 0
         self._streams = torch.as_tensor(streams, device=device)
         self.actor = Actor(
-            self._observations.specs,
+            self._observations.specs + self._infos.shown,
             self._actions.leaves,
-            reserved_keys(self._observations.specs),
+            reserved_keys(self._observations.specs + self._infos.specs),
             self._streams,
             settings.initial_state,
             settings.dtypes,
@@ -100,32 +106,46 @@ class TensorLoop:
         actor, count, device = self.actor, self._count, self.device
         tracks = Tracks(steps, count, self._memory)
         before = [tracks.tensor(spec, device) for spec in self._observations.specs]
+        shown = [tracks.tensor(spec, device) for spec in self._infos.shown]
         actions = [tracks.tensor(spec, device) for spec in self._actions.specs]
         tracks.tensor(STREAM, device).copy_(self._streams)
         after = [tracks.tensor(spec, device) for spec in under_next(self._observations.specs)]
-        is_init, *signals = (tracks.tensor(x, device).view(steps, count) for x in self._signals)
+        kept = [tracks.tensor(spec, device) for spec in under_next(self._infos.specs)]
+        is_init, *signals = self._signal_tracks(tracks, steps)
         outputs = Outputs(steps, count)
 
-        seen, starts = self._observation, self._starts
+        seen, starts, info = self._observation, self._starts, self._info
         returns, lengths = self._returns, self._lengths
         for t in range(steps):
-            reward, terminated, truncated, done, total, length = [track[t] for track in signals]
             # `seen` is the simulator's memory, which its next step may overwrite.
             observation = [track[t].copy_(x) for track, x in zip(before, seen, strict=True)]
+            inputs = observation
+            if shown:
+                masks = zip(shown, self._infos.before_step(info), strict=True)
+                inputs = observation + [track[t].copy_(x) for track, x in masks]
             if acts:
-                action, written = actor.act(observation, starts, t < random_steps)
+                action, written = actor.act(inputs, starts, t < random_steps)
                 outputs.write(t, written)
             if t < random_steps:
-                action = self._actions.random()
+                action = self._actions.random(observation, info)
             for track, bundle in zip(actions, action, strict=True):
                 track[t] = bundle
 
-            seen, info = self._step(action, reward, terminated, truncated)
+            given, *values, info = self._step(action)
+            if self._steps == 1 and self._fit_rewards(values[0]):
+                returns, (is_init, *signals) = self._returns, self._signal_tracks(tracks, steps)
+            reward, terminated, truncated, done, total, length = [track[t] for track in signals]
+            self._record(values, reward, terminated, truncated)
+            seen = self._observations.read(leaves_of(given))
             starts = torch.logical_or(terminated, truncated, out=done)
             finals = self._finals.read(info, observation, seen, done, terminated)
             for track, final, bundle in zip(after, finals, seen, strict=True):
                 torch.where(by_row(done, bundle), final, bundle, out=track[t])
-            returns = torch.add(returns, reward, out=total).masked_fill(done, 0)
+            if kept:
+                for track, bundle in zip(kept, self._infos.after_step(info, done), strict=True):
+                    track[t] = bundle
+            ended = done if reward.ndim == 1 else by_row(done, reward)
+            returns = torch.add(returns, reward, out=total).masked_fill(ended, 0)
             lengths = torch.add(lengths, 1, out=length).masked_fill(done, 0)
             actor.restart(done)
 
@@ -133,11 +153,10 @@ class TensorLoop:
         if steps > 1:
             is_init[1:] = signals[3][:-1]
         self._observation, self._starts = [bundle.clone() for bundle in seen], starts.clone()
-        self._returns, self._lengths = returns, lengths
+        self._returns, self._lengths, self._info = returns, lengths, info
         return tracks.workspace(outputs.workspace(), steps, self._dtypes, self._alarms.cast)
 
-    def _step(self, action: list[Tensor], *signals: Tensor) -> tuple[list[Tensor], object]:
-        """Copy the reward and the two flags into `signals`. Return the observation and the info."""
+    def _step(self, action: list[Tensor]) -> Sequence[Any]:
         outcome = self._env.step(self._actions.build(action))
         if len(outcome) != 5:
             raise UnsupportedError(
@@ -145,24 +164,42 @@ class TensorLoop:
                 f"info), but returned {len(outcome)} values.\nPass the environment itself, without "
                 "another library's wrapper."
             )
+        self._steps += 1
+        return outcome
+
+    def _fit_rewards(self, reward: object) -> bool:
+        """Whether the first reward is a vector. If so, the rewards and returns take its shape."""
+        shape = getattr(reward, "shape", ())
+        if unit := tuple(size for size in shape[1:] if size > 1):
+            for i in (1, 5):
+                self._signals[i] = self._signals[i]._replace(shape=unit)
+            self._returns = self._returns.new_zeros(self._count, *unit)
+        return bool(unit)
+
+    def _signal_tracks(self, tracks: Tracks, steps: int) -> list[Tensor]:
+        """A new track for each signal, in which a single number has no dimension."""
+        made = [tracks.tensor(spec, self.device) for spec in self._signals]
+        return [x.view(steps, self._count) if x.shape[2:] == (1,) else x for x in made]
+
+    def _record(self, values: Sequence[Any], *signals: Tensor) -> None:
+        """Copy the reward and the two flags into `signals`."""
         names = "reward", "terminated", "truncated"
-        for name, signal, value in zip(names, signals, outcome[1:4], strict=True):
+        for name, signal, value in zip(names, signals, values, strict=True):
             if not (type(value) is Tensor and value.shape == signal.shape):
-                value = self._signal(name, value)
+                value = self._signal(name, value, tuple(signal.shape))
             if name == "reward":
                 value = self._alarms.cast(("next", name), value, signal.dtype)
             signal.copy_(value)
-        return self._observations.read(leaves_of(outcome[0])), outcome[4]
 
-    def _signal(self, name: str, value: Tensor | np.ndarray) -> Tensor:
+    def _signal(self, name: str, value: Tensor | np.ndarray, expected: tuple[int, ...]) -> Tensor:
         if value is False:  # True is refused: it comes from a TimeLimit, which resets nothing
-            return torch.zeros(self._count, dtype=torch.bool, device=self.device)
-        numeric = isinstance(value, Tensor) or np.asarray(value).dtype.kind in "biuf"
-        shape = tuple(np.shape(value)) if numeric else None
-        if shape not in ((self._count,), (self._count, 1)):
+            return torch.zeros(expected, dtype=torch.bool, device=self.device)
+        numeric = isinstance(value, Tensor) or numbers(value) is not None
+        shape = tuple(np.shape(value)) if numeric else ()
+        if (*shape[:1], *(size for size in shape[1:] if size != 1)) != expected:
             got = f"with shape {shape}" if numeric else f"as {value!r:.80}"
             raise ShapeError(
-                f'The simulator gave "{name}" {got}, but {(self._count,)} is expected.\n'
-                "Give one number for each environment."
+                f'The simulator gave "{name}" {got} in step {self._steps - 1}, counted from 0, but '
+                f"{expected} is expected.\nGive one value for each environment."
             )
-        return torch.as_tensor(value).reshape(self._count)
+        return torch.as_tensor(value).reshape(expected)
