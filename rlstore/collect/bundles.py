@@ -169,10 +169,10 @@ def numbers(value: Any) -> np.ndarray | None:
             return (value if value.dtype in NATIVE else value.float()).numpy(force=True)
         try:
             array = np.asarray(value)
+            if array.dtype.hasobject and isinstance(value, SupportsFloat):  # such as a Fraction
+                return np.asarray(float(value))
         except (TypeError, ValueError, RuntimeError):
             return None
-        if array.dtype.hasobject and isinstance(value, SupportsFloat):  # such as a Fraction
-            return np.asarray(float(value))
         value = array
     return value if value.dtype.kind in "biuf" else None
 

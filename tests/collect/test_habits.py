@@ -121,9 +121,8 @@ def test_vectors_of_rewards_are_summed_over_n_steps_and_discounted_by_component(
     buffer.extend(steps)
     rewards = buffer.sample(50)["next", "reward"].tolist()
     assert set(map(tuple, rewards)) == {(6, -6), (5, -5), (3, -3)}
-    returns = rlstore.returns.reward2go(
-        steps["next", "reward"], steps["next", "done"], 1.0, time_dim=0
-    )
+    reward, done = steps["next", "reward"], steps["next", "done"]
+    returns = rlstore.returns.reward2go(reward, done.expand_as(reward), 1.0, time_dim=0)
     assert returns[:, 0].tolist() == [[6, -6], [5, -5], [3, -3]]
 
 
