@@ -44,7 +44,7 @@ def defaults_for(make):
 def bare_loop(env, stored, defaults, seed):
     """What `env` does with the stored actions, step by step."""
     seen, count = flat(env.reset(seed=seed)[0], ("observation",)), 0
-    for step in stored.unbind():
+    for step in stored.unbind(0):
         arrived, reward, terminated, truncated, info = env.step(action_of(env.action_space, step))
         count, info = count + 1, flat(info, ())
         truncated = truncated or count == LIMIT
