@@ -8,9 +8,10 @@ from rlstore.errors import ArgumentError
 
 
 def whole(name: str, value: object, low: int = 1, high: int | None = None) -> int:
-    """Return `value` as an int, if it is a whole number in [low, high]."""
-    if isinstance(value, Integral) and not isinstance(value, bool):
-        number = int(value)
+    """Return `value` as an int, if it is a whole number in [low, high], such as 3 or 1e6."""
+    is_whole = isinstance(value, Integral) or (isinstance(value, Real) and value % 1 == 0)
+    if is_whole and not isinstance(value, bool):
+        number = int(value)  # type: ignore[call-overload]
         if number >= low and (high is None or number <= high):
             return number
     span = f"of at least {low}" if high is None else f"from {low} to {high:,}"

@@ -107,7 +107,7 @@ def _line(entry: Json, shape: list[int | None], parts: list[int], manifest: Mani
     prefixes = set(map(str, parts))
     arrays = [array for name, array in manifest.arrays.items() if name.split(".")[0] in prefixes]
     size = str(tuple(shape)).replace("None", "*") + (" sparse" if entry["kind"] == "sparse" else "")
-    dtype = "str" if entry["kind"] == "text" else _printable(entry["dtype"])
+    dtype = {"text": "str", "object": "object"}.get(entry["kind"]) or _printable(entry["dtype"])
     return Line(tuple(entry["key"]), dtype, size, sum(array.nbytes for array in arrays))
 
 

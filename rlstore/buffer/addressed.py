@@ -60,7 +60,7 @@ def assign(core: Core, index: object, data: object) -> None:
     core.refuse_capture()
     slots, contents = inputs.slots_at(index, core.slots), core.storage.contents
     ignored = core.intake.added(contents.schema) if contents else core.intake.reserved
-    leaves = inputs.replacements(data, slots.shape, ignored)
+    leaves = inputs.replacements(data, slots.shape, ignored, core.storage.known())
     if contents is not None and slots.size:
         store(core, slots.ravel(), None, contents.schema.encode(leaves))
 
@@ -84,7 +84,8 @@ def encoded(
 ) -> tuple[tuple[Key, ...], Payload]:
     """The keys that an update of items in `shape` gives, and their checked values."""
     entries = inputs.nested(entries)
-    leaves: Leaves = inputs.replacements(entries, shape, intake.added(stored, GENERATION))
+    ignored = intake.added(stored, GENERATION)
+    leaves: Leaves = inputs.replacements(entries, shape, ignored, stored.known)
     if () in leaves and () not in stored.fields:
         raise EntryError(
             f"The new values have no key, and the buffer has {listed(stored.fields)}. Nothing was "

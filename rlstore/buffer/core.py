@@ -201,15 +201,19 @@ class Core:
                     return contents.put(payload)
                 batch = list(map(as_batch, payload, schema.parts))
                 return self.write(self.intake.checked(schema, batch, _ONE_STREAM)).item()
-        return self.extend(inputs.one_item(item)).item()
+        return self.extend(inputs.one_item(item, self.storage.known())).item()
 
     def extend(self, items: inputs.Incoming) -> np.ndarray:
         """Write a batch, and return the slot of each item, or -1."""
         self.refuse_capture()
         if not len(items.streams):
             return items.streams
-        schema = self.storage.contents.schema if self.storage.contents else None
-        return self.write(self.intake.take(items, schema, self.storage.infer))
+        storage = self.storage
+        schema = storage.contents.schema if storage.contents else None
+        checked = self.intake.take(items, schema, storage.infer, storage.known)
+        if items.rollout:
+            self.intake.check_rollout(*items.rollout, storage.max_size)
+        return self.write(checked)
 
     def write(self, items: Checked) -> np.ndarray:
         """`extend`, for checked items."""

@@ -7,14 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Protocol
 
-import torch
 from tensordict import TensorDict
 from torch import Tensor
 from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
 from rlstore.ragged.layout import Packed, first_rows, unpack_rows
 from rlstore.ragged.segments import Segments
-from rlstore.schema.leaves import as_leaf, text_entry
+from rlstore.schema.leaves import as_leaf
 from rlstore.schema.tensordicts import entries_of, new_tensordict
 
 
@@ -95,19 +94,19 @@ class _Placeholder:
         return _after_filling(func)(*args, **kwargs or {})
 
 
-def _items(batch: Any, count: int, in_tensordict: bool = False) -> list[object]:
+def _items(batch: Any, count: int) -> list[object]:
     """The first `count` items of `batch`, each as `rb[slot]` gives it."""
     if type(batch) is TensorDict:
-        columns = {name: _items(entry, count, True) for name, entry in entries_of(batch).items()}
+        columns = {name: _items(entry, count) for name, entry in entries_of(batch).items()}
         each = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
-        return [new_tensordict(entries, torch.Size(), batch.device) for entries in each]
+        return [new_tensordict(entries, batch.batch_size[1:], batch.device) for entries in each]
+    if not isinstance(batch, Tensor):  # a lazy stack, or text
+        return [batch[position] for position in range(count)]
     jagged = getattr(batch, "is_nested", False)  # opened without a copy, unlike a leaf
     data: Any = Segments(batch).packed if jagged else as_leaf(batch, 1).data
     if isinstance(data, Packed):
         rows = unpack_rows(first_rows(data, count))
         return [row if row.is_sparse else row.contiguous() for row in rows]
-    if isinstance(data, list) and in_tensordict:
-        return [text_entry([text], ()) for text in data[:count]]
     return list(data[:count])
 
 

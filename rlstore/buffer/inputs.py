@@ -1,7 +1,8 @@
 """Reads the arguments of a buffer's methods: batches of items, and slots."""
 
 import math
-from collections.abc import Collection, Iterable
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,11 +12,12 @@ from torch import Tensor
 
 from rlstore.errors import ArgumentError, DtypeError, EntryError, RangeError, ShapeError
 from rlstore.schema.arrays import Array
+from rlstore.schema.foreign import Stacked
 from rlstore.schema.gate import Leaves, read_leaves
 from rlstore.schema.keys import Key, as_key
-from rlstore.schema.leaves import Stacked
 from rlstore.schema.parts import all_on_host
 from rlstore.schema.tensordicts import time_dim_of
+from rlstore.schema.tree import Known
 from rlstore.slots.base import Slots
 
 
@@ -35,20 +37,23 @@ class Incoming(NamedTuple):
     source: Leaves | Plain
     streams: np.ndarray  # of each item, in the order of writing, for items that name none
     order: np.ndarray | None = None  # the row-major position of each; None if that is the order
+    rollout: tuple[tuple[int, ...], int] | None = None  # the batch size of steps, and time's place
 
-    @property
-    def leaves(self) -> Leaves:
+    def leaves(self, known: Callable[[], Known]) -> Leaves:
         if isinstance(self.source, Plain):
-            return _some(read_leaves(self.source.data, len(self.source.batch)))
+            return _leaves(self.source.data, len(self.source.batch), known())
         return self.source
 
 
-def one_item(item: object) -> Incoming:
-    return Incoming(_some(read_leaves(_single(item), 0)), np.zeros(1, np.int64))
+def one_item(item: object, known: Known) -> Incoming:
+    return Incoming(_leaves(_single(item), 0, known), np.zeros(1, np.int64))
 
 
-def many_items(data: Any) -> Incoming:
-    """The items of an `extend`. Steps are written in order of time, and a column is a stream."""
+def many_items(data: Any, known: Callable[[], Known] = lambda: None) -> Incoming:
+    """The items of an `extend`. Steps are written in order of time, and a column is a stream.
+
+    `known` gives the keys that the buffer holds.
+    """
     if type(data) is TensorDict and len(size := data.batch_size) == 1:  # the usual write
         return Incoming(Plain(data, (size[0],)), np.zeros(size[0], np.int64))
     if type(data) is dict and (count := _first_length(data)):
@@ -67,21 +72,21 @@ def many_items(data: Any) -> Incoming:
         time = None if -1 in data.batch_size else time_dim_of(data)
         if time and isinstance(data, LazyStackedTensorDict) and data.stack_dim == 0:
             time = None  # a list of episodes, even if their lengths happen to be equal
-    elif isinstance(data, (list, tuple)) and not data:
+    elif isinstance(data, Sequence) and not isinstance(data, (str, bytes)) and not data:
         return _no_items()
-    plain = type(data) is TensorDict
+    as_it_is = type(data) is TensorDict
     if time is None:
-        if plain:
+        if as_it_is:
             return Incoming(Plain(data, (len(data),)), np.zeros(len(data), np.int64))
-        leaves = _some(read_leaves(_stacked(data), 1))
+        leaves = _leaves(_stacked(data), 1, known())
         return Incoming(leaves, np.zeros(next(iter(leaves.values())).batch[0], np.int64))
     shape = tuple(data.batch_size)
     count, steps = math.prod(shape), shape[time]
     if not count:
         return _no_items()
     order = np.moveaxis(np.arange(count).reshape(shape), time, 0).ravel() if time else None
-    source = Plain(data, shape) if plain else _some(read_leaves(data, len(shape)))
-    return Incoming(source, np.arange(count) % (count // steps), order)
+    source = Plain(data, shape) if as_it_is else _leaves(data, len(shape), known())
+    return Incoming(source, np.arange(count) % (count // steps), order, (shape, time))
 
 
 def _first_length(data: dict[str, object]) -> int:
@@ -92,12 +97,14 @@ def _first_length(data: dict[str, object]) -> int:
     return 0
 
 
-def replacements(data: object, shape: tuple[int, ...], ignored: Collection[str]) -> Leaves:
+def replacements(
+    data: object, shape: tuple[int, ...], ignored: Collection[str], known: Known
+) -> Leaves:
     """The items of `rb[index] = data`, where the index has `shape`."""
     if type(data) is list and not data and shape == (0,):
         return {}
     data = _stacked(data) if shape else _single(data)
-    leaves = _some(read_leaves(data, len(shape), ignored))
+    leaves = _leaves(data, len(shape), known, ignored)
     batch = next(iter(leaves.values())).batch
     if batch != shape:
         raise ShapeError(
@@ -142,6 +149,8 @@ def _steps_of(workspace: Any, action: str) -> TensorDictBase:
 def _stacked(data: object) -> object:
     """A list of items is dense where their sizes agree, unlike a list of rows under a key."""
     _refuse_tuple(data)
+    if isinstance(data, deque):
+        data = list(data)
     return Stacked(map(_single, data)) if type(data) is list or type(data) is tuple else data
 
 
@@ -161,8 +170,12 @@ def _refuse_tuple(data: object) -> None:
         )
 
 
-def _some(leaves: Leaves) -> Leaves:
-    if not leaves:
+def _leaves(data: object, ndim: int, known: Known, ignored: Collection[str] = ()) -> Leaves:
+    if data is None:
+        raise DtypeError(
+            "The item is a NoneType. Nothing was written.\nPass a dict of its entries."
+        )
+    if not (leaves := read_leaves(data, ndim, ignored, known)):
         raise EntryError("The item has no entries. Nothing was written.")
     return leaves
 

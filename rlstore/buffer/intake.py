@@ -1,5 +1,6 @@
 """What a buffer's options and sampler ask of new items, wherever those will be stored."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -13,7 +14,9 @@ from rlstore.buffer.updates import written_priorities
 from rlstore.errors import ArgumentError, EntryError
 from rlstore.samplers.base import BaseSampler
 from rlstore.schema.gate import Leaves, Schema
+from rlstore.schema.notices import warn
 from rlstore.schema.parts import Payload
+from rlstore.schema.tree import Known
 from rlstore.storage.eviction import RULES
 
 STAGES: list[Callable[[Options], Stage | None]] = [NStep.asked_for]
@@ -44,7 +47,7 @@ class Intake:
         self.linked = sampler.linked or any(stage.linked for stage in self.stages)
         self.in_turn = self.rule.in_turn and not (self.rule.waits or options.max_uses)
         self._sampler, self._priorities = sampler, sampler.priorities
-        self._key = options.priority_key
+        self._key, self._warned = options.priority_key, False
 
     def added(self, stored: Schema, *more: str) -> set[str]:
         """The names that samples have had besides the `stored` keys, and `more` unless stored."""
@@ -77,14 +80,35 @@ class Intake:
         for stage in self.stages:
             stage.check(schema)
 
+    def check_rollout(self, shape: tuple[int, ...], time: int, capacity: int) -> None:
+        """Warn, once, of a rollout with more steps than fit: its rows may be meant as items."""
+        count = math.prod(shape)
+        if count <= capacity or len(shape) < 2 or not self.in_turn or self._warned:
+            return
+        rows = "rollout" if len(shape) == 2 else "rollout.flatten(0, -2)"
+        if time != len(shape) - 1:
+            order = ", ".join(str(dim) for dim in range(len(shape)) if dim != time)
+            rows = rows.replace("rollout", f"rollout.permute({order}, {time})")
+        warn(
+            f'This rollout has batch size {list(shape)} and a "time" dimension, so it is {count:,} '
+            f"steps, of which a buffer of {capacity:,} items drops {count - capacity:,}.\nTo store "
+            f"each of its rows as one item, call extend({rows}.unbind(0)), where the rollout is a "
+            "TensorDict. To keep all its steps as items, raise max_size."
+        )
+        self._warned = True
+
     def take(
-        self, items: inputs.Incoming, schema: Schema | None, infer: Callable[[Leaves], Schema]
+        self,
+        items: inputs.Incoming,
+        schema: Schema | None,
+        infer: Callable[[Leaves], Schema],
+        known: Callable[[], Known],
     ) -> Checked:
         """Check a batch against `schema`, or before the first write the one that `infer` gives."""
-        source, streams, order = items
+        source, streams, order, _ = items
         if schema and type(source) is inputs.Plain and (payload := schema.encode_quickly(*source)):
             return self.checked(schema, payload, streams, order)
-        leaves = items.leaves
+        leaves = items.leaves(known)
         for key in leaves:
             if key and key[0] in self.reserved:
                 raise EntryError(

@@ -15,6 +15,7 @@ from rlstore.devices import CPU
 from rlstore.errors import ArgumentError
 from rlstore.kernels.rows import upload
 from rlstore.schema.arrays import Array, to_tensor
+from rlstore.schema.branches import with_batch_dims
 from rlstore.schema.field import Output
 from rlstore.schema.tensordicts import put_entries
 from rlstore.transfer import has_kernels
@@ -71,7 +72,7 @@ class Finisher:
         if generations is not None:  # not in the batch, where a stored key may have that name
             info["index_generation"] = output.later(generations)
         output.finish()
-        return batch, info
+        return with_batch_dims(batch, schema.branches) if schema.branches else batch, info
 
     def sample(self, drawn: Drawn, ahead: bool = False) -> tuple[object, Info]:
         batch, info = self.items(drawn, ahead)

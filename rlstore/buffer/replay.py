@@ -1,6 +1,7 @@
 """`ReplayBuffer`: the methods that users call."""
 
 import os
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from rlstore.arguments import flag, real
-from rlstore.buffer import addressed, assembly, forking, inputs
+from rlstore.buffer import addressed, annealing, assembly, forking, inputs
 from rlstore.buffer.children import Birth
 from rlstore.buffer.core import Core, Drawn, Want
 from rlstore.buffer.guard import Guard
@@ -29,6 +30,7 @@ from rlstore.kernels.fused import capturing
 from rlstore.samplers.base import BaseSampler, NoBatch
 from rlstore.samplers.custom import Sampler
 from rlstore.schema.table import Line, as_html, as_text
+from rlstore.schema.tree import Known
 from rlstore.storage.base import Storage
 
 T = TypeVar("T")
@@ -104,6 +106,8 @@ class ReplayBuffer:
         self._direct: Any = None if options.prefetch or options.max_uses else draw
         self._paced = bool(options.samples_per_insert or guard.core.rule.waits)
         forking.register(self._prefetcher, guard)
+        if sampler := guard.core.prioritized:
+            sampler.on_alpha = partial(annealing.set_alpha, weakref.ref(guard))
 
     @property
     def storage(self) -> Storage:
@@ -148,7 +152,10 @@ class ReplayBuffer:
         It is -1 for one that isn't kept. With `return_generation`, return `(index, generation)`.
         With `timeout`, wait up to so many seconds for room, for the readers or for the lock.
         """
-        items = data._items() if isinstance(data, ReplayBuffer) else inputs.many_items(data)
+        if isinstance(data, ReplayBuffer):
+            items = data._items()
+        else:
+            items = inputs.many_items(data, self._known)
         if return_generation is False and timeout is None and not self._paced:
             return torch.from_numpy(self._guard.run(self._core.extend, items, writes=True))
         found = self._write(
@@ -169,6 +176,12 @@ class ReplayBuffer:
             write = partial(_with_generations, self._core, write)
         seconds = None if timeout is None else real("timeout", timeout)
         return self._pacer.write(write, data, count, seconds)
+
+    def _known(self) -> Known:
+        storage = self._core.storage
+        if storage.contents is None and self._options.shared:  # another process may have written
+            return self._guard.run(storage.known)
+        return storage.known()
 
     def _items(self) -> inputs.Incoming:
         stored = self._guard.run(addressed.by_age, self._core)
@@ -218,7 +231,9 @@ class ReplayBuffer:
     def update_tensordict_priority(self, data: object) -> None:
         """`update_priority` from a sample to which the `priority_key` entry has been added."""
         if sampler := self._core.prioritized:
-            self.update_priority(*entries_to_update(data, self._options.priority_key, sampler))
+            contents, key = self._core.storage.contents, self._options.priority_key
+            schema = contents.schema if contents else None
+            self.update_priority(*entries_to_update(data, key, sampler, schema))
 
     # Reading.
 

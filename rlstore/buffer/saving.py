@@ -63,6 +63,8 @@ def export(core: Core, transformed: bool, sink: Callable[[Json, dict[str, Chunke
     }
     if not core.intake.in_turn or core.sampler.name not in SAMPLERS:
         content["version"] = 2
+    if core.prioritized and core.prioritized.annealed:
+        content["annealed"] = True
     eras = core.generations.export()
     with core.storage.memory.in_order():
         return sink(content, core.storage.export() | core.drawer.export() | eras)
@@ -105,6 +107,7 @@ def restore(core: Core, source: Source, others: bool) -> None:
     core.refuse_if_captured("a load replaces its columns")
     storage.check_saved(content["storage"])
     slots, balance = saved_slots(source, storage.max_size), 0.0
+    alpha: float | None = None
     beta: float | None = None
     random = Random(core.random.seed, core.random.device)
     if source.kind == LIVE:  # a folder has only the items
@@ -116,6 +119,8 @@ def restore(core: Core, source: Source, others: bool) -> None:
         balance = _balance(content)
         with distrusted():
             beta = real("beta", content["sampler"]["arguments"].get("beta", 0))
+            if _is_annealed(content, sampler):
+                alpha = real("alpha", content["sampler"]["arguments"]["alpha"], 0, 100)
     take_eras = core.generations.read(source, slots)
     if others and not random.same_stream(core.random):
         random = core.random  # another process may be drawing the stream that was saved
@@ -133,6 +138,8 @@ def restore(core: Core, source: Source, others: bool) -> None:
         core.forget(adopt)
         if core.prioritized and beta is not None:
             core.prioritized.beta = beta
+        if core.prioritized and alpha is not None:
+            core.prioritized.take_alpha(alpha, core.prioritized.peak)
 
     always(lambda: storage.restore(source, slots, check), take_the_rest)
 
@@ -225,16 +232,22 @@ def saved_sampler(content: Json) -> BaseSampler:
         return SAMPLERS[name](**arguments)
 
 
-def _same_sampler(content: Json, sampler: BaseSampler) -> bool:
+def _is_annealed(content: Json, sampler: BaseSampler) -> bool:
+    """Whether alpha was reassigned here or before the save, so that a load brings the saved one."""
+    return bool((own := sampler.priorities) and (own.annealed or content.get("annealed")))
+
+
+def _same_sampler(content: Json, sampler: BaseSampler, any_alpha: bool = False) -> bool:
     name, arguments = content["sampler"]["type"], content["sampler"]["arguments"]
     if name != Custom.name:
         arguments = saved_sampler(content).arguments()
-    return name == sampler.name and arguments | {"beta": 0} == sampler.arguments() | {"beta": 0}
+    free = {"beta": 0, "alpha": 0} if any_alpha else {"beta": 0}
+    return name == sampler.name and arguments | free == sampler.arguments() | free
 
 
 def check_sampler(content: Json, sampler: BaseSampler) -> None:
-    """Refuse a checkpoint whose sampler differs from `sampler` in more than its beta."""
-    if not _same_sampler(content, sampler):
+    """Refuse a checkpoint whose sampler differs from `sampler` in more than what is annealed."""
+    if not _same_sampler(content, sampler, _is_annealed(content, sampler)):
         own = content["sampler"]["type"] == Custom.name
         saved = content["sampler"]["arguments"]["class"] if own else repr(saved_sampler(content))
         raise ArgumentError(

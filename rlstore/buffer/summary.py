@@ -4,7 +4,6 @@ import numpy as np
 
 from rlstore.buffer.core import Core
 from rlstore.columns.column import Column
-from rlstore.schema.arrays import dtype_name
 from rlstore.schema.field import Spec
 from rlstore.schema.table import Line, shape_text
 from rlstore.storage.contents import Contents
@@ -25,9 +24,8 @@ def table(core: Core, name: str) -> tuple[str, list[Line]]:
         columns = {contents.owners[position] for position in contents.schema.positions[spec.key]}
         nbytes = sum(column.nbytes for column in columns - counted)
         counted |= columns
-        dtype = "str" if spec.kind == "text" else dtype_name(spec.dtype)
         shape = _shape(contents, spec) + (" sparse" if spec.kind == "sparse" else "")
-        lines.append(Line(spec.key, dtype, shape, nbytes))
+        lines.append(Line(spec.key, spec.dtype_text, shape, nbytes))
     return title, lines
 
 

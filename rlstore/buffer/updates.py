@@ -182,7 +182,7 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
 
 
 def entries_to_update(
-    data: object, key: Key, sampler: Prioritized
+    data: object, key: Key, sampler: Prioritized, schema: Schema | None
 ) -> tuple[object, object, object]:
     """The index, the priority and the generation in a sample."""
     if not isinstance(data, TensorDictBase):
@@ -190,12 +190,19 @@ def entries_to_update(
             f"Expected a sample of this buffer, but got a {type(data).__name__}. For anything but "
             "a TensorDict, use update_priority(index, priority, generation)."
         )
+    # With `keep_batch_dims`, an item's own batch dimensions follow, and its index is repeated.
+    own = schema.branches[()].shape if schema and () in schema.branches else ()
+    own = own if data.batch_dims > len(own) and data.batch_size[-len(own) :] == own else ()
     if sampler.window:
-        _check_windows(tuple(data.batch_size), sampler.window, time_dim_of(data) != 0)
+        drawn = tuple(data.batch_size)[: data.batch_dims - len(own)]
+        _check_windows(drawn, sampler.window, time_dim_of(data) != 0)
     names = (("index",), key, ("index_generation",))
     found = [data.get(name if len(name) > 1 else name[0], None) for name in names]
     for name, entry in zip(names, found, strict=True):
         if entry is None:
             fix = "Set it to the absolute errors." if name is key else "Keep it from the sample."
             raise EntryError(f"The batch has no {show(name)}. Nothing was changed.\n{fix}")
+    if own:
+        first = (..., *[0] * len(own))
+        return found[0][first], found[1].unsqueeze(-1), found[2][first]
     return found[0], found[1], found[2]

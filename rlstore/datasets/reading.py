@@ -169,6 +169,9 @@ def _steps(episode: "EpisodeData", infos: bool, where: str) -> Steps:
     steps = {key: checked(key, a, count) for key, a in _arrays(episode.actions, ("action",))}
     for name, value in {"observation": episode.observations, "info": episode.infos}.items():
         for key, array in _arrays(value if infos or name != "info" else None, (name,)):
+            if name == "info" and array.shape[:1] == (count,):  # the reset gave none
+                steps["next", *key] = array
+                continue
             checked(key, array, count + 1)
             steps[key], steps["next", *key] = array[:-1], array[1:]
     reward = signal("reward", episode.rewards)

@@ -231,13 +231,15 @@ class _Episodes:
         if _TRUNCATED in self._specs:
             truncated = self._values(_TRUNCATED, slots).reshape(-1) != 0
         truncated[-1] |= not terminated[-1]
+        infos = {key[1:]: states(key) for key in self._specs if key[0] == "info"}
+        infos |= {key[2:]: states(key) for key in self._specs if _is_late_info(key, self._specs)}
         return library("minari.data_collector").EpisodeBuffer(
             observations=spaces.arranged(self.spaces["observation"], ("observation",), states),
             actions=spaces.arranged(self.spaces["action"], ("action",), states),
             rewards=self._values(_REWARD, slots).reshape(-1),
             terminations=terminated,
             truncations=truncated,
-            infos=nest({key[1:]: states(key) for key in self._specs if key[0] == "info"}),
+            infos=nest(infos),
         )
 
 
@@ -265,11 +267,17 @@ def _exported(stored: list[Spec], excluded: Declared[bool]) -> dict[Key, Spec]:
         )
     for key, spec in specs.items():
         _check_entry(spec)
-        if key[0] != "action" and key not in (_REWARD, _TERMINATED, _TRUNCATED):
+        alone = key[0] == "action" or key in (_REWARD, _TERMINATED, _TRUNCATED)
+        if not (alone or _is_late_info(key, specs)):
             twin = key[1:] if key[0] == "next" else ("next", *key)
-            if twin not in specs or specs[twin][1:] != spec[1:]:
+            if twin not in specs or specs[twin][1:4] != spec[1:4]:
                 raise _refusal(key, f"has no {show(twin)} of its own shape and dtype")
     return specs
+
+
+def _is_late_info(key: Key, specs: dict[Key, Spec]) -> bool:
+    """Whether `key` is an info that each step has a value for, and the reset has none."""
+    return key[:2] == ("next", "info") and key[1:] not in specs
 
 
 def _has_place(key: Key) -> bool:

@@ -69,7 +69,9 @@ class Manifest(NamedTuple):
 
 def version_of(content: Json, arrays: Container[str]) -> int:
     """The oldest format version that can hold this."""
-    return 2 if "numbers" in arrays else content.get("version", 1)
+    storage = content.get("storage", {})
+    newer = any("branches" in e or e["kind"] == "object" for e in storage.get("entries") or ())
+    return 2 if newer or "objects" in storage or "numbers" in arrays else content.get("version", 1)
 
 
 def checksum(body: Json) -> int:

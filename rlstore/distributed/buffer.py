@@ -147,14 +147,17 @@ class RayReplayBuffer:
         self, data: object, *, return_generation: bool = False, timeout: float | None = None
     ) -> Any:
         """Write one item, and return its index. The other arguments are `ReplayBuffer.extend`'s."""
-        found = self._write(inputs.one_item(data), return_generation, timeout)
+        found = self._write(
+            inputs.one_item(data, self._enter().known()), return_generation, timeout
+        )
         return tuple(map(int, found)) if return_generation else int(found)
 
     def extend(
         self, data: object, *, return_generation: bool = False, timeout: float | None = None
     ) -> Any:
         """`ReplayBuffer.extend`. It returns once every shard has stored its part."""
-        return self._write(inputs.many_items(data), return_generation, timeout)
+        items = inputs.many_items(data, self._enter().known)
+        return self._write(items, return_generation, timeout)
 
     def _write(self, items: inputs.Incoming, generations: bool, timeout: float | None) -> Any:
         flag("return_generation", generations)
@@ -187,9 +190,8 @@ class RayReplayBuffer:
     def update_tensordict_priority(self, data: object) -> None:
         """`update_priority` from a sample to which the `priority_key` entry has been added."""
         if (front := self._enter()).prioritized:
-            front.update_priority(
-                *entries_to_update(data, front.options.priority_key, front.prioritized)
-            )
+            key = front.options.priority_key
+            front.update_priority(*entries_to_update(data, key, front.prioritized, front.schema()))
 
     # Reading.
 

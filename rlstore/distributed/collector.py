@@ -78,8 +78,9 @@ class RayCollector:
         if not (postproc is None or callable(postproc)):
             raise ArgumentError(f"postproc must be callable or None, but is {postproc!r:.80}.")
         count = whole("num_collectors", num_collectors, 1, MAX_COLLECTORS)
-        size, total = whole("frames_per_batch", frames_per_batch), total_frames
-        self._total = math.inf if whole("total_frames", total, low=-1) < 0 else total
+        size = whole("frames_per_batch", frames_per_batch)
+        total = whole("total_frames", total_frames, low=-1)
+        self._total = math.inf if total < 0 else total
         settings = {
             "frames_per_batch": size,
             "num_envs": whole("num_envs", num_envs),
@@ -88,7 +89,7 @@ class RayCollector:
             "initial_state": initial_state,
             "dtypes": dtypes,
             "first_stream": whole("first_stream", first_stream, low=0),
-            "seed": seed,
+            "seed": None if seed is None else whole("seed", seed, low=0),
             "device": device,
         }
         job = actors.pickled((_portable(env), settings), "env")

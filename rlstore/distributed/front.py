@@ -24,13 +24,14 @@ from rlstore.distributed.chunks import chunks_for, cut
 from rlstore.distributed.fleet import Fleet
 from rlstore.distributed.ledger import new_id
 from rlstore.distributed.messages import nbytes_of, schema_of, text_of
-from rlstore.errors import ArgumentError, EmptyError, Error, RangeError, WaitError
+from rlstore.errors import ArgumentError, EmptyError, Error, RangeError, UnsupportedError, WaitError
 from rlstore.samplers.base import BaseSampler
 from rlstore.samplers.custom import Custom
 from rlstore.samplers.random import Random
 from rlstore.schema.gate import Rules, Schema
 from rlstore.schema.keys import Key
 from rlstore.schema.parts import Payload, select
+from rlstore.schema.tree import Known
 from rlstore.storage.base import infer_schema
 
 _NAP = 0.005
@@ -57,10 +58,13 @@ class Front:
     ) -> None:
         self.fleet, self.described, self.sizes = fleet, described, np.array(sizes)
         self.options, self.sampler, self.prioritized = options, sampler, sampler.priorities
+        if self.prioritized:
+            self.prioritized.on_alpha = _refuse_alpha
         self.intake, self.random = Intake(options, sampler), Random(seed, None)
         self.single = needs_one_shard(described)
         self.linked = bool(described["storage"]["linked"])
-        self._infer = partial(infer_schema, Rules.restore(described["storage"]), self.linked, None)
+        self._rules = Rules.restore(described["storage"])
+        self._infer = partial(infer_schema, self._rules, self.linked, None)
         self.offsets = np.concatenate([[0], self.sizes.cumsum()])
         self.turn = 0  # the shard that gets the next item without a stream
         self.entries: str | None = None
@@ -83,15 +87,20 @@ class Front:
             raise EmptyError(NEVER_WRITTEN)
         return schema if keys is None else schema.only(keys)[0]
 
-    def _adopt(self, entries: str) -> None:
-        self._schema, self.entries = schema_of(entries), entries
+    def known(self) -> Known:
+        """`Storage.known`."""
+        return schema.known if (schema := self.schema()) else self._rules.known
+
+    def _adopt(self, entries: str, schema: Schema | None = None) -> None:
+        self._schema = schema or self._rules.allow_rounding(schema_of(entries))
+        self.entries = entries
 
     def _fix(self, schema: Schema) -> None:
         """Have every shard allocate its columns. The first decides between writers that race."""
         proposed = text_of(schema)
         entries = self.fleet.ask("entries", {0: (proposed,)})[0]
         self.fleet.ask_all("entries", entries)
-        self._adopt(entries)
+        self._adopt(entries, schema if entries == proposed else None)
         if entries != proposed:
             raise _Outvoted
 
@@ -106,7 +115,10 @@ class Front:
             with self._writing, suppress(_Outvoted):
                 self.fleet.settle()  # new items take the largest priority so far
                 schema = self._schema or self.schema()
-                outcome = self._write(self.intake.take(items, schema, self._infer))
+                checked = self.intake.take(items, schema, self._infer, self.known)
+                if items.rollout:
+                    self.intake.check_rollout(*items.rollout, int(self.offsets[-1]))
+                outcome = self._write(checked)
                 if not isinstance(outcome, str):
                     return outcome
                 if time.monotonic() >= deadline:
@@ -278,6 +290,14 @@ def needs_one_shard(described: Json) -> str | None:
         if name in described["options"]
     )
     return next(found, None)
+
+
+def _refuse_alpha(alpha: float) -> None:
+    raise UnsupportedError(
+        "The alpha of a RayReplayBuffer can't change: a shard that restarts would go back to the "
+        "first one. Nothing was changed.\nChoose it in make_buffer. To anneal it, use a "
+        "ReplayBuffer, with shared=True for several processes."
+    )
 
 
 def _raise_refusal(ends: Mapping[int, object]) -> None:

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
+from typing import cast
 
 import numpy as np
 import torch
@@ -31,6 +32,9 @@ class Prioritized(BaseSampler):
     adds: tuple[str, ...] = ("index", "priority_weight", "index_generation")
     tree: MassTree
     generations: Generations  # given by the buffer
+    on_alpha: Callable[[float], None] | None = None  # likewise: it gives the masses a new alpha
+    # Whether alpha was reassigned, and to what. A buffer keeps these where its processes see them.
+    _power: "memoryview[float] | tuple[float, float]" = (0.0, 0.0)
 
     def __init__(self, alpha: float, beta: float, eps: float, reduction: str | float) -> None:
         self._alpha, self._eps = real("alpha", alpha, 0, 100), real("eps", eps, 0, 100)
@@ -42,8 +46,6 @@ class Prioritized(BaseSampler):
         self._reduction = (
             reduction if isinstance(reduction, str) else real("reduction", reduction, 0, 1)
         )
-        self._limit = MAX_MASS ** (1 / max(self._alpha, 1)) - self._eps
-        self._first_mass = (1 + self._eps) ** self._alpha
 
     @property
     def priorities(self) -> "Prioritized":
@@ -63,7 +65,34 @@ class Prioritized(BaseSampler):
 
     @property
     def alpha(self) -> float:
-        return self._alpha
+        """The power of the priorities. If it is reassigned, those that are stored take it too."""
+        return self._power[1] if self._power[0] else self._alpha
+
+    @alpha.setter
+    def alpha(self, value: float) -> None:
+        alpha = real("alpha", value, 0, 100)
+        if self.on_alpha:
+            self.on_alpha(alpha)
+        self._alpha = alpha
+
+    @property
+    def annealed(self) -> bool:
+        """Whether alpha has changed since the buffer was made."""
+        return bool(self._power[0])
+
+    def take_alpha(self, alpha: float, peak: float) -> None:
+        """Note that the masses, and the largest so far, are now those under `alpha`."""
+        assert isinstance(self._power, memoryview)
+        self._peak[0], self._power[1], self._power[0], self._alpha = peak, alpha, 1.0, alpha
+
+    @property
+    def _limit(self) -> float:
+        """The largest priority that is taken."""
+        return (MAX_MASS if (alpha := self.alpha) <= 1 else MAX_MASS ** (1 / alpha)) - self._eps
+
+    @property
+    def _first_mass(self) -> float:
+        return (1 + self._eps) ** self.alpha
 
     @property
     def eps(self) -> float:
@@ -86,6 +115,7 @@ class Prioritized(BaseSampler):
     def _bind_peak(self, memory: Memory) -> None:
         # The largest mass so far; 0 stands for that of a priority of 1.
         self._peak = memory.block("peak", (1,), torch.float64)
+        self._power = cast("memoryview[float]", memory.block("power", (2,), torch.float64).data)
 
     def new_mass_rule(self) -> tuple[float, bool]:
         """The mass of an item that comes without a priority, and whether the largest mass that is
@@ -125,7 +155,7 @@ class Prioritized(BaseSampler):
     def assign(self, drawer: Drawer, slots: np.ndarray, priorities: np.ndarray) -> None:
         """Give checked priorities to `drawer`, which is this or its twin. Slot -1 is skipped."""
         if len(slots):
-            masses = (priorities + self._eps) ** self._alpha
+            masses = (priorities + self._eps) ** self.alpha
             drawer.catch_up()
             publish(self._store, drawer, slots, masses)
 
@@ -138,11 +168,11 @@ class Prioritized(BaseSampler):
         """
         slots = (masses >= 0).nonzero()[0]
         masses = np.append(masses[slots], peak)
-        if (alpha, eps) != (self._alpha, self._eps):
+        if (alpha, eps) != (self.alpha, self._eps):
             if not alpha:
                 return
             priorities = (masses ** (1 / alpha) - eps).clip(0, self._limit)
-            masses = (priorities + self._eps) ** self._alpha
+            masses = (priorities + self._eps) ** self.alpha
         drawer.catch_up()
         self._store(drawer, slots, masses[:-1])
         self.peak = masses[-1]
@@ -157,7 +187,7 @@ class Prioritized(BaseSampler):
 
     def arguments(self) -> Json:
         return {
-            "alpha": self._alpha,
+            "alpha": self.alpha,
             "beta": self._beta,
             "eps": self._eps,
             "reduction": self._reduction,

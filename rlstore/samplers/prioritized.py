@@ -92,7 +92,7 @@ class PrioritizedSampler(Prioritized):
             return lambda: VANISHED
         if not self.distinct:
             return None
-        if not (self._eps**self._alpha) and np.count_nonzero(self.tree.leaves) < count <= len(
+        if not (self._eps**self.alpha) and np.count_nonzero(self.tree.leaves) < count <= len(
             self.slots
         ):
             return lambda: (
@@ -143,7 +143,7 @@ class PrioritizedSampler(Prioritized):
     def recover(self) -> None:
         slots = np.arange(self.slots.capacity)
         masses = self.tree.leaves[slots]
-        if self._eps**self._alpha:  # a mass of 0 was then hidden by `draw_distinct`
+        if self._eps**self.alpha:  # a mass of 0 was then hidden by `draw_distinct`
             masses[masses == 0] = self._new_mass()
         self.tree.replace(masses * self.slots.holds(slots))
 

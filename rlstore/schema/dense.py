@@ -12,6 +12,7 @@ from rlstore.schema.arrays import NATIVE, Array
 from rlstore.schema.field import Field, Output, Spec, flat_batch
 from rlstore.schema.keys import Key
 from rlstore.schema.leaves import Leaf
+from rlstore.schema.notices import EXACT
 from rlstore.schema.parts import Part, Payload
 
 
@@ -26,6 +27,12 @@ class DenseField(Field):
         self._viewed = self._native is not None and device is None
         self._floats = self._native is not None and self._native.kind == "f"
         self._largest = float(torch.finfo(spec.dtype).max) if self._floats else 0.0
+        self._scalars = _safe_scalars(self._native) if not self.shape else {}
+        if self._warns and self._scalars:
+            self._scalars[float] = (-EXACT, EXACT)
+
+    def allow_rounding(self) -> None:
+        super().allow_rounding()
         self._scalars = _safe_scalars(self._native) if not self.shape else {}
 
     @classmethod

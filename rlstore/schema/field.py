@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from rlstore.errors import DtypeError, ShapeError
-from rlstore.schema.arrays import Array, to_numpy, to_tensor
+from rlstore.ragged.layout import Packed
+from rlstore.schema.arrays import Array, dtype_name, to_numpy, to_tensor
 from rlstore.schema.cast import exact_cast
-from rlstore.schema.keys import Key, declaration
-from rlstore.schema.leaves import Leaf, TextEntry
+from rlstore.schema.keys import Key, declaration, show
+from rlstore.schema.leaves import Branch, Leaf, TextEntry
+from rlstore.schema.notices import spoilt_by_float32, warn
 from rlstore.schema.parts import Part, PartData, Payload, Rows
 
 
@@ -24,14 +26,19 @@ class Spec(NamedTuple):
     """
 
     key: Key
-    kind: str  # "dense", "ragged", "sparse", "text", or another name in `gate.KINDS`
+    kind: str  # "dense", "ragged", "sparse", "text", "object", or another name in `gate.KINDS`
     dtype: torch.dtype
     shape: tuple[int | None, ...]  # None where the size varies
     sparse_dim: int = 0
+    branches: tuple[Branch, ...] = ()  # for `keep_batch_dims`: one for each TensorDict above it
 
     @classmethod
     def text(cls, key: Key) -> "Spec":
         return cls(key, "text", torch.uint8, ())
+
+    @property
+    def is_numeric(self) -> bool:
+        return self.kind not in ("text", "object")
 
     @property
     def varying(self) -> tuple[int, ...]:
@@ -42,6 +49,10 @@ class Spec(NamedTuple):
     def unit(self) -> tuple[int, ...]:
         """The sizes that don't vary."""
         return tuple(size for size in self.shape if size is not None)
+
+    @property
+    def dtype_text(self) -> str:
+        return {"text": "str", "object": "object"}.get(self.kind) or dtype_name(self.dtype)
 
     @property
     def shape_text(self) -> str:
@@ -92,6 +103,25 @@ class Field(ABC):
         self.spec = spec
         self.dtype = spec.dtype
         self.device = device
+        self._warns = spec.dtype is torch.float32
+
+    def allow_rounding(self) -> None:
+        """Stop warning of Python floats that float32 spoils: the user knows."""
+        self._warns = False
+
+    def check_rounding(self, leaf: Leaf) -> None:
+        """Warn, once, if storing the Python floats of `leaf` changes a whole number."""
+        values = leaf.data.values if isinstance(leaf.data, Packed) else leaf.data
+        if not (self._warns and leaf.python and isinstance(values, Tensor)):
+            return
+        if (number := spoilt_by_float32(values)) is not None:
+            name = show(self.spec.key) if self.spec.key else "()"
+            warn(
+                f"{show(self.spec.key)} has the Python float {number!r}, which is stored as "
+                f"{float(np.float32(number))!r}, since its dtype is float32.\nTo keep such "
+                f"numbers, make the storage with dtypes={{{name}: torch.float64}}."
+            )
+            self.allow_rounding()
 
     @classmethod
     def claims(cls, key: Key, leaf: Leaf) -> bool:
@@ -134,7 +164,7 @@ class Field(ABC):
     def _expect(self, leaf: Leaf, *kinds: str) -> None:
         if leaf.kind not in kinds:
             raise DtypeError(
-                f"is {leaf.kind}, but this storage holds it as {self.spec.kind}.\n"
+                f"is {leaf.what}, but this storage holds it as {self.spec.kind}.\n"
                 "Convert it to the form that the first write had."
             )
 

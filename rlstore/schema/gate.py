@@ -7,10 +7,13 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 
+from rlstore.arguments import flag
 from rlstore.errors import ArgumentError, EntryError, Error, ShapeError
 from rlstore.ragged.layout import Packed
 from rlstore.schema.arrays import Array, dtype_name, torch_dtype
+from rlstore.schema.branches import branches_of, trimmed
 from rlstore.schema.cast import declare_dtypes
+from rlstore.schema.cells import NONE
 from rlstore.schema.dense import DenseField
 from rlstore.schema.field import Field, Output, Spec
 from rlstore.schema.keys import (
@@ -19,43 +22,54 @@ from rlstore.schema.keys import (
     Key,
     about,
     as_key,
+    as_objects,
     declare_ragged,
     listed,
     show,
     twin_of,
 )
-from rlstore.schema.leaves import Leaf, as_leaf
+from rlstore.schema.leaves import Branch, Leaf, Whole, as_leaf
 from rlstore.schema.parts import Payload, Rows, with_extents_on_host
 from rlstore.schema.ragged import RaggedField
 from rlstore.schema.sparse import SparseField
 from rlstore.schema.tensordicts import entries_of, new_tensordict
-from rlstore.schema.text import TextField
-from rlstore.schema.tree import Nested, branches, flatten, is_absent, nest
+from rlstore.schema.text import ObjectField, TextField
+from rlstore.schema.tree import Known, Nested, branches, flatten, is_absent, nest, numbered
 
 KINDS: dict[str, type[Field]] = {
     "dense": DenseField,
     "ragged": RaggedField,
     "sparse": SparseField,
     "text": TextField,
+    "object": ObjectField,
 }
 
 Leaves = dict[Key, Leaf]
 _MOST_SUBSETS = 256
 
 
-def read_leaves(data: object, ndim: int, ignored: Collection[str] = ()) -> Leaves:
+def read_leaves(
+    data: object, ndim: int, ignored: Collection[str] = (), known: Known = None
+) -> Leaves:
     """Take `data` apart, and check that its leaves agree on their `ndim` batch dimensions."""
     leaves: Leaves = {}
-    for key, value in flatten(data, ndim).items():
-        if key and key[0] in ignored:
+    found: dict[Key, Branch] = {}
+    raws = flatten(data, ndim, known=known, found=found)
+    raws = {key: raw for key, raw in raws.items() if not (key and key[0] in ignored)}
+    for key, value in raws.items():
+        if value is None and ndim:
             continue
         try:
             leaf = as_leaf(value, ndim)
-            leaves[key] = (
-                replace(leaf, absent=True) if leaf.data is None and is_absent(value) else leaf
-            )
         except Error as error:
             raise about(key, error) from None
+        if not isinstance(leaf.data, (torch.Tensor, Packed)) and is_absent(value):
+            leaf = replace(leaf, absent=True)
+        if found:
+            leaf = replace(
+                leaf, branches=tuple(found.get(key[:n], Branch()) for n in range(len(key)))
+            )
+        leaves[key] = leaf
         first = next(iter(leaves))
         if leaves[key].batch != leaves[first].batch:
             raise ShapeError(
@@ -63,6 +77,9 @@ def read_leaves(data: object, ndim: int, ignored: Collection[str] = ()) -> Leave
                 f"{leaves[first].batch}. Nothing was written.\n"
                 "Give every key one value for each item, or use add() for a single item."
             )
+    if leaves and len(leaves) < len(raws):  # a lone None stands for that of every item
+        none = Leaf(None, next(iter(leaves.values())).batch, absent=True).filled(NONE)
+        leaves = {key: leaves.get(key, none) for key in raws}
     for key in [key for key in leaves if key[-1:] == ("edge_index",)]:
         rows, features = leaves[key].data, (*key[:-1], "edges")
         values = rows.values if isinstance(rows, Packed) else rows
@@ -72,33 +89,63 @@ def read_leaves(data: object, ndim: int, ignored: Collection[str] = ()) -> Leave
 
 
 class Rules:
-    """The `ragged=` and `dtypes=` of a storage, which steer what the first write fixes."""
+    """The arguments of a storage that steer what the first write fixes."""
 
-    def __init__(self, ragged: object, dtypes: object) -> None:
+    def __init__(self, ragged: object, dtypes: object, keep_batch_dims: object = False) -> None:
+        objects = {}
+        if isinstance(dtypes, Mapping):
+            objects = {key: Whole for key, kind in dtypes.items() if kind is object or kind is str}
+            dtypes = {key: kind for key, kind in dtypes.items() if key not in objects}
         self.dtypes, self.ragged = declare_dtypes(dtypes), declare_ragged(ragged)
+        self.objects = Declared("dtypes", objects)
+        self.keep_batch_dims = flag("keep_batch_dims", keep_batch_dims)
+
+    @property
+    def known(self) -> Known:
+        """The keys that are declared to hold Python objects, before a write has fixed any."""
+        if not (declared := self.objects.values) or () in declared:
+            return declared.get(())
+        keys = {*declared, *(("next", *key) for key in declared)}
+        return nest({k: Whole for k in keys if not any(k[:n] in keys for n in range(len(k)))})
+
+    def allow_rounding(self, schema: "Schema") -> "Schema":
+        """`schema`, whose fields no longer warn of rounding to a dtype that the user chose."""
+        for key, field in schema.fields.items():
+            if self._dtype(key) is not None:
+                field.allow_rounding()
+        return schema
 
     def infer(self, leaves: Leaves) -> list[Spec]:
-        # Graphs without edges show no edge features, but their twins may.
-        shown = {
-            k: leaves.get(twin_of(k), leaf) if leaf.absent else leaf for k, leaf in leaves.items()
+        # Empty lists, and the features of no edges, show no dtype or shape, but their twins may.
+        twins = {k: leaves.get(twin_of(k)) for k, leaf in leaves.items() if leaf.data is None}
+        shown = leaves | {
+            k: t for k, t in twins.items() if t and t.data is not None and not t.absent
         }
-        shown = {key: leaf for key, leaf in shown.items() if not leaf.absent}
+        shown = {k: leaf for k, leaf in shown.items() if not leaf.absent or self.objects.get(k)}
         leaves = {key: shown[key] for key in in_nested_order(shown)}
         if not leaves:
             raise EntryError("The item has no entries. Nothing was written.")
         self.ragged.check_used(leaves)
         self.dtypes.check_used(leaves)
-        return [self._infer(key, leaf) for key, leaf in leaves.items()]
+        self.objects.check_used(leaves)
+        specs = [self._infer(key, leaf) for key, leaf in leaves.items()]
+        if not self.keep_batch_dims:
+            return specs
+        return trimmed([spec._replace(branches=leaves[spec.key].branches) for spec in specs])
 
     def _infer(self, key: Key, leaf: Leaf) -> Spec:
         dims, dtype = self.ragged.get(key), self._dtype(key)
+        if self.objects.get(key):
+            return ObjectField.infer(key, leaf, dims)
+        if leaf.data is None:
+            return _of_empty_lists(key, dims, dtype)
         kind = "ragged" if leaf.kind == "dense" and dims is not None else leaf.kind
         kind = next((name for name, field in KINDS.items() if field.claims(key, leaf)), kind)
         try:
             spec = KINDS[kind].infer(key, leaf, dims)
         except Error as error:
             raise about(key, error) from None
-        return spec if dtype is None or kind == "text" else spec._replace(dtype=dtype)
+        return spec if dtype is None or not spec.is_numeric else spec._replace(dtype=dtype)
 
     def _dtype(self, key: Key) -> torch.dtype | None:
         """The declared dtype. A graph's `edge_index` holds positions, and inherits none."""
@@ -112,25 +159,47 @@ class Rules:
         for spec in specs:
             dims, dtype = self.ragged.get(spec.key), self._dtype(spec.key)
             fits = dims is None or (dims == spec.varying if dims else bool(spec.varying))
-            if spec.kind != "text" and not (fits and dtype in (None, spec.dtype)):
+            fits = not spec.is_numeric or (fits and dtype in (None, spec.dtype))
+            if not fits or (self.objects.get(spec.key) and spec.kind != "object"):
                 raise ArgumentError(
-                    f"{show(spec.key)} is stored as {dtype_name(spec.dtype)} {spec.shape_text}, "
+                    f"{show(spec.key)} is stored as {spec.dtype_text} {spec.shape_text}, "
                     "which isn't what ragged= and dtypes= ask for. Leave them out, or give the "
                     "ones that the data was written with."
                 )
 
     def describe(self) -> dict[str, object]:
+        """These as JSON values. Those that format 1 lacks are left out at their defaults."""
+        newer = {
+            "objects": [list(key) for key in self.objects.values],
+            "keep_batch_dims": self.keep_batch_dims,
+        }
         return {
             "ragged": [[list(key), list(dims)] for key, dims in self.ragged.values.items()],
             "dtypes": [[list(key), dtype_name(kind)] for key, kind in self.dtypes.values.items()],
+            **{name: value for name, value in newer.items() if value},
         }
 
     @classmethod
     def restore(cls, described: Mapping[str, Any]) -> "Rules":
-        rules = cls(None, {tuple(key): getattr(torch, name) for key, name in described["dtypes"]})
+        dtypes = {tuple(key): getattr(torch, name) for key, name in described["dtypes"]}
+        dtypes |= {tuple(key): object for key in described.get("objects", ())}
+        rules = cls(None, dtypes, described.get("keep_batch_dims", False))
         dims = {tuple(key): tuple(map(int, dims)) for key, dims in described["ragged"]}
         rules.ragged = Declared("ragged", dims)
         return rules
+
+
+def _of_empty_lists(key: Key, dims: tuple[int, ...] | None, dtype: torch.dtype | None) -> Spec:
+    """The spec of an entry whose first values show nothing. Declared, it is a list of numbers."""
+    if dims in ((), (0,)) and dtype is not None:
+        return Spec(key, "ragged", dtype, (None,))
+    name = show(key) if key else "()"
+    raise ShapeError(
+        f"{show(key)} is an empty sequence, which shows no dtype or shape. Nothing was written.\n"
+        "The first time, pass an empty array, such as np.zeros((0, 3), np.float32). Or make the "
+        f"storage with ragged=[{name}], dtypes={{{name}: torch.int64}} for a list of numbers, or "
+        f"with {as_objects(key)} for one of strings or messages."
+    )
 
 
 class Schema:
@@ -139,9 +208,18 @@ class Schema:
     `device` is where parts go: a torch device, or None for NumPy arrays.
     """
 
-    def __init__(self, specs: Sequence[Spec], device: torch.device | None) -> None:
+    def __init__(
+        self,
+        specs: Sequence[Spec],
+        device: torch.device | None,
+        shared: Mapping[Key, Field] | None = None,  # the fields of the schema that this is part of
+    ) -> None:
         self.specs = list(specs)
-        self.fields = {spec.key: KINDS[spec.kind](spec, device) for spec in specs}
+        self.fields: dict[Key, Field] = {
+            spec.key: shared[spec.key] if shared else KINDS[spec.kind](spec, device)
+            for spec in specs
+        }
+        self.branches = branches_of(specs)
         self.parts = [part for field in self.fields.values() for part in field.parts]
         self.positions: dict[Key, range] = {}  # of each field's parts in a payload
         stop = 0
@@ -151,6 +229,8 @@ class Schema:
         self._subsets: dict[tuple[Key, ...], tuple[Schema, tuple[int, ...]]] = {}
         self._bare = self.fields.get(())
         self._nested = {} if self._bare else nest(self.fields)
+        held = {key: Whole if f.spec.kind == "object" else f for key, f in self.fields.items()}
+        self.known: Known = held[()] if self._bare else nest(held)
 
     def only(self, keys: tuple[Key, ...]) -> tuple["Schema", tuple[int, ...]]:
         """The schema of the entries at or beneath `keys`, and the positions here of its parts."""
@@ -171,18 +251,23 @@ class Schema:
             parts = tuple(position for spec in specs for position in self.positions[spec.key])
             if len(self._subsets) >= _MOST_SUBSETS:
                 self._subsets.clear()
-            self._subsets[keys] = Schema(specs, self._device), parts
+            self._subsets[keys] = Schema(specs, self._device, self.fields), parts
         return self._subsets[keys]
 
     def encode(self, leaves: Leaves) -> Payload:
         """The payload of a batch. This is the general route, which explains every refusal."""
-        self._check_keys([k for k, leaf in leaves.items() if k in self.fields or not leaf.absent])
+        self._check_keys(
+            [k for k, leaf in leaves.items() if k in self.fields or not leaf.absent],
+            [k for k, leaf in leaves.items() if leaf.kind == "text"],
+        )
         payload: Payload = []
         for key, field in self.fields.items():
             try:
                 field.encode(leaves[key], payload)
             except Error as error:
                 raise about(key, error) from None
+            if leaves[key].python:
+                field.check_rounding(leaves[key])
         return with_extents_on_host(payload)
 
     def encode_quickly(self, data: object, batch: tuple[int, ...]) -> Payload | None:
@@ -196,7 +281,7 @@ class Schema:
         converted = False
         try:
             if self._bare or not _collect(self._nested, data, values):
-                raw = flatten(data, len(batch))
+                raw = flatten(data, len(batch), known=self.known)
                 self._check_keys([k for k in raw if k in self.fields or not is_absent(raw[k])])
                 values = [raw[key] for key in self.fields]
             for field, value in zip(self.fields.values(), values, strict=True):
@@ -221,10 +306,10 @@ class Schema:
         """A TensorDict of batch size `batch`, or a bare value if that is what was written."""
         if self._bare:
             value = self._bare.decode(iter(payload), batch, output)
-            return value.tolist() if self._bare.spec.kind == "text" else value
+            return value if self._bare.spec.is_numeric else value.tolist()
         return _build(self._nested, iter(payload), batch, output, names)
 
-    def _check_keys(self, keys: Collection[Key]) -> None:
+    def _check_keys(self, keys: Collection[Key], texts: Collection[Key] = ()) -> None:
         missing = [key for key in self.fields if key not in keys]
         new = [key for key in keys if key not in self.fields]
         faults = [f"lacks {listed(missing)}"] if missing else []
@@ -235,6 +320,12 @@ class Schema:
                 fix = (
                     "The first graphs written showed no edge features. Give a graph without edges "
                     "an empty array of them, such as edges=np.zeros((0, 3), np.float32)."
+                )
+            elif new and not missing:
+                fix += " A key that was None then isn't among them: " + (
+                    f"to store None too, make the storage with {as_objects(new[0])}."
+                    if new[0] in texts
+                    else "write a number or an array in place of None."
                 )
             raise EntryError(f"The item {' and '.join(faults)}. Nothing was written.\n{fix}")
 
@@ -248,6 +339,7 @@ class Schema:
                 "shape": list(spec.shape),
                 "sparse_dim": spec.sparse_dim,
                 "parts": list(self.positions[spec.key]),
+                **({"branches": [[list(s), n] for s, n in spec.branches]} if spec.branches else {}),
             }
             for spec in self.specs
         ]
@@ -259,9 +351,12 @@ def restore_specs(described: Sequence[Mapping[str, Any]]) -> list[Spec]:
     for entry in described:
         key = as_key(tuple(entry["key"])) if entry["key"] or len(described) > 1 else ()
         dtype = torch_dtype(getattr(torch, entry["dtype"], None))
-        spec = Spec(key, entry["kind"], dtype, tuple(entry["shape"]), entry["sparse_dim"])
+        above = tuple(Branch(tuple(shape), count) for shape, count in entry.get("branches", ()))
+        spec = Spec(key, entry["kind"], dtype, tuple(entry["shape"]), entry["sparse_dim"], above)
         sizes = [size for size in (*spec.shape, spec.sparse_dim) if size is not None]
-        varies = {"dense": False, "text": False, "ragged": True}.get(spec.kind, bool(spec.varying))
+        sizes += [size for shape, count in above for size in (*shape, count)]
+        fixed = spec.kind == "dense" or not spec.is_numeric
+        varies = not fixed and (spec.kind == "ragged" or bool(spec.varying))
         if (
             any(type(size) is not int or not 0 <= size < 2**63 for size in sizes)
             or spec.kind not in KINDS
@@ -273,6 +368,8 @@ def restore_specs(described: Sequence[Mapping[str, Any]]) -> list[Spec]:
     keys = [spec.key for spec in specs]
     if not 0 < len(keys) <= MAX_KEYS or keys != in_nested_order(keys):
         raise ValueError("its keys don't form a tree")
+    if trimmed(specs) != specs:
+        raise ValueError("its batch dimensions don't fit its entries")
     return specs
 
 
@@ -284,17 +381,23 @@ def in_nested_order(keys: Collection[Key]) -> list[Key]:
 def _converted(field: Field, value: object, batch: tuple[int, ...]) -> Payload:
     """The parts of one of a user's values, or none unless it is a leaf of this batch size."""
     parts: Payload = []
-    if branches(value, len(batch)) is None and (leaf := as_leaf(value, len(batch))).batch == batch:
+    ndim = len(batch)
+    if branches(value, ndim, field) is None and (leaf := as_leaf(value, ndim)).batch == batch:
         field.encode(leaf, parts)
+        if leaf.python:
+            field.check_rounding(leaf)
     return parts if batch else [part if isinstance(part, Rows) else part[0] for part in parts]
 
 
 def _collect(fields: Nested[Field], value: object, values: list[object]) -> bool:
     """Append the leaves of `value` in the order of `fields`, if it has just those keys."""
     if type(value) is not dict:
-        if type(value) is not TensorDict:
+        if type(value) is TensorDict:
+            value = entries_of(value)
+        elif type(value) is tuple and tuple not in map(type, value):
+            value = numbered(value)
+        else:
             return False
-        value = entries_of(value)
     if len(value) != len(fields):
         return False
     for name, child in fields.items():

@@ -124,6 +124,11 @@ def declaration(key: Key, dims: Iterable[int]) -> str:
     return f"ragged={{{name}: {dims[0] if len(dims) == 1 else dims}}}"
 
 
+def as_objects(key: Key) -> str:
+    """The `dtypes=` argument that lets `key` hold any plain Python value."""
+    return f"dtypes={{{show(key) if key else '()'}: object}}"
+
+
 def _key_or_root(key: object) -> Key:
     return () if key == () else as_key(key)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import reduce
-from typing import Any, TypeAlias, TypeGuard
+from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
 import numpy as np
 import torch
@@ -20,19 +20,31 @@ from rlstore.ragged.sparse import pack_sparse
 from rlstore.ragged.tensor import Ragged
 from rlstore.schema.arrays import from_user_array, is_plain
 from rlstore.schema.cast import exact_cast
+from rlstore.schema.cells import EMPTY, NONE, Cell, cell_of, is_document
+from rlstore.schema.foreign import Stacked, plain
 from rlstore.schema.keys import Key
 
 ABSENT: object = type("Absent", (), {"__repr__": lambda _: "ABSENT"})()
 """The edge features of a graph without edges: an empty row if the key exists, else nothing."""
 
 TextEntry: TypeAlias = NonTensorData | NonTensorStack
-"""Strings, as a TensorDict holds them."""
+"""Strings or other Python values, as a TensorDict holds them."""
 
 _NUMBERS = (bool, int, float, complex)
 
 
-class Stacked(list[object]):
-    """The values that several items have for one key: dense, unless their sizes differ."""
+class Branch(NamedTuple):
+    """The batch of a TensorDict within one item."""
+
+    shape: tuple[int, ...] = ()  # the sizes of its batch dimensions
+    members: int = 0  # if it is a lazy stack of so many unlike members, which are keys "0", "1", …
+
+
+@dataclass(frozen=True, slots=True)
+class Whole:
+    """A value whose elements are Python objects, each stored whole, whatever is in it."""
+
+    value: object
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,15 +62,16 @@ class Leaf:
     `data` is one of:
     - a strided tensor `[*batch, *element]`;
     - `Packed` ragged or sparse rows, row-major;
-    - a flat list of strings;
+    - text: a flat list of cells, which are strings or other Python values;
     - None, when every element is an empty sequence, so that dtype and rank are unknown.
     """
 
-    data: Tensor | Packed | list[str] | None
+    data: Tensor | Packed | list[Cell] | None
     batch: tuple[int, ...]
     python: bool = False  # written as Python numbers, which have no dtype of their own
     carried: bool = False  # the value named its varying dimensions; they weren't guessed
-    absent: bool = False  # only the edge features of graphs without edges: the key is optional
+    absent: bool = False  # only None, or the features of no edges: the key is optional
+    branches: tuple[Branch, ...] = ()  # those above it, outermost first, if any has a batch
 
     @property
     def kind(self) -> str:
@@ -76,10 +89,26 @@ class Leaf:
         return self.data
 
     @property
-    def strings(self) -> list[str]:
+    def cells(self) -> list[Cell]:
         """The data of a leaf that is known to be text."""
         assert isinstance(self.data, list)
         return self.data
+
+    @property
+    def has_objects(self) -> bool:
+        """Whether it is text with a value that isn't a string."""
+        return isinstance(self.data, list) and bytes in map(type, self.data)
+
+    @property
+    def what(self) -> str:
+        """Its kind, for an error."""
+        if not self.has_objects:
+            return self.kind
+        return "None" if NONE in self.cells else "a list of Python values, or bytes"
+
+    def filled(self, cell: Cell) -> "Leaf":
+        """Text with this batch, whose every element is `cell`."""
+        return replace(self, data=[cell] * math.prod(self.batch))
 
     def dtype(self, key: Key) -> torch.dtype:
         """The dtype that a first write of this numeric leaf fixes."""
@@ -125,10 +154,10 @@ def as_leaf(value: Any, ndim: int) -> Leaf:
     """
     if isinstance(value, Tensor):
         return _from_tensor(value, ndim)
-    if isinstance(value, str):
-        return _batched(Leaf([str.__str__(value)], ()), ndim)
+    if isinstance(value, (str, bytes)) or value is None:
+        return _batched(Leaf([cell_of(value)], ()), ndim)
     if isinstance(value, (np.ndarray, np.generic)):
-        if value.dtype.kind in "OUT":
+        if value.dtype.kind in "OSUT":
             return as_leaf(value.tolist(), ndim)
         return _from_tensor(from_user_array(np.asanyarray(value)), ndim)
     if isinstance(value, _NUMBERS):
@@ -144,17 +173,52 @@ def as_leaf(value: Any, ndim: int) -> Leaf:
         return _batched(Leaf(None, ()), ndim)
     if is_non_tensor(value):
         return as_leaf(value.tolist(), ndim)
+    if isinstance(value, Whole):
+        return _from_objects(value.value, ndim)
+    converted = plain(value)
+    wrapped = isinstance(converted, np.ndarray) and converted.dtype == object and not converted.ndim
+    if converted is not value and not wrapped:
+        return as_leaf(converted, ndim)
     raise DtypeError(
         f"is a {type(value).__name__}, where a tensor, a NumPy array, a number or a string is "
         "expected.\nConvert it, or leave it out."
     )
 
 
-def text_entry(strings: list[str], batch: tuple[int, ...]) -> TextEntry:
-    """Flat strings as a TensorDict entry of batch size `batch`."""
-    if not batch or not strings:
-        return NonTensorData(strings[0] if strings else "", batch_size=batch)
-    return NonTensorStack.from_list(np.array(strings, object).reshape(batch).tolist())
+def text_entry(values: Sequence[object], batch: tuple[int, ...]) -> TextEntry:
+    """Flat strings or other Python values, as a TensorDict entry of batch size `batch`."""
+    if not batch or not values:
+        return NonTensorData(values[0] if values else "", batch_size=batch)
+    if len(batch) == 1:
+        return NonTensorStack(*values)
+    step = len(values) // batch[0]
+    starts = range(0, len(values), step)
+    return NonTensorStack(*[text_entry(values[at : at + step], batch[1:]) for at in starts])
+
+
+def _from_objects(value: Any, ndim: int) -> Leaf:
+    while isinstance(value, Varying):
+        value = value.value
+    if type(value) not in (list, dict, str) and is_non_tensor(value):
+        value = value.tolist()
+    if not ndim:
+        return Leaf([cell_of(value)], ())
+    value = value if isinstance(value, (list, tuple)) else plain(value)
+    if not (isinstance(value, (list, tuple)) or (isinstance(value, np.ndarray) and value.ndim)):
+        raise ShapeError(
+            f"holds Python objects, and is one {type(value).__name__} where a batch is expected.\n"
+            "Give it a list, with one object for each item."
+        )
+    leaves = [_from_objects(element, ndim - 1) for element in value]
+    return Leaf([cell for leaf in leaves for cell in leaf.cells], _batch_of(leaves, ndim))
+
+
+def _batch_of(leaves: list[Leaf], ndim: int) -> tuple[int, ...]:
+    """The batch size of a list of these leaves."""
+    inner = {leaf.batch for leaf in leaves} or {(0,) * (ndim - 1)}
+    if len(inner) > 1:
+        raise ShapeError("is a list whose elements differ in batch size.")
+    return (len(leaves), *inner.pop())
 
 
 def _from_tensor(value: Tensor, ndim: int) -> Leaf:
@@ -203,19 +267,32 @@ def _from_numbers(value: object, ndim: int) -> Leaf:
 
 
 def _from_sequence(elements: Sequence[object]) -> Leaf:
-    """A list inside one element: an array of Python numbers, or else a Sequence value."""
+    """A list inside one element: an array of Python numbers, a document, or a Sequence value."""
     if not elements:
         return Leaf(None, ())
-    if _nesting(elements) > 32:
+    depth, first = _innermost(elements)
+    if depth > 32:
         raise ShapeError("is a list nested deeper than the limit of 32 levels.")
+    if any(is_non_tensor(element) for element in elements[:1]):
+        elements = [each.tolist() if is_non_tensor(each) else each for each in elements]  # type: ignore[attr-defined]
+    numbers = isinstance(first, (Tensor, *_NUMBERS))  # most likely, so they are tried first
+    if not numbers and is_document(elements):
+        return Leaf([cell_of(elements)], ())
     try:
         leaf = _from_list(Stacked(elements), 1)
     except RecursionError:
         raise ShapeError("is a list that is nested too deeply, or contains itself.") from None
+    except (DtypeError, ShapeError):
+        if numbers and is_document(elements):
+            return Leaf([cell_of(elements)], ())
+        raise
+    if leaf.kind == "text" and set(leaf.cells) == {NONE}:
+        return Leaf([cell_of(elements)], ())
     if leaf.kind != "dense":
         raise ShapeError(
             "is a list of values that don't stack into one numeric tensor.\n"
-            "An element is one tensor or one string: concatenate them, and store their lengths."
+            "If they are a fixed number of fields, pass a tuple or a dict. If their number varies, "
+            "concatenate them, and store their lengths."
         )
     leaf = replace(leaf, batch=())
     if leaf.python or isinstance(elements, Stacked):
@@ -223,11 +300,12 @@ def _from_sequence(elements: Sequence[object]) -> Leaf:
     return replace(leaf, data=leaf.packed((0,)), carried=True)
 
 
-def _nesting(value: object) -> int:
+def _innermost(value: object) -> tuple[int, object]:
+    """How deep the first value of nested lists lies, and that value."""
     depth = 0
     while depth <= 32 and isinstance(value, (list, tuple)) and value:
         value, depth = value[0], depth + 1
-    return depth
+    return depth, value
 
 
 def _from_list(elements: Sequence[object], ndim: int) -> Leaf:
@@ -239,17 +317,18 @@ def _from_list(elements: Sequence[object], ndim: int) -> Leaf:
     if ndim == 1 and _plain_and_alike(elements):
         return _from_dense(elements, (len(elements),), False, isinstance(elements, Stacked))
     leaves = [as_leaf(element, ndim - 1) for element in elements]
-    batch = (len(leaves), *leaves[0].batch)
-    if any(leaf.batch != batch[1:] for leaf in leaves):
-        raise ShapeError("is a list whose elements differ in batch size.")
-    kinds = {leaf.kind for leaf in leaves}
-    if kinds == {"text"}:
-        return Leaf([text for leaf in leaves for text in leaf.strings], batch)
-    if len(kinds) > 1 and kinds != {"dense", "ragged"}:
-        raise DtypeError(f"mixes {' and '.join(sorted(kinds))} values.")
+    batch = _batch_of(leaves, ndim)
     known = [leaf for leaf in leaves if leaf.data is not None]
     if not known:
         return Leaf(None, batch)
+    if all(leaf.kind == "text" for leaf in known):
+        texts = [leaf.filled(EMPTY) if leaf.data is None else leaf for leaf in leaves]
+        return Leaf([cell for leaf in texts for cell in leaf.cells], batch)
+    kinds = {leaf.kind for leaf in leaves}
+    if len(kinds) > 1 and kinds != {"dense", "ragged"}:
+        found = {leaf.what for leaf in leaves}
+        fix = "\nPut a number, such as 0 or NaN, in place of None." if "None" in found else ""
+        raise DtypeError(f"mixes {' and '.join(sorted(found))} values.{fix}")
     python, carried = all(leaf.python for leaf in known), any(leaf.carried for leaf in known)
     leaves = _alike(leaves, known)
     if kinds == {"dense"}:
@@ -330,4 +409,4 @@ def _values(leaf: Leaf) -> Tensor:
             "is an empty sequence, which shows no dtype or shape.\n"
             "The first time, pass an empty array, such as np.zeros((0, 3), np.float32)."
         )
-    raise DtypeError("is text, where numbers are expected.")
+    raise DtypeError(f"is {leaf.what}, where numbers are expected.")

@@ -1,4 +1,4 @@
-"""String entries."""
+"""Entries of strings, and of other plain Python values."""
 
 from collections.abc import Iterator
 from itertools import accumulate, pairwise
@@ -6,12 +6,12 @@ from itertools import accumulate, pairwise
 import numpy as np
 import torch
 
+from rlstore.errors import DtypeError
+from rlstore.schema.cells import EMPTY, NONE, Cell, from_bytes, to_bytes, value_of
 from rlstore.schema.field import Field, Output, Spec
-from rlstore.schema.keys import Key
-from rlstore.schema.leaves import Leaf, TextEntry, text_entry
+from rlstore.schema.keys import Key, as_objects
+from rlstore.schema.leaves import Leaf, TextEntry, Whole, as_leaf, text_entry
 from rlstore.schema.parts import Part, PartData, Payload, Rows
-
-_CODEC = ("utf-8", "surrogatepass")  # any Python string survives, even half a surrogate pair
 
 
 class TextField(Field):
@@ -25,12 +25,49 @@ class TextField(Field):
 
     def encode(self, leaf: Leaf, payload: Payload) -> None:
         self._expect(leaf, "text")
-        encoded = [string.encode(*_CODEC) for string in leaf.strings]
-        lengths = np.array([len(string) for string in encoded], np.int64)
-        payload.append(Rows(np.frombuffer(bytearray().join(encoded), np.uint8), lengths[:, None]))
+        if leaf.has_objects:
+            raise DtypeError(
+                f"is {leaf.what}, but this storage holds only strings there.\n"
+                f"Pass a string, or make the storage with {as_objects(self.spec.key)}."
+            )
+        payload.append(_rows(leaf.cells))
 
-    def decode(self, parts: Iterator[PartData], batch: torch.Size, output: Output) -> TextEntry:
-        rows = next(parts)
+    def as_it_is(self, value: object, batch: tuple[int, ...]) -> Rows | None:
+        return _rows([value]) if type(value) is str and not batch else None
+
+    def cells(self, rows: PartData) -> list[Cell]:
+        """The cell of each stored row."""
         assert isinstance(rows, Rows) and isinstance(rows.values, np.ndarray)
         data, offsets = rows.values.tobytes(), accumulate(rows.extents[:, 0].tolist(), initial=0)
-        return text_entry([data[a:b].decode(*_CODEC) for a, b in pairwise(offsets)], tuple(batch))
+        return [from_bytes(data[a:b]) for a, b in pairwise(offsets)]
+
+    def decode(self, parts: Iterator[PartData], batch: torch.Size, output: Output) -> TextEntry:
+        return text_entry(list(map(value_of, self.cells(next(parts)))), tuple(batch))
+
+
+class ObjectField(TextField):
+    """An entry of Python values: strings, bytes, None, and lists and dicts that JSON can hold."""
+
+    @classmethod
+    def claims(cls, key: Key, leaf: Leaf) -> bool:
+        return leaf.has_objects
+
+    @classmethod
+    def infer(cls, key: Key, leaf: Leaf, dims: tuple[int, ...] | None) -> Spec:
+        return Spec.text(key)._replace(kind="object")
+
+    def encode(self, leaf: Leaf, payload: Payload) -> None:
+        if leaf.data is None:
+            leaf = leaf.filled(NONE if leaf.absent else EMPTY)
+        self._expect(leaf, "text")
+        payload.append(_rows(leaf.cells))
+
+    def as_it_is(self, value: object, batch: tuple[int, ...]) -> Rows | None:
+        leaf = as_leaf(value if type(value) is Whole else Whole(value), len(batch))
+        return _rows(leaf.cells) if leaf.batch == batch else None
+
+
+def _rows(cells: list[Cell]) -> Rows:
+    encoded = list(map(to_bytes, cells))
+    lengths = np.array(list(map(len, encoded)), np.int64)
+    return Rows(np.frombuffer(bytearray().join(encoded), np.uint8), lengths[:, None])

@@ -17,8 +17,10 @@ from rlstore.disk.streams import Chunked, Source
 from rlstore.errors import ArgumentError, StateError
 from rlstore.kernels import fused
 from rlstore.memory.base import Memory
+from rlstore.schema.branches import trimmed
 from rlstore.schema.gate import Leaves, Rules, Schema, restore_specs
 from rlstore.schema.parts import Part, Payload, Rows, all_on_host
+from rlstore.schema.tree import Known
 from rlstore.slots.base import LOADS, STATE_SIZE, Placement, Slots
 from rlstore.slots.ring import STREAM, Ring
 from rlstore.slots.roster import NAME as ROSTER
@@ -99,6 +101,11 @@ class Storage:
             self._find_slots()
         self.linked |= linked
         self._owner = weakref.ref(owner)
+
+    def known(self) -> Known:
+        """The keys that are stored or declared, by which the values of a write are read."""
+        contents = self.contents
+        return contents.schema.known if contents else self._rules.known
 
     def infer(self, leaves: Leaves) -> Schema:
         """The schema that a first write of `leaves` would fix."""
@@ -219,6 +226,7 @@ class Storage:
             return None
         with distrusted():
             schema = Schema(restore_specs(described["entries"]), self.memory.device)
+            Rules.restore(described).allow_rounding(schema)
             repeats = Repeats.restore(described)
             if source is not None:
                 check_sizes(schema, repeats.groups(schema.specs), source)
@@ -327,7 +335,7 @@ class Storage:
 def infer_schema(rules: Rules, linked: bool, device: torch.device | None, leaves: Leaves) -> Schema:
     """The schema that a first write of `leaves` fixes."""
     specs = rules.infer(leaves)
-    return Schema(matched(specs) if linked else specs, device)
+    return rules.allow_rounding(Schema(trimmed(matched(specs)) if linked else specs, device))
 
 
 def saved_slots(source: Source, capacity: int) -> Slots:

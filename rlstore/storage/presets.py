@@ -33,7 +33,9 @@ class ListStorage(Storage):
     Args:
         max_size: the number of items. The oldest leave first.
         ragged: keys whose size varies, as `["nodes"]` (dimension 0) or `{"edge_index": 1}`.
-        dtypes: the dtype to store a key as, in place of that of the first write.
+        dtypes: the dtype to store a key as, in place of that of the first write. With `object`,
+            it holds any value that JSON can, or bytes.
+        keep_batch_dims: a TensorDict within an item comes back with its own batch dimensions.
     """
 
     name = "ListStorage"
@@ -44,8 +46,9 @@ class ListStorage(Storage):
         *,
         ragged: RaggedKeys | None = None,
         dtypes: DtypesByKey | None = None,
+        keep_batch_dims: bool = False,
     ) -> None:
-        super().__init__(max_size, Rules(ragged, dtypes), Repeats(None, None))
+        super().__init__(max_size, Rules(ragged, dtypes, keep_batch_dims), Repeats(None, None))
 
     def check_free(self, shared: bool) -> None:
         if shared:
@@ -69,7 +72,9 @@ class LazyTensorStorage(Storage):
         max_size: the number of items. The oldest leave first.
         device: where the columns are.
         ragged: keys whose size varies, as `["nodes"]` (dimension 0) or `{"edge_index": 1}`.
-        dtypes: the dtype to store a key as, in place of that of the first write.
+        dtypes: the dtype to store a key as, in place of that of the first write. With `object`,
+            it holds any value that JSON can, or bytes.
+        keep_batch_dims: a TensorDict within an item comes back with its own batch dimensions.
         dedupe: keys to store once for both the root and "next".
         frame_stack: keys that are stacks of so many frames, each of which is stored once.
     """
@@ -85,8 +90,11 @@ class LazyTensorStorage(Storage):
         dtypes: DtypesByKey | None = None,
         dedupe: Collection[NestedKey] | None = None,
         frame_stack: DepthsByKey | None = None,
+        keep_batch_dims: bool = False,
     ) -> None:
-        super().__init__(max_size, Rules(ragged, dtypes), Repeats(dedupe, frame_stack))
+        super().__init__(
+            max_size, Rules(ragged, dtypes, keep_batch_dims), Repeats(dedupe, frame_stack)
+        )
         place = as_device(device)
         if place != CPU or fused.interpreted():
             self.memory = DeviceMemory(place)
@@ -100,7 +108,7 @@ class LazyMemmapStorage(Storage):
         scratch_dir: a folder that keeps the items even if the process is killed. Without one, the
             file is in the temporary folder, has no name, and is gone when the process ends.
         resume: go on with the items that `scratch_dir` holds, if any.
-        ragged, dtypes, dedupe, frame_stack: as for `LazyTensorStorage`.
+        ragged, dtypes, keep_batch_dims, dedupe, frame_stack: as for `LazyTensorStorage`.
     """
 
     name = "LazyMemmapStorage"
@@ -115,8 +123,11 @@ class LazyMemmapStorage(Storage):
         dtypes: DtypesByKey | None = None,
         dedupe: Collection[NestedKey] | None = None,
         frame_stack: DepthsByKey | None = None,
+        keep_batch_dims: bool = False,
     ) -> None:
-        super().__init__(max_size, Rules(ragged, dtypes), Repeats(dedupe, frame_stack))
+        super().__init__(
+            max_size, Rules(ragged, dtypes, keep_batch_dims), Repeats(dedupe, frame_stack)
+        )
         require_posix(
             "A LazyMemmapStorage",
             "Use a LazyTensorStorage. Its buffer's loads(path) opens what a memmap buffer saved.",

@@ -31,8 +31,8 @@ from rlstore.workspace.indices import (
 from rlstore.workspace.snapshot import SKIPPED
 from rlstore.workspace.variable import Variable
 from rlstore.workspace.variables import Variables, as_tensordict
+from rlstore.workspace.views import Name, VariablesView, VariableView
 
-Name = str | tuple[str, ...]
 _Pickled = tuple[dict[str, object], dict[str, tuple[np.ndarray, torch.dtype, torch.device]]]
 
 
@@ -45,10 +45,24 @@ class Workspace:
 
     Values are copied in, and keep their graph if they require grad. A later write never changes
     what a read returned. A refused write changes nothing.
+
+    `Workspace(workspace)` is a copy of another, which may be one of SaLinA's or BBRL's.
     """
 
-    def __init__(self, *, ragged: object = None) -> None:
+    def __init__(self, workspace: Any = None, *, ragged: object = None) -> None:
         self._variables = Variables(None if ragged is None else declare_ragged(ragged))
+        if isinstance(workspace, Workspace):
+            if ragged is None:
+                self._variables = workspace.clone()._variables
+            else:
+                self.update(workspace)
+        elif hasattr(workspace, "get_full"):
+            self.update({key: workspace.get_full(key) for key in workspace.keys()})  # noqa: SIM118
+        elif workspace is not None:
+            raise ArgumentError(
+                f"Workspace() copies another workspace, but got a {type(workspace).__name__}.\n"
+                "For a TensorDict or a dict of whole variables, use Workspace().update(data)."
+            )
 
     # Writing and reading.
 
@@ -99,14 +113,15 @@ class Workspace:
     def __getitem__(self, index: object) -> Any:
         """`ws[key]` is a whole variable, `ws[[keys]]` a tuple of them, and `ws[t]` one step.
 
+        `ws["a", "b"]` is two variables too if "a" is one, and otherwise a nested key.
         `ws[1:]` and `ws[:, :2]` are workspaces. A selection that leaves no `[T, B]`, such as
         `ws[:, 0]`, is a TensorDict.
         """
         if type(index) is not str and type(index) is not int and is_selection(index):
             return self._selection(index)
-        if isinstance(index, (str, tuple)):
+        if isinstance(index, str) or (isinstance(index, tuple) and not self._are_several(index)):
             return self.get_full(index)
-        if isinstance(index, list):
+        if isinstance(index, (list, tuple)):
             return tuple(self.get_full(key) for key in index)
         return self._step(self._variables.nested, index, self._variables.by_key, "The workspace")
 
@@ -123,6 +138,10 @@ class Workspace:
             self.set_full(index, value)
         else:
             self._variables.write_step((), time_to_write(index), value)
+
+    def _are_several(self, index: tuple[object, ...]) -> bool:
+        """Whether a tuple can't be a nested key, since nothing lies beneath a variable."""
+        return len(index) > 1 and type(index[0]) is str and index[:1] in self._variables.by_key
 
     def _selection(self, index: object) -> Self | TensorDict:
         axes = axes_of(index)
@@ -175,14 +194,20 @@ class Workspace:
     def update(self, data: "TensorDictBase | Mapping[Any, Any] | Workspace") -> Self:
         """Add or replace whole variables with the entries of `data`, and return this workspace."""
         source = data._variables if isinstance(data, Workspace) else None
-        self._variables.merge(whole_leaves(data if source is None else dict(data.items())), source)
+        entries = data if source is None else dict(data.items())
+        self._variables.merge(whole_leaves(entries, self._variables), source)
         return self
 
     # What it holds.
 
+    @property
+    def variables(self) -> Mapping[Name, VariableView]:
+        """A mapping, for reading only, from each key to its variable, as SaLinA has it."""
+        return VariablesView(self._variables)
+
     def keys(self) -> list[Name]:
         """The key of each variable: a string, or a tuple if it is nested."""
-        return [key[0] if len(key) == 1 else key for key in self._variables.by_key]
+        return list(self.variables)
 
     def values(self) -> list[Any]:
         """`ws[key]` for each of `keys()`."""
@@ -273,9 +298,12 @@ class Workspace:
         gone = self._variables.beneath(var_name)
         self._variables.hold({k: v for k, v in self._variables.by_key.items() if k not in gone})
 
-    def clear(self) -> None:
-        """Remove every variable. `ragged=` still applies."""
-        self._variables.hold({})
+    def clear(self, name: Name | None = None) -> None:
+        """Remove every variable, or those at or beneath `name`. `ragged=` still applies."""
+        if name is None:
+            self._variables.hold({})
+        else:
+            self.remove_variable(name)
 
     # New workspaces.
 

@@ -8,7 +8,7 @@ from tensordict import TensorDictBase, is_tensorclass
 from rlstore.errors import ArgumentError, ShapeError
 from rlstore.schema.keys import Key, as_key
 from rlstore.schema.tensordicts import time_dim_of
-from rlstore.schema.tree import flatten
+from rlstore.workspace.variables import Variables
 
 
 def time_first(data: Any) -> TensorDictBase:
@@ -27,11 +27,11 @@ def time_first(data: Any) -> TensorDictBase:
     return data
 
 
-def whole_leaves(data: object) -> dict[Key, object]:
+def whole_leaves(data: object, held: Variables) -> dict[Key, object]:
     """The raw `[T, B]` leaves of a TensorDict, or of a dict whose keys may be tuples."""
     if isinstance(data, TensorDictBase) or not isinstance(data, Mapping):
-        return flatten(time_first(data), 2)
+        return held.flatten(time_first(data), 2, ())
     leaves: dict[Key, object] = {}
     for key, value in data.items():
-        leaves |= flatten(value, 2, as_key(key))
+        leaves |= held.flatten(value, 2, as_key(key))
     return leaves

@@ -31,7 +31,7 @@ def read(source: Source, device: torch.device | None) -> Variables:
         with distrusted():
             dtype = torch_dtype(getattr(torch, described["dtype"]))
         values = to_tensor(source.read(name, dtype=numpy_dtype(dtype)), dtype)
-        stays = described["kind"] == "text"
+        stays = described["kind"] in ("text", "object")
         tensors[name] = values if stays else values.to(device or saved_device(described["device"]))
     with distrusted():
         return state.restore(source.content, tensors)

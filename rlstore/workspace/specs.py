@@ -9,8 +9,10 @@ from torch import Tensor
 from rlstore.errors import DtypeError, ShapeError
 from rlstore.ragged.layout import Packed, row_shapes
 from rlstore.schema.arrays import dtype_name
+from rlstore.schema.cells import EMPTY
 from rlstore.schema.field import Spec
 from rlstore.schema.leaves import Leaf, cast_leaf
+from rlstore.schema.notices import spoilt_by_float32, warn
 from rlstore.workspace.snapshot import map_tensors
 
 _REPLACE = "or call remove_variable first."
@@ -51,15 +53,14 @@ def conform(leaf: Leaf, spec: Spec, device: torch.device | None) -> Leaf:
     Python numbers and empty sequences have no dtype or device, and take the variable's.
     """
     if leaf.data is None:
-        return empty_rows(spec, device, leaf.batch)
+        return leaf.filled(EMPTY) if spec.kind == "text" else empty_rows(spec, device, leaf.batch)
     layout = layout_of(spec)
     if leaf.python and layout == "strided":
-        leaf = map_tensors(cast_leaf(leaf, spec.dtype), lambda tensor: tensor.to(device))
+        leaf = map_tensors(_from_python(leaf, spec.dtype), lambda tensor: tensor.to(device))
     found = spec_of(leaf)
     if layout_of(found) != layout:
-        raise DtypeError(
-            f"is {layout_of(found)}, but the variable is {layout}.\nConvert it, {_REPLACE}"
-        )
+        what = leaf.what if leaf.has_objects else layout_of(found)
+        raise DtypeError(f"is {what}, but the variable is {layout}.\nConvert it, {_REPLACE}")
     if found.dtype is not spec.dtype:
         raise DtypeError(
             f"has dtype {dtype_name(found.dtype)}, but the variable holds "
@@ -132,4 +133,16 @@ def first_cast(leaf: Leaf, key: tuple[str, ...]) -> Leaf:
     """The first value of a variable, with Python numbers in the dtype that they stand for."""
     if leaf.data is not None and not leaf.python:
         return leaf
-    return replace(cast_leaf(leaf, leaf.dtype(key)), python=False)
+    return replace(_from_python(leaf, leaf.dtype(key)), python=False)
+
+
+def _from_python(leaf: Leaf, dtype: torch.dtype) -> Leaf:
+    """`cast_leaf` for Python numbers. Python shows its warning once for each line that writes."""
+    values = leaf.data.values if isinstance(leaf.data, Packed) else leaf.data
+    if dtype is torch.float32 and isinstance(values, Tensor) and spoilt_by_float32(values):
+        warn(
+            "A workspace holds Python floats as float32, which changes whole numbers above "
+            "16,777,216, such as some of these.\nTo keep them, write "
+            "torch.tensor(values, dtype=torch.float64) from the first step on."
+        )
+    return cast_leaf(leaf, dtype)

@@ -10,11 +10,11 @@ from torch import Tensor
 from rlstore.errors import ArgumentError, Error
 from rlstore.ragged.layout import Packed, owners_of, units_of
 from rlstore.schema.arrays import to_numpy
+from rlstore.schema.cells import Cell, from_bytes, to_bytes, value_of
 from rlstore.schema.keys import Key, as_key, declare_ragged, show
 from rlstore.schema.leaves import Leaf
 from rlstore.workspace.layouts import Pins, settle, variable_of
 from rlstore.workspace.snapshot import BLANK, DENSE, SKIPPED, UNWRITTEN, Snapshot
-from rlstore.workspace.text import encode
 from rlstore.workspace.variables import Variables
 
 _MARKS = (0, DENSE, SKIPPED, UNWRITTEN)
@@ -23,6 +23,7 @@ _PARTS = {
     "ragged": ("marks", "values", "extents"),
     "sparse": ("marks", "values", "extents", "indices", "shapes"),
     "text": ("marks", "values", "extents"),
+    "object": ("marks", "values", "extents"),
 }
 
 
@@ -37,7 +38,7 @@ def dump(variables: Variables) -> tuple[dict[str, Any], dict[str, Tensor]]:
         described.append(
             {
                 "key": list(key),
-                "kind": leaf.kind,
+                "kind": "object" if leaf.has_objects else leaf.kind,
                 "batch": variable.batch,
                 "dims": dims,
                 "guessed": bool(dims) and not leaf.carried,
@@ -46,7 +47,8 @@ def dump(variables: Variables) -> tuple[dict[str, Any], dict[str, Tensor]]:
         for part, tensor in zip(_PARTS[leaf.kind], _parts(snapshot), strict=True):
             tensors[f"{i}.{part}"] = tensor.detach().contiguous()
     pins = variables.pins and [[list(k), list(d)] for k, d in variables.pins.values.items()]
-    return {"ragged": pins, "variables": described}, tensors
+    newer = {"version": 2} if any(each["kind"] == "object" for each in described) else {}
+    return {"ragged": pins, "variables": described, **newer}, tensors
 
 
 def _parts(snapshot: Snapshot) -> tuple[Tensor, ...]:
@@ -56,7 +58,7 @@ def _parts(snapshot: Snapshot) -> tuple[Tensor, ...]:
     if isinstance(data, Packed):
         sparse = [part for part in (data.indices, data.shapes) if part is not None]
         return marks, data.values, data.extents, *sparse
-    encoded = [encode(string) for string in data or ()]
+    encoded = [to_bytes(cell) for cell in data or ()]
     values = torch.tensor(np.frombuffer(b"".join(encoded), np.uint8))
     return marks, values, torch.tensor([*map(len, encoded)], dtype=torch.int64).unsqueeze(1)
 
@@ -129,8 +131,10 @@ def _snapshot(described: dict[str, Any], parts: dict[str, Any]) -> Snapshot:
     counts = extents.cpu().double().prod(1)  # as int64, damaged sizes could wrap around
     _require(counts.sum() == len(values), "its extents don't add up to its values")
     _require(not counts.view(batch)[marks & BLANK > 0].any(), "a skipped step has values")
-    if kind == "text":
-        return Snapshot(Leaf(_strings(values, extents), batch), marks)
+    if kind in ("text", "object"):
+        leaf = Leaf(_cells(values, extents), batch)
+        _require(kind == "object" or not leaf.has_objects, "its text isn't UTF-8")
+        return Snapshot(leaf, marks)
     indices = shapes = None
     if kind == "sparse":
         sparse_dim = parts["shapes"].shape[-1]
@@ -152,10 +156,13 @@ def _table(parts: dict[str, Tensor], name: str, *shape: int) -> Tensor:
     return table.to(parts["values"].device)
 
 
-def _strings(values: Tensor, extents: Tensor) -> list[str]:
+def _cells(values: Tensor, extents: Tensor) -> list[Cell]:
     _require(values.dtype is torch.uint8 and values.dim() == 1, "its text isn't bytes")
     raw, ends = to_numpy(values).tobytes(), extents[:, 0].cumsum(0).tolist()
     try:
-        return [raw[a:b].decode("utf-8", "surrogatepass") for a, b in zip([0, *ends], ends)]  # noqa: B905
-    except UnicodeDecodeError:
-        raise ArgumentError("Its saved text isn't UTF-8.") from None
+        cells = [from_bytes(raw[a:b]) for a, b in zip([0, *ends], ends)]  # noqa: B905
+        for cell in cells:
+            value_of(cell)
+    except (ValueError, RecursionError):
+        raise ArgumentError("Its saved text isn't UTF-8, or isn't JSON.") from None
+    return cells

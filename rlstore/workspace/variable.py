@@ -26,11 +26,11 @@ class Variable(ABC):
         self.marks = bytearray(snapshot.marks.tobytes())  # one for each step
 
     @abstractmethod
-    def get(self, t: int) -> Tensor | list[str]:
+    def get(self, t: int) -> Tensor | list[object]:
         """Step t, as the user receives it."""
 
     @abstractmethod
-    def read(self, start: int, stop: int) -> Tensor | list[list[str]]:
+    def read(self, start: int, stop: int) -> Tensor | list[object]:
         """These steps, as the user receives them."""
 
     @abstractmethod

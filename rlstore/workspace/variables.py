@@ -10,11 +10,11 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from rlstore.atomic import publish
-from rlstore.errors import EntryError, Error, RangeError, ShapeError
+from rlstore.errors import DtypeError, EntryError, Error, RangeError, ShapeError
 from rlstore.schema.keys import MAX_KEYS, Key, about, as_key, listed, show
 from rlstore.schema.leaves import Leaf, as_leaf
 from rlstore.schema.tensordicts import entries_of, new_tensordict
-from rlstore.schema.tree import Nested, flatten, is_absent, nest
+from rlstore.schema.tree import Known, Nested, flatten, is_absent, nest
 from rlstore.workspace.dense import Dense
 from rlstore.workspace.layouts import Pins, fit, settle, variable_of
 from rlstore.workspace.packed import PackedVariable
@@ -63,7 +63,7 @@ class Variables:
         held = f"has only {listed(self.by_key)}" if self.by_key else "is empty"
         hint = ""
         if all(name in self.nested for name in path):
-            hint = f"\nA tuple is a nested key. To read several variables, use ws[{list(path)}]."
+            hint = f"\nThis tuple is a nested key. To read several variables, use ws[{list(path)}]."
         raise EntryError(f"{show(path)} isn't in this workspace, which {held}.{hint}")
 
     def beneath(self, key: object) -> list[Key]:
@@ -99,13 +99,31 @@ class Variables:
         for dense, tensor in copies:
             dense.copy_in(t, tensor)
 
+    def flatten(self, value: object, ndim: int, prefix: Key) -> dict[Key, object]:
+        """The raw leaves of a value for the key `prefix`, read by what is held there."""
+        known: Known = self.nested
+        for name in prefix:
+            known = known.get(name) if type(known) is dict else None
+        return flatten(value, ndim, prefix, known, self.batch())
+
+    def _leaves(self, value: object, ndim: int, prefix: Key) -> dict[Key, object]:
+        leaves = self.flatten(value, ndim, prefix)
+        if () in leaves:
+            raise EntryError(
+                f"A step is a TensorDict or a dict, but a {type(value).__name__} has no keys. "
+                "Nothing was written.\nName it: ws.set(key, t, value)."
+            )
+        if value is None:
+            raise DtypeError(f"{show(prefix)} is None. Nothing was written.\nPass its values.")
+        return leaves
+
     def _write_checked(self, prefix: Key, t: int, value: object) -> None:
         """Check every leaf and make room for it, then write them all."""
         copies: list[tuple[Dense, object]] = []
         puts: list[Put] = []
         changed = {}
         batch = self.batch()
-        for key, raw in _leaves(value, 1, prefix).items():
+        for key, raw in self._leaves(value, 1, prefix).items():
             variable = held = self.by_key.get(key)
             if type(variable) is Dense and variable.ready(t, raw):
                 copies.append((variable, raw))
@@ -146,7 +164,7 @@ class Variables:
         def contents(key: Key, leaf: Leaf) -> Snapshot:
             return Snapshot.of(_copied(leaf) if copy else leaf)
 
-        self._replace(_leaves(value, 2, prefix), contents)
+        self._replace(self._leaves(value, 2, prefix), contents)
 
     def merge(self, leaves: dict[Key, object], source: "Variables | None") -> None:
         """`write_whole` for entries that belong to the steps held, and may have been read here.
@@ -279,16 +297,6 @@ def _all_ready(
         elif not (type(node) is dict and _all_ready(node, t, entry, copies)):
             return False
     return True
-
-
-def _leaves(value: object, ndim: int, prefix: Key) -> dict[Key, object]:
-    leaves = flatten(value, ndim, prefix)
-    if () in leaves:
-        raise EntryError(
-            f"A step is a TensorDict or a dict, but a {type(value).__name__} has no keys. "
-            "Nothing was written.\nName it: ws.set(key, t, value)."
-        )
-    return leaves
 
 
 def _copied(leaf: Leaf) -> Leaf:

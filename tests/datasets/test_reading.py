@@ -6,7 +6,7 @@ import torch
 
 import rlstore
 from rlstore import errors
-from rlstore.datasets import from_minari, reading
+from rlstore.datasets import from_minari, reading, to_minari
 
 minari = pytest.importorskip("minari")
 gym = pytest.importorskip("gymnasium")
@@ -150,7 +150,7 @@ def test_an_episode_without_an_end_is_truncated_and_one_that_goes_on_is_two():
         ({"actions": np.zeros(4, np.int64)}, errors.ShapeError, 'episode 1.*"action"'),
         ({"actions": np.full(3, 0.5)}, errors.DtypeError, '"action".*0.5'),
         ({"observations": np.full((4, 1), 1e300)}, errors.DtypeError, '"observation".*1e\\+300'),
-        ({"infos": {"a": np.zeros(3)}}, errors.ShapeError, '"info", "a"'),
+        ({"infos": {"a": np.zeros(2)}}, errors.ShapeError, '"info", "a"'),
         ({"infos": {"a": np.zeros(4)}}, errors.EntryError, '"info", "a"'),
     ],
 )
@@ -160,6 +160,17 @@ def test_a_malformed_episode_is_named_and_not_written(episode, error, match, mon
     with pytest.raises(error, match=match):
         from_minari(written({}, episode), rb, infos=True)
     assert len(rb) == 3
+
+
+def test_an_info_that_the_reset_lacks_goes_under_next_and_back():
+    dataset = written({"infos": {"won": np.arange(3), "t": np.arange(4)}})
+    rb = from_minari(dataset, buffer(), infos=True)
+    assert list(rb[:]["info"].keys()) == ["t"]
+    assert rb[:]["next", "info", "won"].tolist() == [0, 1, 2]
+    assert rb[:]["next", "info", "t"].tolist() == [1, 2, 3]
+    with warnings.catch_warnings(action="ignore"):
+        infos = to_minari(rb, "test/again-v0")[0].infos
+    assert (infos["won"].tolist(), infos["t"].tolist()) == ([0, 1, 2], [0, 1, 2, 3])
 
 
 def test_bad_arguments_are_refused_and_nothing_is_downloaded(monkeypatch):
