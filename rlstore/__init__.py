@@ -10,6 +10,7 @@ __version__ = "0.1.0"
 TYPE_CHECKING = False  # type checkers take this as True; `typing` is slow to import
 if TYPE_CHECKING:
     from rlstore import datasets, distributed, errors, losses, ragged, returns, tokens
+    from rlstore import sb3 as sb3
     from rlstore.buffer.presets import TensorDictPrioritizedReplayBuffer, TensorDictReplayBuffer
     from rlstore.buffer.replay import ReplayBuffer
     from rlstore.collect.collector import Collector, rollout
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
     from rlstore.workspace.core import Workspace
 
 _SUBMODULES = ("datasets", "distributed", "errors", "losses", "ragged", "returns", "tokens")
+# These aren't in `__all__`: one needs an extra, and the other would hide TorchRL itself.
+_ADAPTERS = ("sb3", "torchrl")
 _HOMES = {
     "Collector": "collect.collector",
     "EpisodeSampler": "samplers.episodes",
@@ -88,7 +91,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    if name in _SUBMODULES:
+    if name in _SUBMODULES + _ADAPTERS:
         return importlib.import_module(f"rlstore.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'rlstore' has no attribute {name!r}")

@@ -16,7 +16,17 @@ def started() -> bool:
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name not in ("bins", "chains", "gather", "heap", "links", "roster", "scan", "sumtree"):
+    if name not in (
+        "bins",
+        "chains",
+        "gather",
+        "heap",
+        "links",
+        "planes",
+        "roster",
+        "scan",
+        "sumtree",
+    ):
         raise AttributeError(name)
     # Numba makes so many objects as it starts that the garbage collector would walk all of
     # torch's too, find nothing, and take a third of the time.
