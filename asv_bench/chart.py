@@ -1,11 +1,11 @@
 """Draw the README's chart from the tables in docs/performance.md."""
 
 import re
-from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-DOCS = Path(__file__).parents[1] / "docs"
+from asv_bench.figures import PAGE, tables
+
 PEERS = {"TorchRL": "#3b75af", "cpprb": "#e1812c"}
 # A label, a family, and the rows of which the least ratio is drawn.
 BARS = [
@@ -21,22 +21,16 @@ BARS = [
 ]
 
 
-def table(page: str, family: str) -> list[dict[str, str]]:
-    section = page.split(f"\n### {family}\n")[1].split("\n#")[0]
-    header, _, *lines = (line[2:-2].split(" | ") for line in re.findall(r"^\|.*", section, re.M))
-    return [dict(zip(header, line, strict=True)) for line in lines]
-
-
 def number(cell: str) -> float:
     return float(cell.split()[0].replace(",", ""))
 
 
 def main() -> None:
-    page = (DOCS / "performance.md").read_text()
+    page = tables(PAGE.read_text(encoding="utf-8"))
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "rlstore"}
     figure, axes = plt.subplots(figsize=(7.5, 4.2), layout="constrained")
     for y, (_, family, pattern) in enumerate(BARS):
-        rows = [row for row in table(page, family) if re.match(pattern, row["Operation"])]
+        rows = [row for row in page[family] if re.match(pattern, row["Operation"])]
         peers = [peer for peer in PEERS if rows[0].get(peer)]
         for place, peer in enumerate(peers):
             ratio = min(number(row[peer]) / number(row["rlstore"]) for row in rows)
@@ -49,7 +43,7 @@ def main() -> None:
     axes.set_xlabel("the peer's time over rlstore's; the least, where there are several cases")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, loc="lower right")
-    figure.savefig(DOCS / "ratios.svg", metadata={"Date": None, "Creator": None})
+    figure.savefig(PAGE.with_name("ratios.svg"), metadata={"Date": None, "Creator": None})
 
 
 if __name__ == "__main__":
