@@ -93,4 +93,4 @@ def rows(device: str) -> Iterator[Row]:
                 "TorchRL": torchrl(name, passes),
                 "networks alone": partial(networks_alone, name, passes),
             }
-            yield Race(f"{title}, {label}", contenders, [Faster(2, "TorchRL")])
+            yield Race(f"{title}, {label}", contenders, [Faster(1, "TorchRL")])

@@ -89,6 +89,7 @@ def rows(device: str) -> Iterator[Row]:
             ],
             "bare Ray": partial(bare, job),
         }
+        lead = 1 if job == "sample" else 2  # a sample is nearly all Ray's own time
         yield OnRay(
-            name, contenders, [Faster(2, "TorchRL")], ray_shards.CALLS, ray_shards.ITEMS[job]
+            name, contenders, [Faster(lead, "TorchRL")], ray_shards.CALLS, ray_shards.ITEMS[job]
         )
