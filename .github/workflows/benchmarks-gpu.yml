@@ -15,11 +15,11 @@ jobs:
     runs-on: [self-hosted, linux, gpu]
     timeout-minutes: 30
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
         with:
           fetch-depth: 2 # the pull request merged into its base, and the two parents
           persist-credentials: false
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
       - run: python -m venv .venv && .venv/bin/pip install -e ".[dev]"
@@ -27,7 +27,7 @@ jobs:
       - if: ${{ !cancelled() }}
         run: cat report/compare.md report/peers.md >> "$GITHUB_STEP_SUMMARY"
       - if: ${{ !cancelled() }}
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v7
         with:
           name: report
           path: report

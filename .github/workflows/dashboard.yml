@@ -19,14 +19,14 @@ jobs:
     runs-on: [self-hosted, linux, gpu]
     timeout-minutes: 30
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
         with:
           fetch-depth: 0
           persist-credentials: false
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
-      - uses: actions/cache@v4 # the commit of the last run, so that none in between goes unseen
+      - uses: actions/cache@v5 # the commit of the last run, so that none in between goes unseen
         with:
           path: last-commit
           key: gpu-commit-${{ github.run_id }}-${{ github.run_attempt }}
@@ -35,7 +35,7 @@ jobs:
       - run: .venv/bin/python -m asv_bench.gpu --base "$(cat last-commit || echo HEAD^)" --output gpu
         continue-on-error: true # a slowdown or a crash is for the site to show
       - run: git rev-parse HEAD > last-commit
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         with:
           name: gpu
           path: gpu
@@ -50,16 +50,16 @@ jobs:
     outputs:
       site: ${{ steps.site.outcome }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
         with:
           fetch-depth: 0
           persist-credentials: false
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
           cache: pip
       - id: results
-        uses: actions/cache/restore@v4
+        uses: actions/cache/restore@v5
         with:
           path: .asv/results
           key: asv-results-${{ github.run_id }}-${{ github.run_attempt }}
@@ -67,7 +67,7 @@ jobs:
       - run: pip install -e ".[bench]"
 
       - if: needs.gpu.result == 'success'
-        uses: actions/download-artifact@v4
+        uses: actions/download-artifact@v7
         with:
           name: gpu
           path: gpu
@@ -84,13 +84,13 @@ jobs:
         timeout-minutes: 80
 
       - if: ${{ always() && steps.results.outcome == 'success' }}
-        uses: actions/cache/save@v4
+        uses: actions/cache/save@v5
         with:
           path: .asv/results
           key: ${{ steps.results.outputs.cache-primary-key }}
       - id: site
         if: ${{ !cancelled() && hashFiles('.asv/html/index.html') }}
-        uses: actions/upload-pages-artifact@v3
+        uses: actions/upload-pages-artifact@v5
         with:
           path: .asv/html
 
@@ -107,4 +107,4 @@ jobs:
       url: ${{ steps.deploy.outputs.page_url }}
     steps:
       - id: deploy
-        uses: actions/deploy-pages@v4
+        uses: actions/deploy-pages@v5
