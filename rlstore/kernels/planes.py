@@ -16,9 +16,10 @@ def store(
     counters: np.ndarray,
     table: np.ndarray,
     row: int,
-    sides: np.ndarray,
+    observation: np.ndarray,
+    following: np.ndarray,
 ) -> None:
-    """Make `table[row]` name the planes in `sides`, which has the bytes of `[2, envs, depth]`.
+    """Make `table[row]` name the planes of two observations, each the bytes of `[envs, depth]`.
 
     A plane is compared with the one that it would be in an unbroken episode, and then with the
     others of its step. Only if all differ does it take a place in `pool`. Plane 0 is all zeros and
@@ -36,16 +37,17 @@ def store(
     for env in range(envs):
         own = table[row, env]
         for place in range(2 * depth):
-            start = ((place // depth * envs + env) * depth + place % depth) * width
+            given = observation if place < depth else following
+            start = (env * depth + place % depth) * width
             likely = place - depth + counters[SHIFT]
             if place < depth:
                 plane = before[env, depth + place]
             else:
                 plane = own[likely] if likely < depth else 0
-            if not same_bytes(pool, plane * width, sides, start, width):
+            if not same_bytes(pool, plane * width, given, start, width):
                 plane = -1
                 for other in range(place):
-                    if same_bytes(pool, own[other] * width, sides, start, width):
+                    if same_bytes(pool, own[other] * width, given, start, width):
                         plane = own[other]
                         if place == depth:
                             counters[SHIFT] = other
@@ -59,7 +61,7 @@ def store(
                     counters[USED] += 1
                 else:
                     raise IndexError("the pool of planes is full")
-                copy_bytes(pool, plane * width, sides, start, width)
+                copy_bytes(pool, plane * width, given, start, width)
             own[place] = plane
             if plane:
                 uses[plane] += 1
@@ -67,24 +69,26 @@ def store(
 
 @compiled
 def split_fours(pixels: np.ndarray, out: np.ndarray) -> None:
-    """Transpose rows of bytes from `[n, 4]` to `[4, n]`. A fixed 4 lets the loop use vectors."""
+    """Transpose rows of bytes from `[n, 4]` to `[4, n]`.
+
+    Each pixel is read as a little-endian word, since the loop is then compiled to vectors.
+    """
     size = pixels.shape[1] // 4
     for row in range(len(pixels)):
-        source = pixels[row]
+        words = pixels[row].view(np.uint32)
         for channel in range(4):
-            plane = out[row, channel * size : (channel + 1) * size]
-            words, shift = source.view(np.uint32), np.uint32(8 * channel)
+            plane, shift = out[row, channel * size : (channel + 1) * size], np.uint32(8 * channel)
             for at in range(size):
-                plane[at] = words[at] >> shift
+                plane[at] = np.uint32(words[at] >> shift)
 
 
 @compiled
 def join_fours(pool: np.ndarray, planes: np.ndarray, out: np.ndarray) -> None:
-    """Gather the `[n, 4]` `planes` of a pool of byte rows into n rows of 4-byte pixels."""
+    """Undo `split_fours`, for the `[n, 4]` `planes` of a pool whose rows are planes."""
     for row in range(len(planes)):
         a, b = pool[planes[row, 0]], pool[planes[row, 1]]
         c, d = pool[planes[row, 2]], pool[planes[row, 3]]
-        pixels = out[row]
+        words = out[row].view(np.uint32)
         for at in range(len(a)):
-            pixels[4 * at], pixels[4 * at + 1] = a[at], b[at]
-            pixels[4 * at + 2], pixels[4 * at + 3] = c[at], d[at]
+            low, high = np.uint32(a[at]) | b[at] << 8, np.uint32(c[at]) | d[at] << 8
+            words[at] = np.uint32(low | high << 16)

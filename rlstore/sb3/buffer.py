@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,11 @@ from rlstore.system.limits import machine_bytes, memory_limit
 Column = np.ndarray | Side
 """The values of one entry, `[rows, envs, ...]`."""
 Observations = np.ndarray | dict[str, np.ndarray]
+Prepared = tuple[Column, Column, np.ndarray, np.ndarray]
+"""The columns of an observation and of the next one, and what a step writes to them."""
 Samples = ReplayBufferSamples | DictReplayBufferSamples
+
+_ARGUMENTS = "obs", "next_obs", "action", "reward", "done"
 
 
 class ReplayBuffer(buffers.ReplayBuffer):
@@ -46,6 +51,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     pos: int
     full: bool
+    _usual: tuple[object, ...] | None = None  # a `_layout` that needs no checks
 
     def __init__(
         self,
@@ -135,46 +141,82 @@ class ReplayBuffer(buffers.ReplayBuffer):
         infos: Sequence[Mapping[str, object]],
     ) -> None:
         """Write one step of every environment."""
-        writes = [
-            (self.actions, _fitted("action", action, self.actions)),
-            (self.rewards, _fitted("reward", reward, self.rewards)),
-            (self.dones, _fitted("done", done, self.dones)),
-        ]
-        if self.handle_timeout_termination:
-            writes.append((self.timeouts, self._timeouts(infos)))
-        if type(self.observations) is dict:
-            entries = [
-                (f'["{key}"]', now, self.next_observations[key], *_entries(key, obs, next_obs))
-                for key, now in self.observations.items()
-            ]
+        try:
+            usual = self._usual == _layout(obs, next_obs, action, reward, done)
+        except AttributeError:
+            usual = False
+        if not usual:
+            obs, next_obs, action, reward, done = self._checked(obs, next_obs, action, reward, done)
+        timeouts = self._timeouts(infos) if self.handle_timeout_termination else None
+        now, later, row = self.observations, self.next_observations, self.pos
+        if type(now) is np.ndarray and obs.ndim == next_obs.ndim > 1:  # type: ignore[union-attr]
+            seen: Sequence[Any] = ((now, later, obs, next_obs),)
+        elif type(now) is dict:
+            seen = [self._prepared(now[k], later[k], obs[k], next_obs[k]) for k in now]
         else:
-            entries = [("", self.observations, self.next_observations, obs, next_obs)]
-        pools = []
-        for name, now, later, first, second in entries:
-            first = _fitted("obs" + name, first, now)
-            second = _fitted("next_obs" + name, second, later)
-            if type(now) is Side:
-                now.planes.prepare(first, second, self.size())
-                pools.append(now.planes)
+            seen = (self._prepared(now, later, obs, next_obs),)
+        try:  # `publish`, without the cost of its call
+            self._store(row, seen, action, reward, done, timeouts)
+        except BaseException:
+            publish(self._store, row, seen, action, reward, done, timeouts)
+            raise
+
+    def _checked(self, *given: Any) -> list[Any]:
+        """The first five arguments of `add`, as arrays that can be assigned to their columns.
+
+        If they could be as they came, later ones of the same shapes and dtypes aren't checked.
+        """
+        held = self.observations, self.next_observations, self.actions, self.rewards, self.dones
+        checked, usual = [], True
+        for name, value, columns in zip(_ARGUMENTS, given, held, strict=True):
+            if type(columns) is dict:
+                entries = {key: _entry(name, value, key) for key in columns}
+                usual &= all(_is_usual(name, entries[key], columns[key]) for key in columns)
+                value = {k: _fitted(f'{name}["{k}"]', entries[k], columns[k]) for k in columns}
             else:
-                writes += (now, first), (later, second)
-        publish(self._store, self.pos, writes, pools)
+                usual &= _is_usual(name, value, columns)
+                value = _fitted(name, value, columns)
+            checked.append(value)
+        if usual:
+            with suppress(AttributeError):  # a dict may have further entries of any kind
+                self._usual = _layout(*given)
+        return checked
+
+    def _prepared(self, now: Column, later: Column, first: Any, second: Any) -> Prepared:
+        if first.ndim == 1 or second.ndim == 1:  # of a Discrete space
+            first, second = first.reshape(-1, 1), second.reshape(-1, 1)
+        if type(now) is Side:
+            return now, later, *now.planes.prepare(first, second, self.size())
+        return now, later, first, second
 
     def _store(
-        self, row: int, writes: list[tuple[np.ndarray, np.ndarray]], pools: list[Planes]
+        self,
+        row: int,
+        seen: Sequence[Prepared],
+        action: np.ndarray,
+        reward: np.ndarray,
+        done: np.ndarray,
+        timeouts: list[bool] | None,
     ) -> None:
-        for column, values in writes:
-            column[row] = values
-        for planes in pools:
-            planes.store(row)
+        for now, later, first, second in seen:
+            if type(now) is Side:
+                now.planes.store(row, (first, second))
+            else:
+                now[row], later[row] = first, second
+        self.actions[row] = action if action.ndim == 2 else action.reshape(self.n_envs, -1)
+        self.rewards[row], self.dones[row] = reward, done
+        if timeouts:
+            self.timeouts[row] = timeouts if True in timeouts else 0
         if row + 1 == self.buffer_size:
             self.full, self.pos = True, 0
         else:
             self.pos = row + 1
 
-    def _timeouts(self, infos: Sequence[Mapping[str, object]]) -> np.ndarray:
+    def _timeouts(self, infos: Sequence[Mapping[str, object]]) -> list[bool]:
+        flags = []
         try:
-            flags = [bool(info.get("TimeLimit.truncated")) for info in infos]
+            for info in infos:  # faster than a comprehension
+                flags.append(bool(info.get("TimeLimit.truncated")))
         except (AttributeError, TypeError):
             flags = []
         if len(flags) != self.n_envs:
@@ -183,7 +225,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
                 f"{infos!r:.80}. Nothing was written.\nWith Gymnasium's vector environments, pass "
                 "handle_timeout_termination=False, and give their terminations as done."
             )
-        return np.array(flags)
+        return flags
 
     # Reading.
 
@@ -250,13 +292,35 @@ def _take(column: Column, steps: np.ndarray) -> np.ndarray:
     return column.reshape(rows * envs, *shape).take(steps, 0)
 
 
-def _entries(key: str, *observations: Any) -> list[np.ndarray]:
+def _layout(obs: Any, next_obs: Any, action: Any, reward: Any, done: Any) -> tuple[object, ...]:
+    """The shapes and dtypes of a step's arrays."""
+    if isinstance(obs, dict):
+        seen: object = (
+            [(k, v.shape, v.dtype) for k, v in (*obs.items(), *next_obs.items())],
+            len(obs),
+        )
+    else:
+        seen = obs.shape, obs.dtype, next_obs.shape, next_obs.dtype
+    return seen, action.shape, action.dtype, reward.shape, reward.dtype, done.shape, done.dtype
+
+
+def _is_usual(name: str, value: object, column: Column) -> bool:
+    """For a `value` that fits `column`: whether any of its shape and dtype does, as it is."""
+    if type(value) is not np.ndarray:
+        return False
+    shape, dtype = column.shape[1:], column.dtype
+    is_discrete = value.ndim == 1 and shape == (len(value), 1)
+    shaped = value.shape == shape or is_discrete or (name == "action" and value.ndim != 2)
+    return shaped and (dtype.kind == "f" or np.can_cast(value.dtype, dtype))
+
+
+def _entry(name: str, observation: Any, key: str) -> object:
     try:
-        return [observation[key] for observation in observations]
+        return observation[key]
     except (KeyError, IndexError, TypeError):
         raise EntryError(
-            f'The observation space has "{key}", but obs or next_obs lacks it. Nothing was written.'
-            "\nPass each as a dict of arrays, with the environments along their first dimension."
+            f'The observation space has "{key}", but {name} lacks it. Nothing was written.\n'
+            "Pass a dict of arrays, with the environments along their first dimension."
         ) from None
 
 
@@ -266,7 +330,7 @@ def _fitted(name: str, value: object, column: Column) -> np.ndarray:
     shape, dtype = column.shape[1:], column.dtype
     if array.shape != shape:
         array = _reshaped(name, array, shape)
-    if array.dtype is dtype or array.dtype == dtype:
+    if array.dtype == dtype:
         return array
     kind = array.dtype.kind
     if kind in "biuf" and dtype.kind == "f":  # NumPy warns of a value that becomes infinite

@@ -15,7 +15,11 @@ import numpy as np
 from rlstore import kernels
 from rlstore.errors import UnsupportedError
 
-_USED, _FREE = 0, 1  # as in `kernels.planes`, which mustn't be imported before a write
+Step = tuple[np.ndarray, np.ndarray]
+"""The bytes of every environment's observation, and those of the next ones."""
+
+_USED = 0  # as in `kernels.planes`, which mustn't be imported before a write
+_BYTE = np.dtype(np.uint8)
 _LEAST_PLANE = 256  # bytes below which a plane's bookkeeping would eat much of the saving
 _MOST_PLANES = 64  # each new plane is compared with all the others of its step
 _SLACK = 1.25  # costs only addresses: a page takes no memory until it is written
@@ -50,7 +54,7 @@ class Planes:
         first = np.zeros(self._width, np.uint8), np.zeros(1, np.uint32), np.zeros(1, np.uint32)
         self._arrays = first  # the pool, the uses of each plane, and a stack of the free ones
         self._grow(1)
-        # The planes of the step that is being written.
+        # Room for a step whose planes aren't one after another as it comes.
         ordered = (item[-1], *item[:-1]) if self._last else item
         self._sides = np.empty((2, envs, *ordered), dtype)
 
@@ -74,30 +78,32 @@ class Planes:
         larger[1][:used], larger[2][:used] = uses[:used], free[:used]
         self._arrays = larger  # type: ignore[assignment]
 
-    def prepare(self, observation: np.ndarray, following: np.ndarray, rows: int) -> None:
-        """Take in one step of every environment, and make room for it. `rows` are in use."""
+    def prepare(self, observation: np.ndarray, following: np.ndarray, rows: int) -> Step:
+        """Make room for one step of every environment, and lay it out. `rows` are in use."""
         used, free, _ = self._counters.tolist()
         if used - free + self._step > len(self._arrays[1]):
             # Growing copies the pool, so go straight to what a full buffer is likely to need.
             # Fewer planes than it has steps would mislead.
             telling = rows and used > self.shape[0] * self.shape[1]
             self._grow(used / (rows * self.shape[1]) if telling else 1)
-        self._arrange(observation, self._sides[0])
-        self._arrange(following, self._sides[1])
+        return self._in_planes(observation, 0), self._in_planes(following, 1)
 
-    def _arrange(self, given: np.ndarray, out: np.ndarray) -> None:
-        if self._fours:
+    def _in_planes(self, given: np.ndarray, side: int) -> np.ndarray:
+        """The bytes of `given`, one plane after another."""
+        if self._last or not given.flags.carray or given.dtype != self.dtype:
+            out = self._sides[side]
             # VecTransposeImage hands over views of images whose channels are last in memory.
             pixels = given if self._last else given.transpose(0, *range(2, given.ndim), 1)
-            if pixels.flags.carray:
+            if self._fours and pixels.flags.carray and given.dtype == self.dtype:
                 kernels.planes.split_fours(_byte_rows(pixels), _byte_rows(out))
-                return
-        out[...] = np.moveaxis(given, -1, 1) if self._last else given
+            else:
+                out[...] = np.moveaxis(given, -1, 1) if self._last else given
+            given = out
+        return given.ravel().view(_BYTE)
 
-    def store(self, row: int) -> None:
-        """Write the prepared step to `row`. This is a step for `publish`."""
-        sides = self._sides.reshape(-1).view(np.uint8)
-        kernels.planes.store(*self._arrays, self._counters, self._table, row, sides)
+    def store(self, row: int, step: Step) -> None:
+        """Write a prepared step to `row`. This is a step for `publish`."""
+        kernels.planes.store(*self._arrays, self._counters, self._table, row, *step)
 
     def take(self, side: int, steps: np.ndarray) -> np.ndarray:
         """Observations (side 0) or next ones (1), for flat `steps`, each `row * envs + env`."""
@@ -156,4 +162,4 @@ def _is_mask(part: object) -> bool:
 
 
 def _byte_rows(array: np.ndarray) -> np.ndarray:
-    return array.reshape(len(array), math.prod(array.shape[1:])).view(np.uint8)
+    return array.reshape(len(array), math.prod(array.shape[1:])).view(_BYTE)

@@ -300,6 +300,18 @@ def test_a_step_that_does_not_fit_changes_nothing(position, spoil, error, words)
     assert_alike(ours, theirs)
 
 
+def test_a_value_that_needs_a_cast_is_checked_every_time():
+    ours = ReplayBuffer(9, image(16, 16, 4), spaces.Discrete(3))
+    frame, zero = np.ones((1, 16, 16, 4), np.uint8), np.zeros(1)
+    for _ in range(2):
+        ours.add(frame, frame > 0, zero.astype(int), zero, zero, [{}])
+    for _ in range(2):
+        ours.add(frame, frame, zero + 2, zero, zero, [{}])
+    with pytest.raises(DtypeError, match="0.5"):
+        ours.add(frame, frame, zero + 0.5, zero, zero, [{}])
+    assert ours.pos == 4 and (ours.next_observations[:4] == 1).all()
+
+
 def test_a_buffer_larger_than_the_memory_is_warned_of(monkeypatch):
     monkeypatch.setattr("rlstore.sb3.buffer.memory_limit", lambda: 1e6)
     with pytest.warns(UserWarning, match="Lower buffer_size"):
