@@ -6,14 +6,16 @@ from functools import partial
 import numpy as np
 
 from rlstore.buffer import inputs
-from rlstore.buffer.core import Core, Drawn, uncapturable
+from rlstore.buffer.core import Core, Drawn, Keys, uncapturable
 from rlstore.buffer.intake import Intake
 from rlstore.errors import EmptyError, EntryError
 from rlstore.kernels.fused import capturing
 from rlstore.samplers.base import Draw
 from rlstore.schema.gate import Leaves, Schema
+from rlstore.schema.growing import GrowingSchema
 from rlstore.schema.keys import Key, listed
 from rlstore.schema.parts import Payload, select
+from rlstore.storage.among import require
 from rlstore.storage.contents import Contents
 
 GENERATION = "index_generation"
@@ -28,9 +30,25 @@ def _contents(core: Core) -> Contents:
     return core.storage.contents
 
 
+def slots_with(core: Core, has: Sequence[Key], lacks: Sequence[Key]) -> np.ndarray:
+    """The slots of the items that have the late keys `has` and lack those in `lacks`, by age."""
+    named = core.storage.late.named
+    return by_keys(core, named("has", has), named("lacks", lacks))
+
+
+def by_keys(core: Core, has: int, lacks: int) -> np.ndarray:
+    """`slots_with`, given the bits of the keys."""
+    contents, slots = core.storage.contents, core.slots.by_age()
+    if not (contents and has | lacks):
+        return slots
+    arrived = contents.arrived[slots]
+    return slots[(arrived & has == has) & (arrived & lacks == 0)]
+
+
 def read(core: Core, index: object) -> Drawn:
     """The whole items in the slots `index`, as they are stored."""
     slots, contents = inputs.slots_at(index, core.slots), _contents(core)
+    require(contents, slots, None)
     return Drawn(contents.schema, contents.read(slots.ravel()), Draw(slots, slots.shape, {}))
 
 
@@ -45,6 +63,7 @@ def get(core: Core, keys: Sequence[Key], index: object) -> Drawn:
     slots = core.slots.by_age() if index is None else np.array(inputs.slots_at(index, core.slots))
     contents = _contents(core)
     schema, parts = contents.schema.only(tuple(keys))
+    require(contents, slots, keys)
     draw = Draw(slots, slots.shape, labels(schema, slots, np.asarray(core.generations.of(slots))))
     return Drawn(schema, contents.read_parts(parts, slots.ravel()), draw)
 
@@ -62,7 +81,8 @@ def assign(core: Core, index: object, data: object) -> None:
     ignored = core.intake.added(contents.schema) if contents else core.intake.reserved
     leaves = inputs.replacements(data, slots.shape, ignored, core.storage.known())
     if contents is not None and slots.size:
-        store(core, slots.ravel(), None, contents.schema.encode(leaves))
+        schema = contents.schema.including(leaves)
+        store(core, slots.ravel(), schema, None, schema.encode(leaves))
 
 
 def update(core: Core, index: object, entries: object, generation: object) -> np.ndarray:
@@ -71,18 +91,18 @@ def update(core: Core, index: object, entries: object, generation: object) -> np
     slots, generations = inputs.addresses(index, generation)
     present = core.generations.present(slots, generations)
     if slots.size and (contents := core.storage.contents):
-        keys, payload = encoded(core.intake, contents.schema, entries, slots.shape)
+        schema, keys, payload = encoded(core.intake, contents.schema, entries, slots.shape)
         kept = present.ravel().nonzero()[0]
         if len(kept) < slots.size:
             payload = [select(part, kept) for part in payload]
-        store(core, slots.ravel()[kept], keys, payload)
+        store(core, slots.ravel()[kept], schema, keys, payload)
     return present
 
 
 def encoded(
     intake: Intake, stored: Schema, entries: object, shape: tuple[int, ...]
-) -> tuple[tuple[Key, ...], Payload]:
-    """The keys that an update of items in `shape` gives, and their checked values."""
+) -> tuple[Schema, tuple[Key, ...], Payload]:
+    """The schema after an update of items in `shape`, the keys that it gives, and their values."""
     entries = inputs.nested(entries)
     ignored = intake.added(stored, GENERATION)
     leaves: Leaves = inputs.replacements(entries, shape, ignored, stored.known)
@@ -91,20 +111,30 @@ def encoded(
             f"The new values have no key, and the buffer has {listed(stored.fields)}. Nothing was "
             "changed.\nPass them in a dict: update(index, {key: values})."
         )
+    stored = stored.including(leaves)
     keys = tuple(key for key, leaf in leaves.items() if key in stored.fields or not leaf.absent)
+    if isinstance(stored, GrowingSchema):
+        stored.given(keys)
     schema, _ = stored.only(keys)
     for stage in intake.stages:
         stage.check_update(entries, schema)
     intake.rule.scores(schema, payload := schema.encode(leaves))
-    return keys, payload
+    return stored, keys, payload
 
 
-def store(core: Core, slots: np.ndarray, keys: tuple[Key, ...] | None, payload: Payload) -> None:
-    """Write the checked values of `keys`, or of all keys, to slots that hold items."""
-    if len(slots) and (contents := core.storage.contents):
-        schema, parts = (contents.schema, None) if keys is None else contents.schema.only(keys)
-        core.rule.scores(schema, payload)
-        core.changing(slots, partial(contents.assign, slots, payload, parts))
+def store(core: Core, slots: np.ndarray, whole: Schema, keys: Keys, payload: Payload) -> None:
+    """Write the checked values of `keys`, or of all keys, to slots that hold items.
+
+    `whole` is the storage's schema, with any late key that these are the first values of.
+    """
+    if not len(slots):
+        return
+    schema, parts = (whole, None) if keys is None else whole.only(keys)
+    core.rule.check_change(slots, core.rule.scores(schema, payload))
+    contents = core.storage.grow(whole)
+    if parts and (bits := whole.late.all and whole.late.needed(keys)):
+        parts, payload = (*parts, len(whole.parts) - 1), [*payload, contents.arrived[slots] | bits]
+    core.changing(slots, partial(contents.assign, slots, payload, parts))
 
 
 def remove(core: Core, index: object, generation: object) -> np.ndarray:

@@ -42,6 +42,7 @@ def check_parts(storage: object, sampler: object, options: Options) -> BaseSampl
     storage.check_free(options.shared)
     intake = Intake(options, sampler)
     intake.check_links(intake.linked or storage.linked)
+    intake.check_late(storage.late, intake.linked or storage.linked)
     sampler.check(storage.max_size, options.batch_size, bool(options.max_uses))
     return sampler
 

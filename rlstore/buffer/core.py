@@ -27,11 +27,14 @@ from rlstore.schema.parts import Payload, as_batch
 from rlstore.slots.base import LOADS, NO_SLOTS, Placement, Slots
 from rlstore.slots.ring import Ring
 from rlstore.slots.roster import Roster
+from rlstore.storage.among import Among
 from rlstore.storage.base import Storage
 from rlstore.storage.contents import Contents
 from rlstore.transfer import has_kernels
 
 T = TypeVar("T")
+Keys = tuple[Key, ...] | None
+"""The keys that a sample reads. None is all."""
 
 _EMPTY = "The buffer is empty. Write to it first; can_sample() says when a batch can be drawn."
 _ONE_STREAM = np.zeros(1, np.int64)
@@ -50,7 +53,7 @@ class Want(NamedTuple):
     """What a caller asks of one sample."""
 
     size: int
-    keys: tuple[Key, ...] | None = None  # None is all
+    keys: Keys = None
     generations: bool = False
 
 
@@ -274,9 +277,10 @@ class Core:
     # Items that leave.
 
     def remove(self, slots: np.ndarray, used: Callable[[], None] = lambda: None) -> None:
-        """Free these distinct slots, and in the same step call `used`."""
+        """Free these distinct slots and their groups', and in the same step call `used`."""
         roster, contents = self.roster(), self.storage.contents
         self.drawer.catch_up()
+        slots = self.rule.leaving_with(slots)
 
         def step() -> None:
             used()
@@ -322,25 +326,35 @@ class Core:
 
     # Drawing.
 
-    def _shortage(self, count: int) -> Callable[[], str] | None:
-        if not len(self.slots):
+    def _shortage(self, count: int, keys: Keys) -> Callable[[], str] | None:
+        """Prepare the sampler for a draw that reads `keys`, and return what it lacks for one."""
+        if not (len(self.slots) and (contents := self.storage.contents)):
             return lambda: _EMPTY
         self.drawer.catch_up()
-        if self.chains and (contents := self.storage.contents) and contents.linker:
+        bits = contents.schema.late.all and contents.schema.late.needed(keys)
+        self.sampler.among = Among(contents, bits) if bits else None
+        if self.chains and contents.linker:
             contents.linker.check()
         return self.drawer.shortage(count)
 
-    def shortage(self, count: int) -> str | None:
+    def shortage(self, count: int, keys: Keys = None) -> str | None:
         """Why no batch of `count` can be drawn, if none can. Failed links are an error."""
-        if explain := self._shortage(count):
+        if explain := self._shortage(count, keys):
             return explain()
         if self.sampler.would_draw(count, self.random):
             return None
         return f"The draw of {self.sampler!r} returned None, with {len(self.slots)} items stored."
 
-    def ready(self, count: int) -> bool:
+    def ready(self, count: int, keys: Keys = None) -> bool:
         """Whether there is no `shortage`."""
-        return not self._shortage(count) and self.sampler.would_draw(count, self.random)
+        return not self._shortage(count, keys) and self.sampler.would_draw(count, self.random)
+
+    def awaits_keys(self, count: int) -> bool:
+        """Whether a batch of `count` may become possible by late keys alone, with no new item."""
+        contents = self.storage.contents
+        if not (contents and (late := contents.schema.late)) or self._shortage(count, ()):
+            return False
+        return len(Among(contents, late.all).by_slot()) < len(self.slots)
 
     def begin_pass(self, count: int) -> int | NoBatch:
         """Start a pass, and return its number, which is 0 if the sampler makes none."""
@@ -356,7 +370,7 @@ class Core:
         """
         sampler, contents = self.sampler, self.storage.contents
         chosen = contents.schema.only(want.keys) if contents and want.keys is not None else None
-        if self._shortage(want.size):
+        if self._shortage(want.size, want.keys):
             return NoBatch.END if within else NoBatch.NOT_YET
         if within is not None and within != sampler.passes:
             return NoBatch.END
@@ -413,6 +427,7 @@ class Core:
     def close(self) -> None:
         self.storage.release()
         self.memory.close()
+        self.sampler.among = None
         self.memory = Memory()  # the parts let go of their arrays for those of a single slot
         self.memory.change(partial(self.bind, Ring(1)))
 

@@ -14,6 +14,8 @@ from rlstore.buffer.updates import written_priorities
 from rlstore.errors import ArgumentError, EntryError
 from rlstore.samplers.base import BaseSampler
 from rlstore.schema.gate import Leaves, Schema
+from rlstore.schema.keys import show
+from rlstore.schema.late import Late
 from rlstore.schema.notices import warn
 from rlstore.schema.parts import Payload
 from rlstore.schema.tree import Known
@@ -42,7 +44,7 @@ class Intake:
 
     def __init__(self, options: Options, sampler: BaseSampler) -> None:
         self.stages = stages_for(options)
-        self.rule = RULES[options.eviction](options.priority_key)
+        self.rule = sampler.eviction(RULES[options.eviction](options.priority_key))
         self.reserved = sum((stage.adds for stage in self.stages), sampler.adds)
         self.linked = sampler.linked or any(stage.linked for stage in self.stages)
         self.in_turn = self.rule.in_turn and not (self.rule.waits or options.max_uses)
@@ -57,7 +59,29 @@ class Intake:
     def check_links(self, linked: bool) -> None:
         """Refuse linked steps if items can leave out of turn."""
         if linked and not self.in_turn:
-            raise unlinkable('max_uses, or an eviction other than "oldest",')
+            raise unlinkable('max_uses, groups, or an eviction other than "oldest",')
+
+    def check_late(self, late: Late, linked: bool) -> None:
+        """Refuse late keys that this buffer would have to read before they have come."""
+        if late and (linked or self.stages or not self._sampler.takes_late):
+            raise ArgumentError(
+                "late= lets single items wait for a key, but this buffer reads steps together, for "
+                "slices, episodes, n_step, gamma, dedupe, frame_stack or the like.\nLeave one of "
+                "the two out, or store each whole episode as one item, with add()."
+            )
+        needed = [self.rule.key] * self.rule.reads_key
+        for key in needed + [self._key] * bool(self._priorities):
+            if late.needed([key]):
+                raise ArgumentError(
+                    f"{show(key)} can't be late: this buffer ranks or groups an item by it as the "
+                    "item is written.\nTake it out of late=. A priority can come afterwards by "
+                    "update_priority(), with no entry."
+                )
+        for key in late.keys:
+            if key[0] in (*self.reserved, "index_generation"):
+                raise ArgumentError(
+                    f'"{key[0]}" can\'t be late: this buffer adds it to what it reads. Rename it.'
+                )
 
     def check_stored(self, schema: Schema, linked: bool) -> None:
         """Refuse items that were written for a buffer with other needs."""
@@ -67,6 +91,7 @@ class Intake:
                 "To link them, pass what rlstore.load(path) returns to this buffer's extend()."
             )
         self.check_links(linked)
+        self.check_late(schema.late, linked)
         for key in schema.fields:
             if key and key[0] in self.reserved:
                 raise ArgumentError(
@@ -117,6 +142,7 @@ class Intake:
                 )
         if schema is None:
             self._check_schema(schema := infer(leaves))
+        schema = schema.including(leaves)
         return self.checked(schema, schema.encode(leaves), streams, order)
 
     def checked(

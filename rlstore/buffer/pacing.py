@@ -24,13 +24,17 @@ D = TypeVar("D")
 
 BATCHES_AHEAD = 4  # how far writers may lead
 _FIRST_NAP, _LONGEST_NAP = 5e-5, 5e-3
+_READER_WAITS = "The reader waits too."
 _HELD = (
     "Another thread or process is still inside the buffer: it is saving, say, or has been stopped."
 )
 
 
-def lack_of_room(core: Core, count: int) -> str | None:
-    """Why a write of `count` must wait for room, if it must. A hopeless wait is refused."""
+def lack_of_room(core: Core, count: int, batch: int | None = None) -> str | None:
+    """Why a write of `count` must wait for room, if it must. A hopeless wait is refused.
+
+    `batch` is the least that a reader takes from this buffer, if that isn't a whole batch.
+    """
     size, capacity = len(core.slots), core.slots.capacity
     if not core.rule.waits or size + count <= capacity:
         return None
@@ -39,14 +43,19 @@ def lack_of_room(core: Core, count: int) -> str | None:
             f'With eviction="wait", {count:,} items can never fit in a storage of {capacity:,}. '
             "Nothing was written.\nWrite fewer at a time, or raise max_size."
         )
-    batch = core.wanted[0] or core.options.batch_size
-    if core.options.max_uses and batch and (reason := core.shortage(batch)):
-        raise StateError(
-            f"A write of {count:,} would wait for room, while the reader waits for items. Nothing "
-            f"was written.\nRaise max_size to {count + batch - 1:,}, or write fewer at a time. The "
-            f"reader's reason is: {reason}"
-        )
-    return f"The buffer has {size:,} of its {capacity:,} items, so {count:,} more don't fit."
+    full = f"The buffer has {size:,} of its {capacity:,} items, so {count:,} more don't fit."
+    batch = core.options.max_uses and (batch or core.wanted[0] or core.options.batch_size)
+    group = core.sampler.group_size
+    if not ((batch or group) and (reason := core.shortage(batch := batch or 1))):
+        return full
+    if core.awaits_keys(batch):
+        return f"{full} {_READER_WAITS} {reason}"
+    least = f"to {count + batch - 1:,}" if group is None else "for all the groups under way"
+    raise StateError(
+        f"A write of {count:,} would wait for room, while the reader waits for items. Nothing was "
+        f"written.\nRaise max_size {least}, or write fewer at a time. The reader's reason is: "
+        f"{reason}"
+    )
 
 
 class Pacer:
@@ -109,23 +118,23 @@ class Pacer:
     def read(self, want: Want, within: int | None, timeout: float | None) -> Finished | NoBatch:
         """The next batch, or the end of the pass `within`. With `max_uses`, a lack is an end."""
         ends = within is not None and bool(self._core.options.max_uses)
-        return self.until(partial(self._prefetcher.next, want, within), want.size, timeout, ends)
+        return self.until(partial(self._prefetcher.next, want, within), want, timeout, ends)
 
     def until(
         self,
         attempt: Callable[[float | None], T | NoBatch],
-        count: int,
+        want: Want,
         timeout: float | None,
         ends: bool = False,
     ) -> T | NoBatch:
-        """Repeat `attempt(deadline)` while it says that a batch of `count` can't be drawn yet."""
+        """Repeat `attempt(deadline)` while it says that the wanted batch can't be drawn yet."""
         deadline, nap = None if timeout is None else time.monotonic() + timeout, _FIRST_NAP
-        core, run = self._core, partial(self._guard.run, deadline=deadline)
+        core, count, run = self._core, want.size, partial(self._guard.run, deadline=deadline)
         try:
             if self._ratio and count > core.wanted[0]:
                 run(self._want, count)
             while (result := attempt(deadline)) is NoBatch.NOT_YET:
-                if (reason := run(self._reason, count)) is None:  # a write has just come
+                if (reason := run(self._reason, want)) is None:  # a write has just come
                     if deadline is None or time.monotonic() < deadline:
                         continue
                     reason = "Other readers took the items."
@@ -153,11 +162,11 @@ class Pacer:
     def _want(self, count: int) -> None:
         self._core.wanted[0] = max(self._core.wanted[0], count)
 
-    def _reason(self, count: int) -> str | None:
-        core = self._core
+    def _reason(self, want: Want) -> str | None:
+        core, count = self._core, want.size
         if core.options.max_uses:
             core.sampler.check(core.slots.capacity, count, True)
-        if reason := core.shortage(count):
+        if reason := core.shortage(count, want.keys):
             return reason
         if self._ratio and core.balance[0] <= 0:
             return f"samples_per_insert={self._ratio:g} allows no more until more is written."
@@ -174,9 +183,11 @@ class Pacer:
     def _refuse_if_alone(self, reason: str) -> None:
         if self._is_alone():
             fix = "sample while can_sample(), or leave samples_per_insert out"
+            reason, *more = reason.split(f" {_READER_WAITS} ")
             raise StateError(
                 f"{reason[:-1]}, but no other thread or process has this buffer.\n"
                 f"In a single loop, {fix if self._ratio else 'sample or remove items first'}."
+                + "".join(f" {each}" for each in more)
             )
 
 

@@ -207,7 +207,7 @@ class ReplayBuffer:
     def remove(self, index: object, generation: object = None) -> Tensor:
         """Drop the items in the slots `index`, and return a mask of the slots freed.
 
-        Slots are skipped or refused as in `update`.
+        Slots are skipped or refused as in `update`. With a `GroupSampler`, whole groups leave.
         """
         freed = self._prefetcher.paused(
             addressed.remove, self._core, index, generation, writes=True
@@ -241,9 +241,13 @@ class ReplayBuffer:
         """A copy of the items in these slots, as stored: with no n-step sum and no transform."""
         return self._finisher.items(self._guard.run(addressed.read, self._core, index))[0]
 
-    def slots(self) -> Tensor:
-        """The slots that hold items, oldest first."""
-        return torch.from_numpy(self._guard.run(lambda: self._core.slots.by_age()))
+    def slots(self, has: object = (), lacks: object = ()) -> Tensor:
+        """The slots that hold items, oldest first.
+
+        Only those items count that have every late key in `has`, and none of those in `lacks`.
+        """
+        keys = inputs.named(has), inputs.named(lacks)
+        return torch.from_numpy(self._guard.run(addressed.slots_with, self._core, *keys))
 
     def get(self, keys: object, index: object = None) -> Any:
         """A copy of only these entries, as stored, for the slots `index` or else for `slots()`.
@@ -300,7 +304,7 @@ class ReplayBuffer:
         def begin(deadline: float | None) -> int | NoBatch:
             return self._prefetcher.paused(self._core.begin_pass, count)
 
-        within = self._pacer.until(begin, count, None, ends=bool(self._options.max_uses))
+        within = self._pacer.until(begin, Want(count), None, ends=bool(self._options.max_uses))
         return iter(()) if isinstance(within, NoBatch) else self._batches(Want(count), within)
 
     def _batches(self, want: Want, within: int) -> Iterator[object]:

@@ -6,7 +6,8 @@ from rlstore.buffer.core import Core
 from rlstore.buffer.intake import Checked
 from rlstore.disk.streams import Source
 from rlstore.errors import ArgumentError
-from rlstore.schema.gate import Schema
+from rlstore.schema.gate import Rules
+from rlstore.schema.growing import schema_for
 from rlstore.slots.base import BASE, NEXT, NO_SLOTS, RUN, Stored
 from rlstore.slots.ring import BACK, STREAM
 from rlstore.slots.roster import Roster
@@ -33,7 +34,8 @@ def copy_into(core: Core, saved: Storage, source: Source) -> None:
             "max_size of at least that."
         )
     links = links_of(contents) if core.storage.linked else None
-    schema = Schema(contents.schema.specs, core.storage.memory.device)
+    rules = Rules.restore(saved.describe())
+    schema = schema_for(rules, contents.schema.specs, core.storage.memory.device)
     skipped = max(len(old) - core.slots.capacity, 0) if core.rule.in_turn else 0
     step = min(max(_RUN_BYTES * len(old) // max(source.nbytes, 1), 1), RUN)
     origins = np.zeros(min(len(old), core.slots.capacity), np.int64)  # each new slot's old one

@@ -23,6 +23,7 @@ from rlstore.samplers.base import BaseSampler
 from rlstore.samplers.custom import Custom
 from rlstore.samplers.episodes import EpisodeSampler
 from rlstore.samplers.fifo import FifoSampler
+from rlstore.samplers.groups import GroupSampler
 from rlstore.samplers.passes import SamplerWithoutReplacement
 from rlstore.samplers.prioritized import PrioritizedSampler
 from rlstore.samplers.random import Random
@@ -46,6 +47,7 @@ SAMPLERS: dict[str, type[BaseSampler]] = {
         PrioritizedSliceSampler,
         EpisodeSampler,
         FifoSampler,
+        GroupSampler,
     )
 }
 

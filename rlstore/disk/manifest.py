@@ -71,6 +71,7 @@ def version_of(content: Json, arrays: Container[str]) -> int:
     """The oldest format version that can hold this."""
     storage = content.get("storage", {})
     newer = any("branches" in e or e["kind"] == "object" for e in storage.get("entries") or ())
+    newer |= "late" in storage
     return 2 if newer or "objects" in storage or "numbers" in arrays else content.get("version", 1)
 
 

@@ -27,11 +27,14 @@ from rlstore.distributed.fleet import Fleet
 from rlstore.distributed.front import Front, needs_one_shard
 from rlstore.distributed.ledger import new_id
 from rlstore.distributed.merging import merged
+from rlstore.distributed.messages import agree
 from rlstore.distributed.receiver import Receiver
-from rlstore.distributed.shard import Shard, no_rows
+from rlstore.distributed.shard import Shard
 from rlstore.errors import ArgumentError, StateError
 from rlstore.samplers.base import BaseSampler, Draw
 from rlstore.schema.arrays import Array
+from rlstore.schema.gate import Rules
+from rlstore.schema.growing import blank_rows
 from rlstore.schema.keys import Key
 from rlstore.schema.parts import Payload
 
@@ -100,7 +103,7 @@ class RayReplayBuffer:
             _check_single(described[0], shards, own)
             sampler = actors.unpickled(fleet.ask("sampler", {0: ()})[0])()
             if own.max_uses:
-                sampler.check(sizes[0], own.batch_size, True)
+                sampler.check(sum(sizes), own.batch_size, True)
             front = Front(fleet, described[0], sizes, own, sampler, seed)
             self._start(front, Finisher(own, None, transform), cleanup)
 
@@ -205,10 +208,12 @@ class RayReplayBuffer:
         """A copy of the items with these indices, as stored."""
         return self._read(None, index)
 
-    def slots(self) -> Tensor:
-        """The indices that hold items. Each shard's are oldest first, and the shards take turns."""
+    def slots(self, has: object = (), lacks: object = ()) -> Tensor:
+        """`ReplayBuffer.slots`. Each shard's are oldest first, and the shards take turns."""
         front = self._enter()
-        owners, slots, _ = front.by_age()
+        named = front.rules.late.named
+        bits = named("has", inputs.named(has)), named("lacks", inputs.named(lacks))
+        owners, slots, _ = front.by_age(False, *bits)
         return torch.from_numpy(slots + front.offsets[owners])
 
     def get(self, keys: object, index: object = None) -> Any:
@@ -222,12 +227,13 @@ class RayReplayBuffer:
         index = np.asarray(torch.as_tensor(inputs.integers("The index of a buffer", index)).cpu())
         owners, slots = front.located(index.ravel(), stored=True)
         schema = front.schema_of(keys)
-        payload: Payload = list(map(no_rows, schema.parts))
+        payload: Payload = [blank_rows(part, 0) for part in schema.parts]
         info: Mapping[str, Array] = labels(schema, slots, slots)
         if index.size:
-            calls = {shard: (slots[rows], keys) for shard, rows in front.grouped(owners).items()}
+            groups = front.grouped(owners).items()
+            calls = {i: (slots[rows], keys, int(front.offsets[i])) for i, rows in groups}
             drawn = merged(front, owners, front.fleet.ask("read", calls), keys)
-            payload, info = drawn.payload, drawn.draw.info
+            schema, payload, info = drawn.schema, drawn.payload, drawn.draw.info
         info = {} if keys is None else {name: a.reshape(index.shape) for name, a in info.items()}
         return self._finisher.items(Drawn(schema, payload, Draw(slots, index.shape, info)))[0]
 
@@ -335,7 +341,7 @@ def _received(
 
 
 def _check_single(described: Json, shards: int, options: Options) -> None:
-    if (what := needs_one_shard(described)) and shards > 1:
+    if (what := needs_one_shard(described, shards)) and shards > 1:
         raise ArgumentError(
             f"With {what}, what happens to an item depends on all the others, so they must be in "
             "one shard. Pass num_shards=1."
@@ -362,7 +368,8 @@ def _check_alike(described: list[Json]) -> None:
                     "scratch_dir."
                 )
     entries = [each["storage"]["entries"] for each in described if each["storage"]["entries"]]
-    if any(each != entries[0] for each in entries):
+    late = Rules.restore(described[0]["storage"]).late
+    if not all(agree(each, entries[0], late) for each in entries):
         raise ArgumentError(
             "The shards hold items with different keys, shapes or dtypes. Resume the scratch_dirs "
             "of one buffer, or use new ones."

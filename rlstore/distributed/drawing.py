@@ -6,8 +6,9 @@ from operator import sub
 
 import numpy as np
 
-from rlstore.buffer.core import Drawn, Want
+from rlstore.buffer.core import Drawn, Keys, Want
 from rlstore.distributed.front import Front
+from rlstore.distributed.grouping import Grouped
 from rlstore.distributed.merging import merged
 from rlstore.samplers.passes import too_few
 
@@ -30,9 +31,9 @@ class Proportional:
         self._draw_bytes = 0.0
         self._spare = 0.0  # draws to ask each shard for beyond the guess: as many as it was off by
 
-    def shortage(self, count: int) -> str | None:
+    def shortage(self, count: int, keys: Keys = None) -> str | None:
         """Why no batch can be drawn, if none can."""
-        reasons = self._fleet.ask_all("shortage", count)
+        reasons = self._fleet.ask_all("shortage", count, keys)
         sizes = [status.size for status in self._fleet.statuses]
         return reasons[sizes.index(max(sizes))] if all(reasons) else None
 
@@ -99,13 +100,18 @@ class Passes:
         self.passes, self._draw_bytes = 0, 0.0
         self.end_pass()
 
-    def shortage(self, count: int) -> str | None:
+    def shortage(self, count: int, keys: Keys = None) -> str | None:
         self._fleet.ask_all("status")
         size = self._front.count()
         if not size:
-            return self._fleet.ask("shortage", {0: (1,)})[0]
+            return self._fleet.ask("shortage", {0: (1, keys)})[0]
         if self._drop_last and size < count:
             return too_few(size, count)
+        needed = count if self._drop_last else 1
+        if (bits := self._front.rules.late.needed(keys)) and (
+            self._front.by_age(True, bits).shape[1] < needed
+        ):
+            return Proportional(self._front).shortage(needed, keys)
         return None
 
     def end_pass(self) -> None:
@@ -115,12 +121,12 @@ class Passes:
         """A batch from this pass, or else with `renew` from a new one."""
         drawn = self._next(want)
         if drawn is None and renew:
-            self._begin()
+            self._begin(want.keys)
             drawn = self._next(want)
         return drawn
 
-    def _begin(self) -> None:
-        order = self._front.by_age(self._shuffle)
+    def _begin(self, keys: Keys) -> None:
+        order = self._front.by_age(self._shuffle, self._front.rules.late.needed(keys))
         if self._shuffle:
             order = order[:, self._front.random.host.permutation(order.shape[1])]
         self._order = order
@@ -140,17 +146,19 @@ class Passes:
                 self._order = self._order[:, count:]
                 pieces = {shard: piece for shard, (_, piece) in answers.items()}
                 return merged(self._front, owners, pieces, want.keys)
-            self._skip_departed(count)
+            self._skip_departed(count, want.keys)
         return None
 
-    def _skip_departed(self, count: int) -> None:
-        """Drop the items that have left from the next stretch of the pass."""
+    def _skip_departed(self, count: int, keys: Keys) -> None:
+        """Drop the items that have left, or that lack `keys`, from the next stretch of the pass."""
         owners, slots, numbers = stretch = self._order[:, : 16 * count]
-        kept = self._front.asked("has", owners, slots, numbers)
+        kept = self._front.asked("has", owners, slots, numbers, more=(keys,))
         start = len(kept) - np.count_nonzero(kept)
         stretch[:, start:] = stretch[:, kept]
         self._order = self._order[:, start:]
 
 
-def drawer_for(front: Front) -> Proportional | Passes:
+def drawer_for(front: Front) -> Proportional | Passes | Grouped:
+    if (size := front.sampler.group_size) and not front.single:
+        return Grouped(front, size)
     return (Passes if front.sampler.in_passes else Proportional)(front)

@@ -24,9 +24,18 @@ from rlstore.distributed.chunks import chunks_for, cut
 from rlstore.distributed.fleet import Fleet
 from rlstore.distributed.ledger import new_id
 from rlstore.distributed.messages import nbytes_of, schema_of, text_of
-from rlstore.errors import ArgumentError, EmptyError, Error, RangeError, UnsupportedError, WaitError
+from rlstore.errors import (
+    ArgumentError,
+    EmptyError,
+    Error,
+    RangeError,
+    StateError,
+    UnsupportedError,
+    WaitError,
+)
 from rlstore.samplers.base import BaseSampler
 from rlstore.samplers.custom import Custom
+from rlstore.samplers.groups import GroupSampler, too_few_groups
 from rlstore.samplers.random import Random
 from rlstore.schema.gate import Rules, Schema
 from rlstore.schema.keys import Key
@@ -38,7 +47,7 @@ _NAP = 0.005
 
 
 class _Outvoted(Exception):
-    """Another writer's first write came first."""
+    """Another writer's first write, or its first value of a late key, came first."""
 
 
 class Front:
@@ -61,10 +70,10 @@ class Front:
         if self.prioritized:
             self.prioritized.on_alpha = _refuse_alpha
         self.intake, self.random = Intake(options, sampler), Random(seed, None)
-        self.single = needs_one_shard(described)
+        self.single = needs_one_shard(described, len(fleet))
         self.linked = bool(described["storage"]["linked"])
-        self._rules = Rules.restore(described["storage"])
-        self._infer = partial(infer_schema, self._rules, self.linked, None)
+        self.rules = Rules.restore(described["storage"])
+        self._infer = partial(infer_schema, self.rules, self.linked, None)
         self.offsets = np.concatenate([[0], self.sizes.cumsum()])
         self.turn = 0  # the shard that gets the next item without a stream
         self.entries: str | None = None
@@ -72,13 +81,13 @@ class Front:
         self._writer, self._serial = new_id(), 0
         self._writing = threading.Lock()
 
-    # The schema is the same on every shard, and never changes once it is fixed.
+    # The schema is the same on every shard. Once it is fixed, it only gains late keys.
 
     def schema(self) -> Schema | None:
-        if self.entries is None:
-            found = [entries for entries in self.fleet.ask_all("entries") if entries]
-            if found:
-                self._adopt(found[0])
+        schema, statuses = self._schema, self.fleet.statuses
+        if schema is None or (schema.late and any(s.seen & ~schema.seen for s in statuses)):
+            for entries in filter(None, self.fleet.ask_all("entries")):
+                self._adopt(entries)
         return self._schema
 
     def schema_of(self, keys: tuple[Key, ...] | None) -> Schema:
@@ -89,11 +98,13 @@ class Front:
 
     def known(self) -> Known:
         """`Storage.known`."""
-        return schema.known if (schema := self.schema()) else self._rules.known
+        return schema.known if (schema := self.schema()) else self.rules.known
 
     def _adopt(self, entries: str, schema: Schema | None = None) -> None:
-        self._schema = schema or self._rules.allow_rounding(schema_of(entries))
-        self.entries = entries
+        if schema is None:
+            schema = schema_of(entries, self.rules)
+            schema = self._schema.joined(schema.specs) if self._schema else schema
+        self._schema, self.entries = schema, text_of(schema)
 
     def _fix(self, schema: Schema) -> None:
         """Have every shard allocate its columns. The first decides between writers that race."""
@@ -101,7 +112,7 @@ class Front:
         entries = self.fleet.ask("entries", {0: (proposed,)})[0]
         self.fleet.ask_all("entries", entries)
         self._adopt(entries, schema if entries == proposed else None)
-        if entries != proposed:
+        if self.entries != proposed:
             raise _Outvoted
 
     # Writing.
@@ -114,47 +125,81 @@ class Front:
         while True:
             with self._writing, suppress(_Outvoted):
                 self.fleet.settle()  # new items take the largest priority so far
-                schema = self._schema or self.schema()
-                checked = self.intake.take(items, schema, self._infer, self.known)
+                checked = self.intake.take(items, self.schema(), self._infer, self.known)
                 if items.rollout:
                     self.intake.check_rollout(*items.rollout, int(self.offsets[-1]))
-                outcome = self._write(checked)
+                outcome = self._write(checked, deadline)
                 if not isinstance(outcome, str):
                     return outcome
                 if time.monotonic() >= deadline:
                     raise WaitError(f"Nothing could be written in {timeout:g} s. {outcome}")
             time.sleep(_NAP)
 
-    def _write(self, items: Checked) -> np.ndarray | str:
+    def _write(self, items: Checked, deadline: float) -> np.ndarray | str:
         """`write`, or else why the items must wait."""
-        schema, payload, streams, order, *_ = items
+        schema, payload, streams, order, _, scores = items
         if schema is not self._schema:
             self._fix(schema)
         if order is not None:
             payload = [select(part, order) for part in payload]
-        groups = self.grouped(self._owners(schema, payload, streams))
+        stamps = None
+        if self.sampler.group_size and not self.single:
+            assert scores is not None
+            owners = _shards_of(scores if order is None else scores[order], len(self.fleet))
+            stamps = time.time_ns() + np.arange(len(streams))
+        else:
+            owners = self._owners(schema, payload, streams)
+        groups = self.grouped(owners)
+        counts = {shard: len(rows) for shard, rows in groups.items()}
+        if len(groups) > 1 and self.intake.rule.waits:  # so that all the shards write, or none
+            lacks = self.fleet.ask("room", {shard: (n,) for shard, n in counts.items()})
+            if reason := next(filter(None, lacks.values()), None):
+                return self._unless_stuck(counts, reason)
         self._serial += 1
         head = (self._writer, self._serial, self.entries)
         calls: dict[int, tuple[Any, ...]] = {}
         for shard, rows in groups.items():
             part = payload if len(groups) == 1 else [select(part, rows) for part in payload]
-            calls[shard] = (*head, part, streams[rows])
+            calls[shard] = (*head, stamps if stamps is None else stamps[rows], part, streams[rows])
         most = max(nbytes_of([*part, numbers]) for *_, part, numbers in calls.values())
         method = "write"
         if (chunks := chunks_for(most)) > 1:
             method, calls = "write_chunks", {i: tuple(cut(c, chunks)) for i, c in calls.items()}
-        # A loss that this reveals is raised by the next call: this one has been carried out.
-        outcomes = self.fleet.outcomes(self.fleet.send(method, calls))
-        answers = {shard: answer for shard, (_, answer) in outcomes.items()}
-        _raise_refusal(answers)
+        answers: dict[int, Any] = {}
+        while True:
+            # A loss that this reveals is raised by the next call: this one has been carried out.
+            outcomes = self.fleet.outcomes(self.fleet.send(method, calls))
+            answers |= {shard: answer for shard, (_, answer) in outcomes.items()}
+            calls = {i: call for i, call in calls.items() if isinstance(answers[i], str)}
+            if len(calls) == len(groups):
+                return self._unless_stuck(counts, answers[next(iter(calls))])
+            if not calls or time.monotonic() >= deadline:
+                break
+            time.sleep(_NAP)  # another writer has taken the room that these shards had
+        _raise_refusal(answers | {shard: WaitError(answers[shard]) for shard in calls})
         written = np.empty((2, len(streams)), np.int64)
         for shard, rows in groups.items():
-            if isinstance(answer := answers[shard], str):
-                return answer
-            slots, generations = answer
+            slots, generations = answers[shard]
             rows = rows if order is None else order[rows]
             written[:, rows] = slots + self.offsets[shard] * (slots >= 0), generations
         return written
+
+    def _unless_stuck(self, counts: dict[int, int], reason: str) -> str:
+        """`reason`, unless the reader of groups waits too, while these shards lack so much room."""
+        if not (size := self.sampler.group_size) or self.single or not self.options.max_uses:
+            return reason
+        stocks = self.fleet.ask_all("stock", 0, ())
+        batch = max(stock.wanted for stock in stocks) or self.options.batch_size or 1
+        ready = sum(stock.ready for stock in stocks)
+        full = [shard for shard, count in counts.items() if stocks[shard].room < count]
+        if not full or ready >= batch or any(stock.busy for stock in stocks):
+            return reason
+        faults = [fault for stock in stocks for fault in stock.faults]
+        raise StateError(
+            f"A write would wait for room in shard {full[0]}, while the reader waits for groups. "
+            "Nothing was written.\nGive each shard room for a batch and for the groups under way. "
+            f"The reader's reason is: {too_few_groups(batch, size, ready, faults)}"
+        )
 
     def _owners(self, schema: Schema, payload: Payload, streams: np.ndarray) -> np.ndarray:
         """The shard of each item: that of its stream, or else each shard in turn."""
@@ -193,10 +238,20 @@ class Front:
         index, generations = addresses(index, generation)
         if not index.size or (schema := self.schema()) is None:
             return self._each("remove", index, generations, lambda _: ())  # it finds no item
-        keys, payload = encoded(self.intake, schema, entries, index.shape)
-        return self._each(
-            "update", index, generations, lambda rows: (keys, [select(p, rows) for p in payload])
-        )
+        schema, keys, payload = encoded(self.intake, schema, entries, index.shape)
+        if schema is not self._schema:
+            self.located(index[index != -1], stored=generations is None)  # a refusal fixes nothing
+            try:
+                with self._writing:
+                    self._fix(schema)
+            except _Outvoted:
+                return self.update(index, entries, generations)
+
+        def share(rows: np.ndarray) -> tuple[object, ...]:
+            parts = payload if len(rows) == index.size else [select(p, rows) for p in payload]
+            return text_of(schema) if schema.late else None, keys, parts
+
+        return self._each("update", index, generations, share)
 
     def remove(self, index: object, generation: object) -> np.ndarray:
         if self.linked:
@@ -247,17 +302,22 @@ class Front:
         held[~held] = self.asked("holds", owners[~held], slots[~held])
         return held
 
-    def asked(self, method: str, owners: np.ndarray, *arrays: np.ndarray) -> np.ndarray:
+    def asked(
+        self, method: str, owners: np.ndarray, *arrays: np.ndarray, more: tuple[object, ...] = ()
+    ) -> np.ndarray:
         """The truth that each item's shard tells of it, given the item's value in each array."""
         groups, truths = self.grouped(owners), np.zeros(len(owners), bool)
-        calls = {shard: tuple(array[rows] for array in arrays) for shard, rows in groups.items()}
+        calls = {shard: (*(each[rows] for each in arrays), *more) for shard, rows in groups.items()}
         for shard, answer in self.fleet.ask(method, calls).items():
             truths[groups[shard]] = answer
         return truths
 
-    def by_age(self, any_order: bool = False) -> np.ndarray:
-        """`[3, n]`: each item's shard, slot and number. The shards take turns, as in a write."""
-        found = self.fleet.ask_all("by_age")
+    def by_age(self, any_order: bool = False, has: int = 0, lacks: int = 0) -> np.ndarray:
+        """`[3, n]`: each item's shard, slot and number. The shards take turns, as in a write.
+
+        `has` and `lacks` are the bits of late keys, as in `slots`.
+        """
+        found = self.fleet.ask_all("by_age", has, lacks)
         sizes = [each.shape[1] for each in found]
         items = np.vstack([np.arange(len(found)).repeat(sizes), np.hstack(found)])
         if any_order:
@@ -280,8 +340,16 @@ class Front:
         return sum(status.size for status in self.fleet.statuses)
 
 
-def needs_one_shard(described: Json) -> str | None:
+def _shards_of(values: np.ndarray, shards: int) -> np.ndarray:
+    """The shard of each value of a group key. Numbers at any even spacing spread evenly."""
+    golden = values[:, 0].astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    return (golden >> np.uint64(32)).astype(np.int64) * shards >> 32
+
+
+def needs_one_shard(described: Json, shards: int) -> str | None:
     """What a shard's buffer has that is about all the items at once, if it has any such thing."""
+    if described["sampler"]["type"] == GroupSampler.name:  # several shards have a way of their own
+        return "groups" if shards == 1 else None
     if described["sampler"]["type"] == Custom.name:
         return "a Sampler of your own"
     found = (

@@ -55,7 +55,9 @@ def merged(
         info["priority_weight"] = (ratios**sampler.beta).astype(np.float32)
     shape: tuple[int, ...] = (total,)
     names: list[str | None] | None = None
-    if used[0].lengths is not None and not front.sampler.window:
+    if used[0].lengths is not None and (size := front.sampler.group_size):
+        shape = (len(owners), size)
+    elif used[0].lengths is not None and not front.sampler.window:
         info["episode"], names = np.arange(len(owners)).repeat(lengths), ["time"]
     elif used[0].lengths is not None:
         shape, names = (len(owners), int(lengths[0])), [None, "time"]

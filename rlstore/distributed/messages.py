@@ -6,8 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rlstore.disk.manifest import Json
 from rlstore.schema.arrays import Array
-from rlstore.schema.gate import Schema, restore_specs
+from rlstore.schema.gate import Rules, Schema, restore_specs
+from rlstore.schema.growing import schema_for
+from rlstore.schema.late import Late
 from rlstore.schema.parts import Payload, Rows
 
 
@@ -20,6 +23,7 @@ class Status(NamedTuple):
     mass: float  # its share of the draws is in proportion to this
     least: float  # the least positive mass of an item, if it has priorities
     peak: tuple[int, float]  # how often the items were replaced, and the largest mass since
+    seen: int  # the late keys that have had a value
 
 
 class Piece(NamedTuple):
@@ -27,7 +31,7 @@ class Piece(NamedTuple):
 
     payload: Payload
     info: Mapping[str, Array]  # with the shard's own slots, and masses in place of weights
-    lengths: np.ndarray | None = None  # the rows of each draw, if it is a slice or an episode
+    lengths: np.ndarray | None = None  # the rows of each draw, if it has several
     extras: Mapping[str, Array] | None = None  # what the read stages found
     generations: Array | None = None
 
@@ -49,5 +53,15 @@ def text_of(schema: Schema) -> str:
     return json.dumps(schema.describe())
 
 
-def schema_of(entries: str) -> Schema:
-    return Schema(restore_specs(json.loads(entries)), None)
+def schema_of(entries: str, rules: Rules) -> Schema:
+    return schema_for(rules, restore_specs(json.loads(entries)), None)
+
+
+def agree(some: list[Json], others: list[Json], late: Late) -> bool:
+    """Whether two descriptions of entries are the same, but for late keys that one hasn't had."""
+    both = restore_specs(some), restore_specs(others)
+    shared = {0}.union(late.bit(s.key) for s in both[0]) & {0, *(late.bit(s.key) for s in both[1])}
+    first, second = (
+        [s._replace(branches=()) for s in specs if late.bit(s.key) in shared] for specs in both
+    )
+    return first == second

@@ -47,7 +47,7 @@ class Receiver:
         while (batch := self._next(want)) is None:
             if time.monotonic() < deadline:
                 time.sleep(_NAP)
-            elif reason := self.drawer.shortage(want.size):
+            elif reason := self.drawer.shortage(want.size, want.keys):
                 if timeout is None:
                     raise EmptyError(reason)
                 raise WaitError(f"No batch could be drawn in {timeout:g} s. {reason}")

@@ -17,6 +17,7 @@ from rlstore.disk.checkpoint import _make_parents, _sync
 from rlstore.disk.folder import SHARDS, Folder, as_path, disk_errors
 from rlstore.disk.manifest import Json, checksum, damaged, malformed
 from rlstore.distributed.front import Front
+from rlstore.distributed.messages import agree
 from rlstore.errors import ArgumentError, DiskError
 from rlstore.samplers.random import Random
 from rlstore.system.files import flush
@@ -118,13 +119,14 @@ def _load(front: Front, target: Path) -> None:
 
 def _check_fits(front: Front, saved: Json) -> None:
     """Each process that has the buffer relies on its arguments and entries staying the same."""
-    for name, ours in front.described["storage"].items():
+    for name, ours in {"late": None, **front.described["storage"]}.items():
         if name not in LOCAL and json.dumps(saved.get(name)) != json.dumps(ours):
             raise ArgumentError(
                 f"The saved storage has {name}={saved.get(name)}, but this one has {ours}. Nothing "
                 "was changed.\nUse the make_buffer that it was written with."
             )
-    if saved["entries"] and front.entries not in (None, json.dumps(saved["entries"])):
+    ours = front.entries and json.loads(front.entries)
+    if saved["entries"] and ours and not agree(saved["entries"], ours, front.rules.late):
         raise ArgumentError(
             "The saved items have other keys, shapes or dtypes than the first write to this buffer "
             "fixed. Nothing was changed.\nLoad them into a new buffer."

@@ -1,6 +1,7 @@
 """What runs in the actor of a shard: an ordinary buffer, driven below its public methods."""
 
 import inspect
+import json
 import os
 import secrets
 import time
@@ -8,8 +9,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from rlstore.buffer import addressed, saving
-from rlstore.buffer.core import Core, Drawn, Want
+from rlstore.buffer import addressed, inputs, saving
+from rlstore.buffer.core import Core, Drawn, Keys, Want
 from rlstore.buffer.guard import CLOSED
 from rlstore.buffer.pacing import lack_of_room
 from rlstore.buffer.replay import ReplayBuffer
@@ -18,15 +19,19 @@ from rlstore.disk.manifest import Json
 from rlstore.distributed import actors
 from rlstore.distributed.chunks import CHUNK_BYTES, MAX_CHUNKS, cut, joined
 from rlstore.distributed.ledger import Ledger
-from rlstore.distributed.messages import Piece, Status, schema_of, text_of
+from rlstore.distributed.messages import Piece, Status, agree, schema_of, text_of
+from rlstore.distributed.offers import Offers, Stock
 from rlstore.errors import ArgumentError, DiskError, Error, StateError
 from rlstore.kernels import fused
 from rlstore.memory.base import Memory
 from rlstore.samplers.base import Draw, NoBatch
-from rlstore.schema.arrays import numpy_dtype
+from rlstore.samplers.groups import GroupSampler
+from rlstore.schema.gate import Rules, Schema
+from rlstore.schema.growing import GrowingSchema, blank_rows
 from rlstore.schema.keys import Key
-from rlstore.schema.parts import Part, PartData, Payload, Rows, select
+from rlstore.schema.parts import Payload, select
 from rlstore.slots.base import NEXT, NO_SLOTS
+from rlstore.storage.among import Among, require
 
 _CALLERS = ("device", "pin_memory", "prefetch")
 _LOCAL = ("shared", "samples_per_insert")
@@ -40,7 +45,8 @@ class Shard:
     def __init__(self, make_buffer: bytes, number: int, owner: int) -> None:
         self._recipe = make_buffer, number, owner
         self._buffer: ReplayBuffer | None = None
-        self._entries: str | None = None
+        self._entries: tuple[Schema, str] | None = None
+        self._mass: float | None = None  # for this call's status, if not that of all the items
         # Writes are put together here. New memory for each would cost more in page faults.
         self._room = np.empty((MAX_CHUNKS + 1) * CHUNK_BYTES, np.uint8).data
         self._era = -1  # counts `empty` and `load`. The first caller tells a shard where it stands
@@ -59,6 +65,7 @@ class Shard:
             self._era = peak[0]
         if (sampler := core.prioritized) and peak[0] == self._era:
             sampler.peak = peak[1]
+        self._mass = None
         try:
             result = getattr(self, method)(core, *arguments)
         except Error as error:
@@ -95,15 +102,23 @@ class Shard:
             # On a far lap, no generation from before the loss matches a new item.
             core.slots.state[NEXT] = secrets.randbelow(2**61)
             core.empty()
+        self._rules = Rules.restore(core.storage.describe())
+        self._offers = self._new_offers(core)
         self._buffer = buffer
         return core
+
+    def _new_offers(self, core: Core) -> Offers | None:
+        return Offers(core, core.sampler) if isinstance(core.sampler, GroupSampler) else None
 
     def _status(self, core: Core) -> Status:
         slots, sampler = core.slots, core.sampler
         sampler.catch_up()
         dense = len(slots) if slots.filled == len(slots) else 0
         peak = core.prioritized.peak if core.prioritized else 0.0
-        return Status(self._ledger.history, len(slots), dense, *sampler.masses(), (self._era, peak))
+        (mass, least), contents = sampler.masses(), core.storage.contents
+        mass, seen = mass if self._mass is None else self._mass, contents and contents.schema.seen
+        history = self._ledger.history
+        return Status(history, len(slots), dense, mass, least, (self._era, peak), seen or 0)
 
     def status(self, core: Core) -> None:
         """Every answer has it."""
@@ -124,13 +139,38 @@ class Shard:
     # Writing.
 
     def entries(self, core: Core, proposed: str | None = None) -> str | None:
-        """The keys, shapes and dtypes. If none are fixed yet, `proposed` are, by an empty write."""
-        if core.storage.contents is None and proposed is not None:
-            schema = schema_of(proposed)
-            core.write(core.intake.checked(schema, list(map(no_rows, schema.parts)), NO_SLOTS))
-        if self._entries is None and core.storage.contents is not None:
-            self._entries = text_of(core.storage.contents.schema)
-        return self._entries
+        """The keys, shapes and dtypes. Those of `proposed` that aren't fixed yet now are."""
+        if (contents := core.storage.contents) is None:
+            if proposed is None:
+                return None
+            schema = schema_of(proposed, self._rules)
+            nothing = [blank_rows(part, 0) for part in schema.parts]
+            core.write(core.intake.checked(schema, nothing, NO_SLOTS))
+            return self.entries(core)
+        if self._entries is None or self._entries[0] is not contents.schema:
+            self._entries = contents.schema, text_of(contents.schema)
+        schema, own = self._entries
+        if proposed in (None, own) or not agree(json.loads(own), json.loads(proposed), schema.late):
+            return own
+        core.storage.grow(schema.joined(schema_of(proposed, self._rules).specs))
+        return self.entries(core)
+
+    def _fitting(self, core: Core, entries: str) -> tuple[Schema, Schema]:
+        """This shard's schema and the caller's, which may only lack some of its late keys."""
+        own = self.entries(core, entries)
+        assert own and self._entries
+        if own == entries:
+            return self._entries[0], self._entries[0]
+        if not agree(json.loads(own), json.loads(entries), self._rules.late):
+            raise StateError(
+                "This shard's keys, shapes and dtypes aren't those of the others. Nothing was "
+                "written.\nMake a new buffer, and load a checkpoint into it."
+            )
+        return self._entries[0], schema_of(entries, self._rules)
+
+    def room(self, core: Core, count: int) -> str | None:
+        """Why this shard's part of a write of groups must wait, if it must."""
+        return lack_of_room(core, count, batch=1)
 
     def write(
         self,
@@ -138,31 +178,30 @@ class Shard:
         writer: int,
         serial: int,
         entries: str,
+        stamps: np.ndarray | None,
         payload: Payload,
         streams: np.ndarray,
     ) -> np.ndarray | str:
         """Write items that the caller has checked, and return their slots and generations.
 
-        If they must wait for room, return why.
+        If they must wait for room, return why. Groups in several shards come with `stamps`.
         """
         if (end := self._ledger.end_of(writer, serial)) is not None:
             slots = core.slots.find(np.arange(end - len(streams), end))
             return np.stack([slots, core.generations.of(slots)])
-        if self.entries(core, entries) != entries:
-            raise StateError(
-                "This shard's keys, shapes and dtypes aren't those of the others. Nothing was "
-                "written.\nMake a new buffer, and load a checkpoint into it."
-            )
-        if reason := lack_of_room(core, len(streams)):
+        schema, theirs = self._fitting(core, entries)
+        if reason := lack_of_room(core, len(streams), None if stamps is None else 1):
             return reason
-        contents = core.storage.contents
-        assert contents is not None  # `entries` has made them
+        if theirs is not schema and isinstance(schema, GrowingSchema):
+            payload = schema.widened(theirs, payload)
         self._ledger.enter(writer, serial, len(streams))
         try:
-            slots = core.write(core.intake.checked(contents.schema, payload, streams))
+            slots = core.write(core.intake.checked(schema, payload, streams))
         except BaseException:
             self._ledger.drop_unfinished()
             raise
+        if self._offers and stamps is not None:
+            self._offers.stamps[slots[slots >= 0]] = stamps[slots >= 0]
         return np.stack([slots, core.generations.of(slots)])
 
     def write_chunks(self, core: Core, *chunks: bytes) -> np.ndarray | str:
@@ -179,12 +218,17 @@ class Shard:
         core: Core,
         slots: np.ndarray,
         generations: np.ndarray | None,
+        entries: str | None,
         keys: tuple[Key, ...],
         payload: Payload,
     ) -> np.ndarray:
+        """Change the items that are still there. `entries` are given if some keys are late."""
         present = core.generations.present(slots, _or_current(core, slots, generations))
-        kept = present.nonzero()[0]
-        addressed.store(core, slots[kept], keys, [select(part, kept) for part in payload])
+        if len(kept := present.nonzero()[0]) < len(slots):
+            payload = [select(part, kept) for part in payload]
+        if contents := core.storage.contents:
+            schema = self._fitting(core, entries)[0] if entries else contents.schema
+            addressed.store(core, slots[kept], schema, keys, payload)
         return present
 
     def remove(self, core: Core, slots: np.ndarray, generations: np.ndarray | None) -> np.ndarray:
@@ -198,9 +242,13 @@ class Shard:
 
     def draw(self, core: Core, want: Want, seed: int) -> Piece | None:
         """Independent draws. With the same seed, a larger count only adds to them."""
-        if not core.ready(want.size) or not want.size:
+        ready = core.ready(want.size, want.keys)
+        if len(core.slots) and (among := core.sampler.among):
+            slots, sampler = among.by_slot(), core.prioritized
+            self._mass = float(sampler.tree.leaves[slots].sum() if sampler else len(slots))
+        if not (ready and want.size):
             return None
-        core.random.host.bit_generator.state = {**_STATE, "state": {"state": seed, "inc": 1}}
+        _seed(core, seed)
         return self.take(core, want)
 
     def take(self, core: Core, want: Want) -> Piece | None:
@@ -211,24 +259,41 @@ class Shard:
         core.wanted[0] = want.size * isinstance(drawn, NoBatch)
         return None if isinstance(drawn, NoBatch) else _piece(core, drawn)
 
-    def shortage(self, core: Core, count: int) -> str | None:
-        return core.shortage(count)
+    def shortage(self, core: Core, count: int, keys: Keys) -> str | None:
+        return core.shortage(count, keys)
 
-    def by_age(self, core: Core) -> np.ndarray:
-        """The slots and the numbers of the items, oldest first."""
-        return np.stack([slots := core.slots.by_age(), core.slots.numbers(slots)])
+    def stock(self, core: Core, reader: int, keys: Keys) -> Stock:
+        assert self._offers
+        return self._offers.stock(reader, keys)
+
+    def offer(self, core: Core, reader: int, want: Want, seed: int) -> tuple[int, np.ndarray]:
+        assert self._offers
+        _seed(core, seed)
+        return self._offers.make(reader, want)
+
+    def hand_over(self, core: Core, reader: int, count: int, served: bool) -> Piece | None:
+        assert self._offers
+        drawn = self._offers.take(reader, count, served)
+        return drawn and _piece(core, drawn)
+
+    def by_age(self, core: Core, has: int, lacks: int) -> np.ndarray:
+        """The slots and the numbers of the items with and without some late keys, oldest first."""
+        return np.stack([slots := addressed.by_keys(core, has, lacks), core.slots.numbers(slots)])
 
     def holds(self, core: Core, slots: np.ndarray) -> np.ndarray:
         return core.slots.holds(slots)
 
-    def has(self, core: Core, slots: np.ndarray, numbers: np.ndarray) -> np.ndarray:
-        return core.slots.has(slots, numbers) & (core.slots.numbers(slots) == numbers)
+    def has(self, core: Core, slots: np.ndarray, numbers: np.ndarray, keys: Keys) -> np.ndarray:
+        """Whether each of these items is still stored, and has `keys`."""
+        stored = core.slots.has(slots, numbers) & (core.slots.numbers(slots) == numbers)
+        contents, bits = core.storage.contents, core.storage.late.needed(keys)
+        return stored & Among(contents, bits).has(slots) if contents and bits else stored
 
     def fetch(
         self, core: Core, want: Want, slots: np.ndarray, numbers: np.ndarray
     ) -> tuple[np.ndarray, Piece | None]:
         """Which of these items are still stored, and if all are, a sample of them."""
-        stored, contents = self.has(core, slots, numbers), core.storage.contents
+        stored, contents = self.has(core, slots, numbers, want.keys), core.storage.contents
         if not (stored.all() and contents):
             return stored, None
         core.ready(1)  # links that have failed are an error
@@ -236,7 +301,10 @@ class Shard:
         draw = Draw(slots := slots.copy(), slots.shape, {"index": slots})
         return stored, _piece(core, core.fetch(contents, draw, want, chosen))
 
-    def read(self, core: Core, slots: np.ndarray, keys: tuple[Key, ...] | None) -> Piece:
+    def read(self, core: Core, slots: np.ndarray, keys: Keys, offset: int) -> Piece:
+        """The items in `slots`, which the caller knows as `offset` more."""
+        if contents := core.storage.contents:
+            require(contents, inputs.slots_at(slots, core.slots), keys, offset)
         if keys is None:
             return Piece(addressed.read(core, slots).payload, {"index": slots})
         drawn = addressed.get(core, keys, slots)
@@ -268,7 +336,7 @@ class Shard:
 
     def load(self, core: Core, path: str) -> None:
         ReplayBuffer.loads(self._buffer, path)  # type: ignore[arg-type]
-        self._entries, self._era = None, self._era + 1
+        self._offers, self._era = self._new_offers(core), self._era + 1
         self._ledger.follow_restore()
 
     def close(self) -> None:
@@ -319,9 +387,8 @@ def _unseen(path: str) -> DiskError:
     )
 
 
-def no_rows(part: Part) -> PartData:
-    values = np.zeros((0, *part.shape), numpy_dtype(part.dtype))
-    return Rows(values, np.zeros((0, part.rank), np.int64)) if part.rank else values
+def _seed(core: Core, seed: int) -> None:
+    core.random.host.bit_generator.state = {**_STATE, "state": {"state": seed, "inc": 1}}
 
 
 def _or_current(core: Core, slots: np.ndarray, generations: np.ndarray | None) -> np.ndarray:
@@ -335,7 +402,7 @@ def _piece(core: Core, drawn: Drawn) -> Piece:
         name: array.reshape(len(draw.slots), *array.shape[len(draw.shape) :])
         for name, array in draw.info.items()
     }
-    if core.sampler.window:
+    if core.sampler.window or core.sampler.group_size:
         lengths = np.full(draw.shape[0], draw.shape[1])
     elif core.sampler.linked:
         lengths = np.bincount(info["episode"])

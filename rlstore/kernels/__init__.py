@@ -20,6 +20,7 @@ def __getattr__(name: str) -> ModuleType:
         "bins",
         "chains",
         "gather",
+        "groups",
         "heap",
         "links",
         "planes",

@@ -16,7 +16,9 @@ from rlstore.samplers.chains import Chains
 from rlstore.samplers.random import Random
 from rlstore.schema.arrays import Array
 from rlstore.slots.base import Slots
+from rlstore.storage.among import Among
 from rlstore.storage.base import Storage
+from rlstore.storage.eviction import Eviction
 from rlstore.transfer.base import Index
 
 if TYPE_CHECKING:
@@ -89,6 +91,9 @@ class BaseSampler(Drawer):
     waits = False  # whether `sample` waits for items, and needs `max_uses` to get past them
     in_passes = False  # whether it draws each item once in a pass, rather than independently
     window: int | None = None  # the steps in one draw, if it draws slices
+    group_size: int | None = None  # the items in one draw, if it draws groups
+    takes_late = False  # whether it keeps to `among`
+    among: Among | None = None  # the items that have the late keys which the next draw reads
     bound = distinct = False
     slots: Slots
 
@@ -110,6 +115,10 @@ class BaseSampler(Drawer):
                 f"fills one of {batch_size}. Lower batch_size, or raise max_size."
             )
 
+    def eviction(self, rule: Eviction) -> Eviction:
+        """The rule by which items leave a buffer with this sampler, if the user chose `rule`."""
+        return rule
+
     def bind(self, binding: Binding) -> None:
         """Serve a buffer. It is called again when the buffer's slots are replaced."""
         self.slots, self.distinct, self.bound = binding.slots, binding.distinct, True
@@ -122,7 +131,7 @@ class BaseSampler(Drawer):
 
     def shortage(self, count: int) -> Callable[[], str] | None:
         if not self.distinct or len(self.slots) >= count:
-            return None
+            return self.among and self.among.shortage(count if self.distinct else 1)
         return lambda: (
             f"The buffer has {len(self.slots)} items, and with max_uses a batch needs {count} "
             "different ones. Add more, or lower batch_size."

@@ -24,16 +24,25 @@ from rlstore.schema.field import Output
 from rlstore.schema.keys import as_key, show
 from rlstore.schema.parts import on_host
 from rlstore.slots.base import Slots
+from rlstore.storage.among import Among, require
 from rlstore.storage.contents import Contents
 
 _STATE = "sampler.state"
 
 
 class Items:
-    """The stored items, oldest first, as a `Sampler` sees them during one `draw`."""
+    """The stored items, oldest first, as a `Sampler` sees them during one `draw`.
 
-    def __init__(self, contents: Contents) -> None:
+    Those that lack a late key which the sample reads are left out.
+    """
+
+    def __init__(self, contents: Contents, among: Among | None = None) -> None:
         self._contents: Contents | None = contents
+        slots = among and among.oldest(len(contents.slots))
+        self._size = len(contents.slots if slots is None else slots)
+        self._slots_at: Callable[[np.ndarray], np.ndarray] = (
+            contents.slots.at if slots is None else slots.take
+        )
 
     def _open(self) -> Contents:
         if self._contents is None:
@@ -41,20 +50,21 @@ class Items:
         return self._contents
 
     def __len__(self) -> int:
-        return len(self._open().slots)
+        self._open()
+        return self._size
 
     def get(self, key: str | tuple[str, ...], positions: ArrayLike | None = None) -> np.ndarray:
         """A copy of a dense or text entry, for the items at `positions` or else for all."""
         contents, name = self._open(), as_key(key)
         schema, parts = contents.schema.only((name,))
+        wanted = np.arange(len(self)) if positions is None else _checked(positions, len(self))
+        require(contents, chosen := self._slots_at(wanted.ravel()), [name])
         if name not in schema.fields or schema.fields[name].spec.kind not in ("dense", "text"):
             raise DtypeError(
                 f"A sampler can read one entry with one shape, or text, but {show(name)} is "
                 "neither.\nStore what it needs, such as a length, under a key of its own."
             )
-        field, slots = schema.fields[name], contents.slots
-        wanted = np.arange(len(slots)) if positions is None else _checked(positions, len(slots))
-        chosen = slots.at(wanted.ravel())
+        field = schema.fields[name]
         if field.spec.kind == "text":
             entry = field.decode(
                 iter(contents.read_parts(parts, chosen)),
@@ -88,7 +98,7 @@ class Sampler(ABC):
 class Custom(BaseSampler):
     """Runs a user's `Sampler`, and checks all that it returns."""
 
-    name = "Sampler"
+    name, takes_late = "Sampler", True
 
     def __init__(self, sampler: Sampler) -> None:
         self._sampler: Any = sampler
@@ -131,10 +141,10 @@ class Custom(BaseSampler):
     def draw(self, count: int, random: Random) -> Draw | NoBatch:
         contents = self._storage.contents
         assert contents is not None
-        items, undo = Items(contents), self._undoing(random)
+        items, undo = Items(contents, self.among), self._undoing(random)
         try:
             found = self._sampler.draw(items, count, random.host)
-            return NoBatch.NOT_YET if found is None else self._as_draw(found, count, contents)
+            return NoBatch.NOT_YET if found is None else self._as_draw(found, count, items)
         except BaseException as error:
             undo()
             error.add_note(f"This came from the draw of {self!r}. The buffer hasn't changed.")
@@ -142,9 +152,9 @@ class Custom(BaseSampler):
         finally:
             items._contents = None
 
-    def _as_draw(self, found: Any, count: int, contents: Contents) -> Draw:
+    def _as_draw(self, found: Any, count: int, items: Items) -> Draw:
         paired = type(found) is tuple and len(found) == 2 and isinstance(found[1], Mapping)
-        positions = _checked(found[0] if paired else found, len(self.slots))
+        positions = _checked(found[0] if paired else found, len(items))
         if positions.shape != (count,):
             raise ShapeError(
                 f"A sampler that is asked for {count} items must return {count} positions, but "
@@ -155,7 +165,8 @@ class Custom(BaseSampler):
                 "With max_uses, no item may come twice in a batch, but the sampler returned a "
                 "position twice.\nDraw without replacement, as rng.choice(..., replace=False) does."
             )
-        slots, taken = self.slots.at(positions), {key[0] for key in contents.schema.fields if key}
+        schema, slots = items._open().schema, items._slots_at(positions)
+        taken = {key[0] for key in (*schema.fields, *schema.late.keys) if key}
         info = {"index": slots}
         for name, values in (found[1] if paired else {}).items():
             if not isinstance(name, str) or name in (*taken, "index", "index_generation"):

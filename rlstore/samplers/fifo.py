@@ -14,7 +14,7 @@ class FifoSampler(BaseSampler):
     It needs the buffer's `max_uses`. With `max_uses=1` and `eviction="wait"`, that is a queue.
     """
 
-    name, waits = "FifoSampler", True
+    name, waits, takes_late = "FifoSampler", True, True
 
     def check(self, capacity: int, batch_size: int | None, distinct: bool) -> None:
         if not distinct:
@@ -28,5 +28,7 @@ class FifoSampler(BaseSampler):
         return self.draw_distinct(count, random, NO_SLOTS)
 
     def draw_distinct(self, count: int, random: Random, promised: np.ndarray) -> Draw | NoBatch:
+        if self.among:
+            return first_others(self.among.oldest(count + len(promised)), count, promised)
         positions = np.arange(min(count + len(promised), len(self.slots)))
         return first_others(self.slots.at(positions), count, promised)

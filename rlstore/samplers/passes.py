@@ -18,14 +18,15 @@ from rlstore.slots.base import NO_SLOTS, Slots
 class SamplerWithoutReplacement(BaseSampler):
     """Goes through the buffer in passes.
 
-    A pass covers the items present at its start and still stored, each once.
+    A pass covers the items present at its start and still stored, each once. One that lacks a late
+    key when its turn comes is left for the next pass.
 
     Args:
         drop_last: skip the last batch of a pass if it is short.
         shuffle: if False, go from the oldest item to the newest.
     """
 
-    name, in_passes = "SamplerWithoutReplacement", True
+    name, in_passes, takes_late = "SamplerWithoutReplacement", True, True
 
     def __init__(self, drop_last: bool = False, shuffle: bool = True) -> None:
         self._drop_last, self._shuffle = flag("drop_last", drop_last), flag("shuffle", shuffle)
@@ -40,7 +41,7 @@ class SamplerWithoutReplacement(BaseSampler):
 
     def shortage(self, count: int) -> Callable[[], str] | None:
         if not self._drop_last or len(self.slots) >= count:
-            return None
+            return self.among and self.among.shortage(count if self._drop_last else 1)
         return partial(too_few, len(self.slots), count)
 
     def begin_pass(self, random: Random) -> None:
@@ -69,10 +70,11 @@ class SamplerWithoutReplacement(BaseSampler):
         start, window = self.position, count
         slots = self._places[start : start + count].copy()
         used = len(slots)
-        while self._departed != self.slots.departed:
+        while self._departed != self.slots.departed or self.among:
             window *= 2
             ahead = self._places[start : start + window]
-            found = self.slots.has(ahead, self._order[start : start + window]).nonzero()[0][:count]
+            stored = self.slots.has(ahead, self._order[start : start + window])
+            found = (stored & self.among.has(ahead) if self.among else stored).nonzero()[0][:count]
             if len(found) == count or len(ahead) < window:
                 slots, used = ahead[found], int(found.max(initial=-1)) + 1
                 break

@@ -15,6 +15,7 @@ from rlstore.samplers.priorities import VANISHED, Prioritized
 from rlstore.samplers.random import Random
 from rlstore.samplers.tree import MassTree
 from rlstore.slots.base import FIRST, NEXT, Slots
+from rlstore.storage.among import Among
 
 
 class PrioritizedSampler(Prioritized):
@@ -33,7 +34,7 @@ class PrioritizedSampler(Prioritized):
             rather than the largest ever seen.
     """
 
-    name = "PrioritizedSampler"
+    name, takes_late = "PrioritizedSampler", True
 
     def __init__(
         self,
@@ -90,6 +91,8 @@ class PrioritizedSampler(Prioritized):
     def shortage(self, count: int) -> Callable[[], str] | None:
         if not self.tree.total > 0:
             return lambda: VANISHED
+        if self.among:
+            return self.among.weighted(self.tree.leaves).shortage(count if self.distinct else 1)
         if not self.distinct:
             return None
         if not (self._eps**self.alpha) and np.count_nonzero(self.tree.leaves) < count <= len(
@@ -102,7 +105,17 @@ class PrioritizedSampler(Prioritized):
         return super().shortage(count)
 
     def draw(self, count: int, random: Random) -> Draw:
+        if self.among:
+            return self._with_info(self._draw_among(self.among, count, random, None))
         return self._with_info(self.tree.draw(random.host.random(count)))
+
+    def _draw_among(
+        self, among: Among, count: int, random: Random, promised: np.ndarray | None
+    ) -> np.ndarray:
+        tree, generator = self.tree, random.host
+        return among.weighted(tree.leaves).draw(
+            lambda n: tree.draw(generator.random(n)), count, generator, promised
+        )
 
     def _with_info(self, slots: np.ndarray) -> Draw:
         weights, generations = self._weights(slots), self.generations.of(slots)
@@ -132,7 +145,8 @@ class PrioritizedSampler(Prioritized):
             for each in hidden:
                 tree.assign(*each)
 
-        slots = always(drawn, show)
+        among = self.among
+        slots = self._draw_among(among, count, random, promised) if among else always(drawn, show)
         return self._with_info(slots) if len(slots) == count else NoBatch.NOT_YET
 
     def reset(self) -> None:

@@ -28,6 +28,7 @@ from rlstore.schema.keys import (
     show,
     twin_of,
 )
+from rlstore.schema.late import Late
 from rlstore.schema.leaves import Branch, Leaf, Whole, as_leaf
 from rlstore.schema.parts import Payload, Rows, with_extents_on_host
 from rlstore.schema.ragged import RaggedField
@@ -91,7 +92,9 @@ def read_leaves(
 class Rules:
     """The arguments of a storage that steer what the first write fixes."""
 
-    def __init__(self, ragged: object, dtypes: object, keep_batch_dims: object = False) -> None:
+    def __init__(
+        self, ragged: object, dtypes: object, keep_batch_dims: object = False, late: object = None
+    ) -> None:
         objects = {}
         if isinstance(dtypes, Mapping):
             objects = {key: Whole for key, kind in dtypes.items() if kind is object or kind is str}
@@ -99,6 +102,7 @@ class Rules:
         self.dtypes, self.ragged = declare_dtypes(dtypes), declare_ragged(ragged)
         self.objects = Declared("dtypes", objects)
         self.keep_batch_dims = flag("keep_batch_dims", keep_batch_dims)
+        self.late = Late(late)
 
     @property
     def known(self) -> Known:
@@ -125,9 +129,12 @@ class Rules:
         leaves = {key: shown[key] for key in in_nested_order(shown)}
         if not leaves:
             raise EntryError("The item has no entries. Nothing was written.")
-        self.ragged.check_used(leaves)
-        self.dtypes.check_used(leaves)
-        self.objects.check_used(leaves)
+        for declared in (self.ragged, self.dtypes, self.objects):
+            declared.check_used(leaves, [k for k in declared.values if self.late.needed([k])])
+        return self.specs(leaves)
+
+    def specs(self, leaves: Leaves) -> list[Spec]:
+        """The specs that `leaves` fix, as the first values of their keys."""
         specs = [self._infer(key, leaf) for key, leaf in leaves.items()]
         if not self.keep_batch_dims:
             return specs
@@ -172,6 +179,7 @@ class Rules:
         newer = {
             "objects": [list(key) for key in self.objects.values],
             "keep_batch_dims": self.keep_batch_dims,
+            "late": [list(key) for key in self.late.keys],
         }
         return {
             "ragged": [[list(key), list(dims)] for key, dims in self.ragged.values.items()],
@@ -186,6 +194,7 @@ class Rules:
         rules = cls(None, dtypes, described.get("keep_batch_dims", False))
         dims = {tuple(key): tuple(map(int, dims)) for key, dims in described["ragged"]}
         rules.ragged = Declared("ragged", dims)
+        rules.late = Late([tuple(key) for key in described.get("late", ())])
         return rules
 
 
@@ -208,6 +217,9 @@ class Schema:
     `device` is where parts go: a torch device, or None for NumPy arrays.
     """
 
+    late = Late()  # a `GrowingSchema` has some
+    seen = 0  # the bits of the late keys that have had a value
+
     def __init__(
         self,
         specs: Sequence[Spec],
@@ -221,6 +233,7 @@ class Schema:
         }
         self.branches = branches_of(specs)
         self.parts = [part for field in self.fields.values() for part in field.parts]
+        self.names = list(map(str, range(len(self.parts))))  # of each part's column
         self.positions: dict[Key, range] = {}  # of each field's parts in a payload
         stop = 0
         for key, field in self.fields.items():
@@ -231,6 +244,14 @@ class Schema:
         self._nested = {} if self._bare else nest(self.fields)
         held = {key: Whole if f.spec.kind == "object" else f for key, f in self.fields.items()}
         self.known: Known = held[()] if self._bare else nest(held)
+
+    def including(self, leaves: Leaves) -> "Schema":
+        """This schema, with the entries of the late keys whose first values are in `leaves`."""
+        return self
+
+    def joined(self, specs: Sequence[Spec]) -> "Schema":
+        """This schema, with those of `specs` that are of late keys which have had no value."""
+        return self
 
     def only(self, keys: tuple[Key, ...]) -> tuple["Schema", tuple[int, ...]]:
         """The schema of the entries at or beneath `keys`, and the positions here of its parts."""

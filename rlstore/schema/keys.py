@@ -59,12 +59,12 @@ class Declared(Generic[T]):
         key = self.cover(leaf) if self.values else None
         return None if key is None else self.values[key]
 
-    def check_used(self, leaves: Iterable[Key]) -> None:
-        """Refuse a declared key that covers none of `leaves`: it is probably a typo."""
+    def check_used(self, leaves: Iterable[Key], awaited: Iterable[Key] = ()) -> None:
+        """Refuse a declared key that covers none of `leaves` and isn't `awaited`, as a typo."""
         if not self.values:
             return
         leaves = list(leaves)
-        used = {key for leaf in leaves for _, key in self._covers(leaf)}
+        used = {key for leaf in leaves for _, key in self._covers(leaf)}.union(awaited)
         for key in self.values:
             if key not in used:
                 raise EntryError(

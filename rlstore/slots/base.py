@@ -32,6 +32,7 @@ class Placement(NamedTuple):
     offered: np.ndarray  # the slot of each item, or -1 for one that isn't kept
     slots: np.ndarray  # those that aren't -1
     in_a_row: bool  # whether the last items are kept, in consecutive slots
+    freed: np.ndarray = NO_SLOTS  # further slots of a roster whose items leave with this write
 
     @property
     def stop(self) -> int:

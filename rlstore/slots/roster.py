@@ -164,11 +164,13 @@ class Roster(Slots):
         return Placement(self.next, offered, offered[offered >= 0], False)
 
     def displaced(self, placement: Placement) -> tuple[Stored, Runs]:
-        leaving = placement.slots[self.holds(placement.slots)]
+        slots = np.concatenate([placement.slots, placement.freed])
+        leaving = slots[self.holds(slots)]
         return Stored(self, but=leaving), [leaving]
 
     def vacate(self, placement: Placement) -> None:
-        self.remove(placement.slots)
+        slots, freed = placement.slots, placement.freed
+        self.remove(slots if freed is NO_SLOTS else np.concatenate([slots, freed]))
 
     def remove(self, slots: np.ndarray) -> None:
         """Free these slots, if they aren't free."""

@@ -1,7 +1,8 @@
 """The storage behind the three presets."""
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 
 import numpy as np
 import torch
@@ -19,7 +20,9 @@ from rlstore.kernels import fused
 from rlstore.memory.base import Memory
 from rlstore.schema.branches import trimmed
 from rlstore.schema.gate import Leaves, Rules, Schema, restore_specs
-from rlstore.schema.parts import Part, Payload, Rows, all_on_host
+from rlstore.schema.growing import blank_rows, schema_for
+from rlstore.schema.late import ARRIVED, Late
+from rlstore.schema.parts import Part, Payload, Rows, all_on_host, runs_of
 from rlstore.schema.tree import Known
 from rlstore.slots.base import LOADS, STATE_SIZE, Placement, Slots
 from rlstore.slots.ring import STREAM, Ring
@@ -62,6 +65,11 @@ class Storage:
     def device(self) -> torch.device:
         """Where the values are."""
         return self.memory.device or CPU
+
+    @property
+    def late(self) -> Late:
+        """The keys that an item may lack."""
+        return self._rules.late
 
     @property
     def links(self) -> np.ndarray:
@@ -121,6 +129,8 @@ class Storage:
     ) -> None:
         """Write items where `placement` says. `Contents.prepare` has the other arguments."""
         if contents := self.contents:
+            if schema is not contents.schema:
+                contents = self.grow(schema)
             return publish(contents.write, contents.prepare(payload, streams, order, placement))
 
         def prepare() -> tuple[Contents, Write]:
@@ -133,6 +143,26 @@ class Storage:
             self.contents.write(prepared[1])
 
         self.memory.change(prepare, adopt)
+
+    def grow(self, schema: Schema) -> Contents:
+        """The contents, once they have a column for each part of `schema`, which has their own."""
+        old = self.contents
+        assert old is not None
+        if len(schema.parts) <= len(old.schema.parts):
+            return old
+        known = {name: old.owners[position] for position, name in enumerate(old.schema.names)}
+        sizes = [bytes_needed(each, (), self.max_size) for each in (old.schema, schema)]
+        self._check_room(sizes[1] - sizes[0])
+
+        def prepare() -> Contents:
+            contents = self._contents(schema, self.slots, self._repeats, False, False, known)
+            for position, name in enumerate(schema.names):
+                if name not in known and self.memory.device is None:  # a device gives zeros
+                    _blank(contents.owners[position], schema.parts[position], self.slots.filled)
+            self.memory.document = {"storage": self._describe(schema)}
+            return contents
+
+        return self.memory.change(prepare, partial(setattr, self, "contents"))
 
     def make_roster(self) -> None:
         """Replace the ring with a roster of the same items, so that any of them can leave."""
@@ -157,12 +187,24 @@ class Storage:
         self.memory.check_room(nbytes)
 
     def _contents(
-        self, schema: Schema, slots: Slots, repeats: Repeats, linked: bool, new: bool
+        self,
+        schema: Schema,
+        slots: Slots,
+        repeats: Repeats,
+        linked: bool,
+        new: bool,
+        known: Mapping[str, Column] | None = None,
     ) -> Contents:
+        """Contents with the columns that are `known` by name, and others from `memory`."""
+
+        def column(memory: Memory, name: str, capacity: int, part: Part) -> Column:
+            make = Table if name == ARRIVED else self._make_column
+            return known[name] if known and name in known else make(memory, name, capacity, part)
+
         groups = repeats.groups(schema.specs)
         if new:
             self._check_room(bytes_needed(schema, groups, self.max_size))
-        return Contents(self.memory, slots, schema, self._make_column, groups, linked)
+        return Contents(self.memory, slots, schema, column, groups, linked)
 
     def _find_slots(self) -> None:
         """Take up the slots in memory that others can see, or first move the counters there."""
@@ -187,7 +229,7 @@ class Storage:
         same = self.slots.state.obj is state and self.slots.in_turn != (
             ROSTER in self.memory.blocks
         )
-        if self.contents and same and self.slots.state[LOADS] == self._loads:
+        if self.contents and same and self.slots.state[LOADS] == self._loads and not self._grew():
             for column in self.contents.columns:
                 column.rebind()
             return
@@ -198,6 +240,13 @@ class Storage:
             self.contents = self._opened(self.memory.document["storage"], self.slots, None)
             self.adopt(self.memory.document["storage"])
         self._loads = self.slots.state[LOADS]
+
+    def _grew(self) -> bool:
+        """Whether another process has brought the first value of a late key."""
+        document, contents = self.memory.document, self.contents
+        if not (self.late and document and contents):
+            return False
+        return len(document["storage"]["entries"]) != len(contents.schema.specs)
 
     def recover(self) -> None:
         """`refresh`, after a writer may have died at any point."""
@@ -225,8 +274,8 @@ class Storage:
         if described["entries"] is None:
             return None
         with distrusted():
-            schema = Schema(restore_specs(described["entries"]), self.memory.device)
-            Rules.restore(described).allow_rounding(schema)
+            specs = restore_specs(described["entries"])
+            schema = schema_for(Rules.restore(described), specs, self.memory.device)
             repeats = Repeats.restore(described)
             if source is not None:
                 check_sizes(schema, repeats.groups(schema.specs), source)
@@ -250,6 +299,11 @@ class Storage:
             raise ArgumentError(
                 f"The saved storage has {saved.describe()}. Leave dedupe= and frame_stack= out, or "
                 "give the ones that it was written with."
+            )
+        if rules.late and rules.late.keys != (late := Rules.restore(described).late).keys:
+            raise ArgumentError(
+                f"The saved storage has late=[{late.listed(late.all)}]. Leave late= out, or give "
+                "the keys that it was written with."
             )
         if described["entries"] is not None:
             rules.check(restore_specs(described["entries"]))
@@ -335,7 +389,13 @@ class Storage:
 def infer_schema(rules: Rules, linked: bool, device: torch.device | None, leaves: Leaves) -> Schema:
     """The schema that a first write of `leaves` fixes."""
     specs = rules.infer(leaves)
-    return rules.allow_rounding(Schema(trimmed(matched(specs)) if linked else specs, device))
+    return schema_for(rules, trimmed(matched(specs)) if linked else specs, device)
+
+
+def _blank(column: Column, part: Part, count: int) -> None:
+    """Write blank rows to the first `count` slots of a new column."""
+    for run in runs_of(count, blank_rows(part, 1)):
+        column.write(run.start or 0, column.stage(blank_rows(part, len(range(count)[run]))))
 
 
 def saved_slots(source: Source, capacity: int) -> Slots:

@@ -32,7 +32,7 @@ from rlstore.schema.parts import (
     same_rows,
     uploaded,
 )
-from rlstore.slots.base import NEXT, Placement, Slots, Stored
+from rlstore.slots.base import NEXT, NO_SLOTS, Placement, Slots, Stored
 from rlstore.slots.ring import Ring
 from rlstore.storage import journal, links
 from rlstore.storage.host_linker import HostLinker
@@ -69,7 +69,7 @@ class Contents:
     ) -> None:
         self.memory, self.slots, self.schema = memory, slots, schema
         basis = links.Basis(schema) if linked else None
-        parts, capacity = schema.parts, slots.capacity
+        parts, names, capacity = schema.parts, schema.names, slots.capacity
         sides: dict[int, Readable] = {}
         self.owners: dict[int, Column] = {}  # the column of each part
 
@@ -85,9 +85,12 @@ class Contents:
                     sides[position], self.owners[position] = Side(pool, side), pool
         self._plain = [position for position in range(len(parts)) if position not in sides]
         for position in self._plain:
-            self.owners[position] = make_column(memory, str(position), capacity, parts[position])
+            self.owners[position] = make_column(memory, names[position], capacity, parts[position])
         self.parts = [sides.get(p, self.owners[p]) for p in range(len(parts))]  # what reads each
         self.columns = [self.owners[p] for p in self._plain] + [pool for _, pool in self._frames]
+
+        # For each slot, the bits of the late keys that its item has.
+        self.arrived = on_host(cast("Table", self.parts[-1]).array) if schema.late else NO_SLOTS
 
         self.board = Board(memory, slots) if self._fits_a_board(basis) else None
         self.links: Table | None = None
@@ -256,6 +259,8 @@ class Contents:
             elif len(placement.slots):
                 self._writer.scatter(placement.slots, rows)
             slots.fill(placement)
+        if placement.freed is not NO_SLOTS:
+            self.release(placement.freed)
         if self.linker and linked:
             self.linker.commit(linked)
 
@@ -350,6 +355,6 @@ def check_sizes(schema: Schema, groups: Sequence[Group], source: Source) -> None
     for key in schema.positions.keys() - twins:
         for position in schema.positions[key]:
             part = schema.parts[position]
-            name = f"{position}.values" if part.rank or key in depths else str(position)
+            name = schema.names[position] + (".values" if part.rank or key in depths else "")
             if source.shape(name)[1:] != part.shape[1 if depths.get(key) else 0 :]:
                 raise ValueError(f"the array {name!r} doesn't have the shape of {show(key)}")

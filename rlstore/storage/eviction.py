@@ -26,6 +26,7 @@ class Eviction:
     name: str
     in_turn = False  # whether a ring does what it would
     waits = False  # whether a writer must wait until its items fit
+    reads_key = False  # whether every new item must have `key`
 
     def __init__(self, key: Key) -> None:
         self.key = key
@@ -39,6 +40,13 @@ class Eviction:
     def scores(self, schema: Schema, payload: Payload) -> np.ndarray | None:
         """What this rule reads of new values, which may be only some keys. It may refuse them."""
         return None
+
+    def check_change(self, slots: np.ndarray, scores: np.ndarray | None) -> None:
+        """Refuse to give the items in `slots` values with these scores."""
+
+    def leaving_with(self, slots: np.ndarray) -> np.ndarray:
+        """The distinct slots that are freed when those in `slots` are."""
+        return slots
 
     def place(
         self,
@@ -99,7 +107,7 @@ class Reservoir(Eviction):
 class Lowest(Eviction):
     """The rule that the item with the lowest value under `key` leaves; of equals, the oldest."""
 
-    name = "lowest"
+    name, reads_key = "lowest", True
 
     def bind(self, memory: Memory, capacity: int) -> None:
         self._heap = memory.block("heap", (2 * capacity, 3), torch.int64)

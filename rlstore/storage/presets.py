@@ -35,6 +35,7 @@ class ListStorage(Storage):
         ragged: keys whose size varies, as `["nodes"]` (dimension 0) or `{"edge_index": 1}`.
         dtypes: the dtype to store a key as, in place of that of the first write. With `object`,
             it holds any value that JSON can, or bytes.
+        late: keys that a write may leave out, and that `update` brings afterwards.
         keep_batch_dims: a TensorDict within an item comes back with its own batch dimensions.
     """
 
@@ -46,9 +47,12 @@ class ListStorage(Storage):
         *,
         ragged: RaggedKeys | None = None,
         dtypes: DtypesByKey | None = None,
+        late: Collection[NestedKey] | None = None,
         keep_batch_dims: bool = False,
     ) -> None:
-        super().__init__(max_size, Rules(ragged, dtypes, keep_batch_dims), Repeats(None, None))
+        super().__init__(
+            max_size, Rules(ragged, dtypes, keep_batch_dims, late), Repeats(None, None)
+        )
 
     def check_free(self, shared: bool) -> None:
         if shared:
@@ -74,6 +78,7 @@ class LazyTensorStorage(Storage):
         ragged: keys whose size varies, as `["nodes"]` (dimension 0) or `{"edge_index": 1}`.
         dtypes: the dtype to store a key as, in place of that of the first write. With `object`,
             it holds any value that JSON can, or bytes.
+        late: keys that a write may leave out, and that `update` brings afterwards.
         keep_batch_dims: a TensorDict within an item comes back with its own batch dimensions.
         dedupe: keys to store once for both the root and "next".
         frame_stack: keys that are stacks of so many frames, each of which is stored once.
@@ -88,12 +93,13 @@ class LazyTensorStorage(Storage):
         device: torch.device | str | int = "cpu",
         ragged: RaggedKeys | None = None,
         dtypes: DtypesByKey | None = None,
+        late: Collection[NestedKey] | None = None,
         dedupe: Collection[NestedKey] | None = None,
         frame_stack: DepthsByKey | None = None,
         keep_batch_dims: bool = False,
     ) -> None:
         super().__init__(
-            max_size, Rules(ragged, dtypes, keep_batch_dims), Repeats(dedupe, frame_stack)
+            max_size, Rules(ragged, dtypes, keep_batch_dims, late), Repeats(dedupe, frame_stack)
         )
         place = as_device(device)
         if place != CPU or fused.interpreted():
@@ -108,7 +114,7 @@ class LazyMemmapStorage(Storage):
         scratch_dir: a folder that keeps the items even if the process is killed. Without one, the
             file is in the temporary folder, has no name, and is gone when the process ends.
         resume: go on with the items that `scratch_dir` holds, if any.
-        ragged, dtypes, keep_batch_dims, dedupe, frame_stack: as for `LazyTensorStorage`.
+        ragged, dtypes, late, keep_batch_dims, dedupe, frame_stack: as for `LazyTensorStorage`.
     """
 
     name = "LazyMemmapStorage"
@@ -121,12 +127,13 @@ class LazyMemmapStorage(Storage):
         resume: bool = False,
         ragged: RaggedKeys | None = None,
         dtypes: DtypesByKey | None = None,
+        late: Collection[NestedKey] | None = None,
         dedupe: Collection[NestedKey] | None = None,
         frame_stack: DepthsByKey | None = None,
         keep_batch_dims: bool = False,
     ) -> None:
         super().__init__(
-            max_size, Rules(ragged, dtypes, keep_batch_dims), Repeats(dedupe, frame_stack)
+            max_size, Rules(ragged, dtypes, keep_batch_dims, late), Repeats(dedupe, frame_stack)
         )
         require_posix(
             "A LazyMemmapStorage",
