@@ -39,6 +39,27 @@ def inferred(specs: Spec | Nested[Spec], texts: Callable[[Key], Iterator[str]]) 
     return spaces.Box(low, high, specs.shape, dtype)
 
 
+def storable(
+    space: "Space", specs: Spec | Nested[Spec], texts: Callable[[Key], Iterator[str]]
+) -> "Space":
+    """`space`, with an inferred one for each OneOf and custom space in it, which Minari lacks."""
+    spaces, members = library("gymnasium.spaces"), _members(space)
+    if members is None:
+        known = (*_arrays(), spaces.Text, spaces.Sequence, spaces.Graph)
+        return space if isinstance(space, known) else inferred(specs, texts)
+    if not (isinstance(specs, dict) and members.keys() == specs.keys()):
+        return space  # `leaf_spaces` refuses it
+    parts = [(name, storable(member, specs[name], texts)) for name, member in members.items()]
+    return (
+        spaces.Dict(parts) if isinstance(space, spaces.Dict) else spaces.Tuple(dict(parts).values())
+    )
+
+
+def _arrays() -> "tuple[type[Space], ...]":
+    spaces = library("gymnasium.spaces")
+    return spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
+
+
 def leaf_spaces(space: "Space", specs: Spec | Nested[Spec], key: Key) -> dict[Key, "Space"]:
     """The space of each entry in `specs`, if `space` has their keys and shapes."""
     spaces = library("gymnasium.spaces")
@@ -50,8 +71,7 @@ def leaf_spaces(space: "Space", specs: Spec | Nested[Spec], key: Key) -> dict[Ke
     if members is not None or isinstance(specs, dict):
         stored = listed((name,) for name in specs) if isinstance(specs, dict) else "none"
         raise EntryError(f"{show(key)} has the keys {stored}, but its space is {space}. {fix}")
-    arrays = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
-    if not isinstance(space, (*arrays, spaces.Text)):
+    if not isinstance(space, (*_arrays(), spaces.Text)):
         raise UnsupportedError(f"{show(key)} has the space {space}, which Minari can't hold. {fix}")
     if isinstance(space, spaces.Text) != (specs.kind == "text"):
         raise DtypeError(f"{show(key)} is {specs.kind}, but its space is {space}. {fix}")

@@ -186,6 +186,7 @@ class _Episodes:
             if space is None:
                 self.spaces[name] = spaces.inferred(nested[name], self._texts)
                 continue
+            self.spaces[name] = space = spaces.storable(space, nested[name], self._texts)
             for key, leaf in spaces.leaf_spaces(space, nested[name], (name,)).items():
                 for slots in self.slots if spaces.is_cast(specs[key], leaf) else ():
                     spaces.as_values(self._states(key, slots), leaf, key)
@@ -231,12 +232,13 @@ class _Episodes:
         if _TRUNCATED in self._specs:
             truncated = self._values(_TRUNCATED, slots).reshape(-1) != 0
         truncated[-1] |= not terminated[-1]
+        rewards = self._values(_REWARD, slots).reshape(len(slots), -1)
         infos = {key[1:]: states(key) for key in self._specs if key[0] == "info"}
         infos |= {key[2:]: states(key) for key in self._specs if _is_late_info(key, self._specs)}
         return library("minari.data_collector").EpisodeBuffer(
             observations=spaces.arranged(self.spaces["observation"], ("observation",), states),
             actions=spaces.arranged(self.spaces["action"], ("action",), states),
-            rewards=self._values(_REWARD, slots).reshape(-1),
+            rewards=rewards[:, 0] if rewards.shape[1] == 1 else rewards,
             terminations=terminated,
             truncations=truncated,
             infos=nest(infos),
@@ -295,8 +297,8 @@ def _check_entry(spec: Spec) -> None:
         raise _refusal(key, f"is {dtype_name(spec.dtype)}")
     if 0 in spec.shape:
         raise _refusal(key, f"has the empty shape {spec.shape}")
-    if key == _REWARD and (spec.kind == "text" or set(spec.shape) - {1}):
-        raise _refusal(key, f"isn't one number a step, but {spec.kind} {spec.shape}")
+    if key == _REWARD and (spec.kind == "text" or sum(size > 1 for size in spec.shape) > 1):
+        raise _refusal(key, f"isn't one number or one vector a step, but {spec.kind} {spec.shape}")
     if any(name in ("", ".") or "/" in name or not _is_plain(name) for name in key):
         raise _refusal(key, "has a name that HDF5 would read as a path, or can't spell")
 

@@ -64,7 +64,7 @@ class Gatherer:
         ended = steps["next", "done"]
         if ("next", "cut") in steps:  # the batch ended there, not the episode
             ended = ended & ~steps["next", "cut"]
-        returns = steps["next", "episode_reward"][ended].tolist()
+        returns = steps["next", "episode_reward"][ended[..., 0]].squeeze(1).tolist()
         if self._postproc is not None:
             with torch.no_grad():
                 result = self._postproc(steps)

@@ -149,7 +149,7 @@ def with_next(**entries):
         (with_entry("logits", torch.zeros(2)), {}, 'exclude=\\["logits"\\]'),
         (with_entry("info", {"a": [1, 2]}), {}, 'has no \\("next", "info", "a"\\)'),
         (with_entry("info", {"a": [1, 2]}, {"a": [3, 4]}), {}, '"info", "a"\\) isn\'t always'),
-        (with_next(reward=torch.zeros(2, 3)), {}, '"reward"\\) isn\'t one number'),
+        (with_next(reward=torch.zeros(2, 3, 2)), {}, '"reward"\\) isn\'t one number'),
         (with_next(terminated=None), {}, 'need \\("next", "terminated"\\)'),
         (with_next(observation=None), {}, 'has no \\("next", "observation"\\)'),
         (torch.zeros(2), {}, 'need "observation"'),
@@ -172,6 +172,39 @@ def test_what_minari_cannot_hold_is_refused_first(steps, options, match, root, m
     with pytest.raises(errors.Error, match=match):
         to_minari(holding(steps), "space/refused-v0", **options)
     assert not list(root.iterdir())
+
+
+class Words(gym.Space):
+    def __init__(self):
+        super().__init__(dtype=str)
+
+
+class Unusual(gym.Env):
+    """Has spaces that Minari lacks, a vector of rewards, and an info only at its last step."""
+
+    observation_space = gym.spaces.Dict(mission=Words(), place=gym.spaces.Discrete(3))
+    action_space = gym.spaces.OneOf([gym.spaces.Discrete(2), gym.spaces.Box(0, 1, (2,))])
+
+    def reset(self, *, seed=None, options=None):
+        self.place = 0
+        return {"mission": "go", "place": 0}, {}
+
+    def step(self, action):
+        self.place += 1
+        over = self.place == 2
+        seen = {"mission": "go on", "place": self.place}
+        return seen, [self.place, -1], over, False, {"success": True} if over else {}
+
+
+def test_what_a_collector_gives_comes_back_from_a_dataset():
+    rb = holding(rlstore.rollout(Unusual, 6, seed=0, info={"success": False}))
+    dataset = to_minari(rb, "unusual-v0", env=Unusual())
+    assert dataset.observation_space["place"] == gym.spaces.Discrete(3)
+    ours, theirs = (
+        x[:].exclude("stream") for x in (from_minari(dataset, buffer(), infos=True), rb)
+    )
+    assert set(ours.keys(True, True)) == set(theirs.keys(True, True))
+    assert (ours == theirs).all()
 
 
 def test_exclude_covers_leaves_and_twins():
