@@ -72,9 +72,13 @@ class Run:
         self.curve: list[tuple[int, float]] = []
         self._start = time.process_time()
 
-    def watch(self, env: Any, policy: Callable[..., Any], **options: Any) -> None:
+    def watch(self, env: Any, policy: Any, **options: Any) -> None:
         """Name the policy to evaluate, and start the curve and the bar."""
-        self._evaluate = lambda episodes, seed: evaluate(env, policy, episodes, seed, **options)
+        self.judge_by(lambda episodes, seed: evaluate(env, policy, episodes, seed, **options))
+
+    def judge_by(self, score: Callable[[int, int], float]) -> None:
+        """`watch`, with any function that gives a score from a number of episodes and a seed."""
+        self._evaluate = score
         self._bar = tqdm(desc=self.name, total=self.flags.steps, initial=self.steps, unit=self.unit)
         if not self.curve:
             self._add_point()

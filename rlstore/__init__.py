@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from rlstore.loading import load
     from rlstore.ragged.tensor import Ragged
     from rlstore.returns.gae import GAE
+    from rlstore.returns.lives import per_agent
     from rlstore.returns.step import step_mdp
     from rlstore.samplers.custom import Sampler
     from rlstore.samplers.episodes import EpisodeSampler
@@ -53,6 +54,7 @@ _HOMES = {
     "TensorDictReplayBuffer": "buffer.presets",
     "Workspace": "workspace.core",
     "load": "loading",
+    "per_agent": "returns.lives",
     "rollout": "collect.collector",
     "step_mdp": "returns.step",
 }
@@ -82,6 +84,7 @@ __all__ = [
     "errors",
     "load",
     "losses",
+    "per_agent",
     "ragged",
     "returns",
     "rollout",

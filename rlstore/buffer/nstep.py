@@ -15,6 +15,7 @@ from rlstore.samplers.chains import Chains
 from rlstore.schema.arrays import Array, to_numpy, to_tensor
 from rlstore.schema.field import Output
 from rlstore.schema.gate import Schema
+from rlstore.schema.keys import show
 from rlstore.schema.parts import beside, on_host
 from rlstore.schema.tensordicts import put_entries
 from rlstore.storage.contents import Contents
@@ -32,6 +33,7 @@ class NStep(Stage):
     """
 
     adds = (STEPS,)
+    _summable: Schema | None = None  # the last that was found to have no agents' rewards
 
     @classmethod
     def asked_for(cls, options: Options) -> "NStep | None":
@@ -53,7 +55,7 @@ class NStep(Stage):
             raise DtypeError(
                 f'n_step sums ("next", "reward") over steps, so it must be real and of one shape, '
                 f"but is {spec.kind} {spec.shape_text}. Nothing was written.\n"
-                "Keep a reward for each agent under another key, and the team's here."
+                "If its rows are agents', write rlstore.per_agent(steps)."
             )
 
     def check_update(self, given: object, schema: Schema) -> None:
@@ -66,6 +68,9 @@ class NStep(Stage):
             )
 
     def read(self, contents: Contents, chains: Chains | None, request: Request) -> Extras:
+        if request.schema is not self._summable and self.n > 1:
+            _check_agents(request.schema)
+            self._summable = request.schema
         position = contents.schema.positions[REWARD][0]
         (shape, dtype, *_), extras = contents.schema.parts[position], {}
         if chains is None or self.n == 1:
@@ -119,6 +124,17 @@ class NStep(Stage):
         factors = beside(weights.astype("f8" if dtype is torch.float64 else "f4"), rewards)
         total = (rewards.to(factors.dtype) * factors).where(factors > 0, 0.0).sum(0)
         return total.to(summed_dtype(dtype))
+
+
+def _check_agents(schema: Schema) -> None:
+    """Refuse to give the agents of one step the rewards of those of a later one, unsummed."""
+    for key, field in schema.fields.items():
+        if key[:2] == ("next", "agents") and key[-1] == "reward" and field.spec.kind == "ragged":
+            raise DtypeError(
+                f"n_step can't sum {show(key)}, since its agents come and go.\nFor each agent's "
+                "returns, write rlstore.per_agent(steps) to the buffer. For the team's alone, "
+                'write steps.exclude(("next", "agents")), or sample with keys= that leave it out.'
+            )
 
 
 def summed_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -101,6 +101,7 @@ class Actor:
         self._source = streams.device if isinstance(streams, Tensor) else _CPU
         self._batch = torch.Size([len(streams)])
         self._given = {("is_init",), ("stream",), *(spec.key for spec in inputs)}
+        self._tensors = self._given - {spec.key for spec in inputs if spec.kind == "text"}
         self._nested = any(len(key) > 1 for key in chain(self._given, initial))
         self._initial = dict(initial)
         self._state = {key: x.expand(*self._batch, *x.shape) for key, x in initial.items()}
@@ -116,9 +117,8 @@ class Actor:
         self._policy, self._device, self._moves = policy, device, device != self._source
         for held in (self._initial, self._state):
             held.update({key: value.to(device) for key, value in held.items()})
-        tensors_given = {("is_init",), ("stream",), *(e.key for e, dtype in self._inputs if dtype)}
-        self._shortcut = shortcut_of(policy, tensors_given | self._state.keys())
-        wanted = self._shortcut.in_keys if self._shortcut else tensors_given
+        self._shortcut = shortcut_of(policy, self._tensors | self._state.keys())
+        wanted = self._shortcut.in_keys if self._shortcut else self._tensors
         self._wants_init, self._wants_stream = ("is_init",) in wanted, ("stream",) in wanted
 
     def act(

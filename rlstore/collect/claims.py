@@ -1,9 +1,8 @@
 """Notices when two collectors take turns at one environment."""
 
 import weakref
+from collections.abc import Iterable
 
-from rlstore.collect.agents import core_of
-from rlstore.collect.interfaces import BatchedEnv, singles_of
 from rlstore.errors import StateError
 
 # For the id of an unwrapped environment, the latest claim on it, which keeps it alive.
@@ -11,10 +10,10 @@ _CLAIMS: "weakref.WeakValueDictionary[int, Claim]" = weakref.WeakValueDictionary
 
 
 class Claim:
-    """A collector's hold on a batched environment. It ends any earlier one on the same."""
+    """A collector's hold on its environments. It ends any earlier one on the same."""
 
-    def __init__(self, env: BatchedEnv) -> None:
-        self._cores = [core_of(single.unwrapped) for single in singles_of(env)] or [env.unwrapped]
+    def __init__(self, envs: Iterable[object]) -> None:
+        self._cores = [getattr(env, "unwrapped", env) for env in envs]
         self._displaced = False
         for core in self._cores:
             if (other := _CLAIMS.get(id(core))) is not None:

@@ -13,7 +13,7 @@ from tensordict.nn.probabilistic import interaction_type
 
 from rlstore.arguments import flag, whole
 from rlstore.collect.actor import declare_state
-from rlstore.collect.settings import Policy, Settings
+from rlstore.collect.settings import Policies, Settings, by_agent, is_policy
 from rlstore.devices import CPU, as_device
 from rlstore.errors import ArgumentError, StateError
 from rlstore.extras import require
@@ -29,11 +29,12 @@ _MAX = 2**62
 def rollout(
     env: object,
     n_steps: int,
-    policy: Policy | None = None,
+    policy: Policies | None = None,
     *,
     num_envs: int = 1,
     seed: int | None = None,
     info: object = None,
+    state: bool = False,
 ) -> Workspace:
     """Reset `env` and take `n_steps` steps in each of its environments, across episode ends.
 
@@ -41,7 +42,7 @@ def rollout(
     """
     steps = whole("n_steps", n_steps)
     with _OneBatch(
-        env, policy, frames_per_batch=steps, num_envs=num_envs, seed=seed, info=info
+        env, policy, frames_per_batch=steps, num_envs=num_envs, seed=seed, info=info, state=state
     ) as collector:
         return next(collector)
 
@@ -49,7 +50,7 @@ def rollout(
 class Collector:
     """An iterator over workspaces of `frames_per_batch` transitions, each in memory of its own.
 
-    `env` is a Gymnasium id, a factory, an `Env`, a `VectorEnv`, a PettingZoo parallel environment
+    `env` is a Gymnasium id, a factory, an `Env`, a `VectorEnv`, a PettingZoo environment
     or a simulator of batched tensors, whose steps stay on its device. `policy` writes "action" into
     a TensorDict of batch size `[B]`; None acts at random. With `workers`, the `num_envs`
     environments are split among that many processes. They fill each batch together when it is asked
@@ -58,13 +59,16 @@ class Collector:
     `info` names the values to keep from each step's info, with a default for the steps that lack
     them: `{"success": False}` gives `("next", "info", "success")`.
 
+    For PettingZoo's agents, `policy` may be a dict from their names or roles to policies, and
+    `state` keeps the environment's `state()`. `per_agent` takes the batches apart.
+
     Any exception while collecting closes the collector, and so does the end of the iteration.
     """
 
     def __init__(
         self,
         env: object,
-        policy: Policy | None = None,
+        policy: Policies | None = None,
         *,
         frames_per_batch: int,
         total_frames: int = -1,
@@ -80,6 +84,7 @@ class Collector:
         device: torch.device | str | int | None = None,
         progress: bool = False,
         info: object = None,
+        state: bool = False,
     ) -> None:
         require("gymnasium", "gym", "Collecting")
         from rlstore.collect.environments import factory_of, shares_of
@@ -102,9 +107,13 @@ class Collector:
             None if seed is None else whole("seed", seed, low=0, high=_MAX),
             chosen,
             declare_info(info),
+            flag("state", state),
         )
-        if not (policy is None or callable(policy)):
-            raise ArgumentError(f"policy must be callable or None, but is {policy!r:.80}.")
+        if not all(x is None or is_policy(x) for x in (by_agent(policy) or {0: policy}).values()):
+            raise ArgumentError(
+                "policy must be callable or None, or a dict of those for several agents, but is "
+                f"{policy!r:.80}."
+            )
         if policy is None and settings.initial_state:
             raise ArgumentError("initial_state is the state of a policy, but there is none.")
         if not (sync or workers):

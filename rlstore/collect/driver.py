@@ -8,8 +8,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from rlstore.collect.agents import Team
-from rlstore.collect.bundles import Bundle, SpaceLeaf, patched, rows_of
+from rlstore.collect.bundles import Bundle, patched, rows_of
 from rlstore.collect.finals import (
     CopyFinal,
     Witness,
@@ -69,9 +68,6 @@ class Driver:
     ) -> None:
         self._env, self.count = env, int(attribute(env, "num_envs"))
         base, first = env.unwrapped, reset[0]
-        singles = [single.unwrapped for single in singles_of(env)]
-        self._teams = [single for single in singles if isinstance(single, Team)]
-        root = () if self._teams else ("observation",)
         action_space = single_action_space(env)
         if (observation_space := attribute(env, "single_observation_space")) is None:
             raise UnsupportedError(
@@ -79,10 +75,8 @@ class Driver:
                 f"{type(first).__name__}.\nGive it that space, or return a tensor, or dicts and "
                 "tuples of tensors."
             )
-        self.observations = layout_of(observation_space, root)
+        self.observations = layout_of(observation_space, ("observation",))
         self.actions = layout_of(action_space, ("action",))
-        if self._teams:  # they hold each agent to its own limits
-            self.actions.leaves = [SpaceLeaf(spec) for spec in self.actions.specs]
         self._infos = Infos(kept, reset[1], self.count)
         self.specs = self.observations.specs + self._infos.specs
         self.first = own(self.observations.read(first, self.count)) + self._infos.before_step()
@@ -93,8 +87,6 @@ class Driver:
             self._sampler = batch_space(self._sampler, self.count)
         seeds = np.random.default_rng(action_seed).integers(2**31, size=1 + self.count).tolist()
         self._sampler.seed(seeds.pop())
-        for team, team_seed in zip(self._teams, seeds, strict=False):
-            team.seed_actions(team_seed)
         self._masks = Masks(self.actions, seeds[0])
         self._observed = masks_among(self.observations.specs)
 
@@ -121,8 +113,6 @@ class Driver:
 
     def random_action(self, observation: list[Bundle]) -> list[Bundle]:
         """A sample of the action space, among what a mask in `observation` or the info allows."""
-        if self._teams:
-            return self.actions.gather([team.random_action() for team in self._teams])
         action = self.actions.read(self._sampler.sample(), self.count)
         if self._masks and self._observed:
             self._masks.obey(action, {key: observation[i] for key, i in self._observed.items()})

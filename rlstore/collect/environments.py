@@ -5,17 +5,19 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import TypeGuard
+from typing import TYPE_CHECKING, TypeGuard
 
 import gymnasium
 from gymnasium.envs import registration
 from gymnasium.vector import VectorEnv
 
-from rlstore.collect.agents import Team
 from rlstore.collect.infos import merge_any_infos
 from rlstore.collect.interfaces import BatchedEnv, attribute, is_batched, is_native
 from rlstore.collect.serial import Serial
 from rlstore.errors import ArgumentError
+
+if TYPE_CHECKING:
+    from rlstore.collect.agents.groups import ZooEnv
 
 
 def factory_of(env: object) -> Callable[[], object] | None:
@@ -27,7 +29,7 @@ def factory_of(env: object) -> Callable[[], object] | None:
     if callable(env):
         return env
     raise ArgumentError(
-        "env must be a Gymnasium id, an Env, a VectorEnv, a PettingZoo parallel environment or a "
+        "env must be a Gymnasium id, an Env, a VectorEnv, a PettingZoo environment or a "
         f"function that makes one, but is a {type(env).__name__}."
     )
 
@@ -52,11 +54,9 @@ def _spec(name: str) -> registration.EnvSpec:
 
 def _is_environment(env: object) -> TypeGuard[gymnasium.Env]:
     zoo = sys.modules.get("pettingzoo")  # without it, there are none of its environments
-    if zoo and isinstance(env, zoo.AECEnv):
-        raise ArgumentError(
-            f"{env} is a turn-based PettingZoo environment.\nPass its parallel_env() instead."
-        )
-    return isinstance(env, (gymnasium.Env, VectorEnv, *([zoo.ParallelEnv] if zoo else [])))
+    return isinstance(
+        env, (gymnasium.Env, VectorEnv, *([zoo.ParallelEnv, zoo.AECEnv] if zoo else []))
+    )
 
 
 def shares_of(
@@ -84,11 +84,11 @@ def too_few(num_envs: int, workers: int) -> ArgumentError:
 
 
 def open_vector(
-    env: object, count: int | None, max_steps: int | None, cleanup: ExitStack
-) -> tuple[BatchedEnv, bool]:
+    env: object, count: int | None, cleanup: ExitStack
+) -> "tuple[BatchedEnv | list[ZooEnv], bool]":
     """`count` environments, or as many as `env` has, and whether they came as a vector.
 
-    Those made here are closed by `cleanup`.
+    PettingZoo's are given as a list. Those made here are closed by `cleanup`.
     """
     factory = factory_of(env)
 
@@ -99,7 +99,7 @@ def open_vector(
         if not _is_environment(made):
             raise ArgumentError(
                 f"The factory returned a {type(made).__name__}, but must return an Env, a "
-                "VectorEnv or a PettingZoo parallel environment."
+                "VectorEnv or a PettingZoo environment."
             )
         cleanup.callback(made.close)
         return made
@@ -125,5 +125,5 @@ def open_vector(
             "Pass an id, or a function that makes a new one at each call."
         )
     if not isinstance(first, gymnasium.Env):
-        return Serial([Team(single, max_steps) for single in singles], checks=False), False
-    return Serial(singles, checks=True, advice=advice), False
+        return singles, False
+    return Serial(singles, advice), False

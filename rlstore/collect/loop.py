@@ -3,13 +3,14 @@
 from contextlib import ExitStack
 
 import numpy as np
+import torch
 
 from rlstore.collect.actor import Actor
 from rlstore.collect.driver import Driver, own
 from rlstore.collect.infos import is_shown
 from rlstore.collect.interfaces import BatchedEnv
 from rlstore.collect.recycling import Recycler
-from rlstore.collect.settings import Settings
+from rlstore.collect.settings import Policy, Settings
 from rlstore.collect.tracks import (
     CUT,
     REWARD,
@@ -46,12 +47,9 @@ class HostLoop:
         cleanup.callback(self._memory.close)
         self._driver = driver = Driver(env, first, action_seed, settings.info, cleanup)
         specs, count = driver.specs, driver.count
-        # What happened to each agent in a step is known only after it.
-        self._shown = [
-            i for i, spec in enumerate(specs) if spec.key[0] != "agents" and is_shown(spec)
-        ]
+        self._shown = [i for i, spec in enumerate(specs) if is_shown(spec)]
         self._inputs = [specs[i] for i in self._shown]
-        self.actor = Actor(
+        self._actor = Actor(
             self._inputs,
             driver.actions.leaves,
             reserved_keys(specs),
@@ -64,9 +62,12 @@ class HostLoop:
         self._idle = np.zeros(count, np.bool_)  # their next step only resets them
         self._returns, self._lengths = np.zeros(count), np.zeros(count, np.int64)
 
+    def use(self, policy: Policy | None, device: torch.device) -> None:
+        self._actor.use(policy, device)
+
     def run(self, steps: int, random_steps: int, acts: bool) -> Workspace:
         """`steps` transitions from each environment. If `acts`, there is a policy to call."""
-        driver, actor, count = self._driver, self.actor, self._driver.count
+        driver, actor, count = self._driver, self._actor, self._driver.count
         idles, limit = driver.idles, self._settings.max_steps
         room = 2 * steps if idles else steps  # at worst, every other step is a reset
         tracks = Tracks(room, count, self._memory)

@@ -24,7 +24,7 @@ from rlstore.collect import launch
 from rlstore.collect.environments import too_few
 from rlstore.collect.handover import SharedFile, read
 from rlstore.collect.recycling import Recycler
-from rlstore.collect.settings import Policy, Settings
+from rlstore.collect.settings import Policies, Settings, by_agent
 from rlstore.errors import ArgumentError, Error, StateError
 from rlstore.system import require_posix
 from rlstore.system.files import nameless_file
@@ -101,7 +101,7 @@ class Workers:
     def __init__(
         self,
         factory: Callable[[], object] | None,
-        policy: Policy | None,
+        policy: Policies | None,
         shares: list[int | None],
         first_stream: int,
         settings: Settings,
@@ -130,7 +130,7 @@ class Workers:
             first_stream += count
         self._answers()
 
-    def update(self, policy: Policy | None) -> None:
+    def update(self, policy: Policies | None) -> None:
         """Send the policy, as it is now, with each worker's next request."""
         sent = _pickled_policy(policy)
         for worker in self.all:
@@ -197,7 +197,13 @@ def _pickled(name: str, value: object) -> bytes:
         ) from error
 
 
-def _pickled_policy(policy: Policy | None) -> bytes:
+def _pickled_policy(policy: Policies | None) -> bytes:
+    for each in (by_agent(policy) or {0: policy}).values():
+        _check_travels(each)
+    return _pickled("policy", policy)
+
+
+def _check_travels(policy: object) -> None:
     """Refuse a function that travels by name: it would find the worker's own, stale, network."""
     if inspect.isfunction(policy) and policy.__module__ != "__main__":
         by_name = getattr(sys.modules.get(policy.__module__), policy.__qualname__, None) is policy
@@ -208,4 +214,3 @@ def _pickled_policy(policy: Policy | None) -> bytes:
                     f"{policy.__module__}, which a worker would build anew, with other weights.\n"
                     "Pass a module, a closure or a functools.partial that holds the network."
                 )
-    return _pickled("policy", policy)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -9,12 +10,21 @@ from tensordict.nn import InteractionType, set_interaction_type
 
 from rlstore.collect.claims import Claim
 from rlstore.collect.environments import open_vector
-from rlstore.collect.interfaces import attribute, check_batched, first_reset, follows_gymnasium
+from rlstore.collect.interfaces import (
+    attribute,
+    check_batched,
+    first_reset,
+    follows_gymnasium,
+    singles_of,
+)
 from rlstore.collect.loop import HostLoop
-from rlstore.collect.settings import Policy, Settings
+from rlstore.collect.settings import Policies, Settings, by_agent
 from rlstore.collect.tensors.loop import TensorLoop, may_simulate, must_simulate
-from rlstore.errors import Error
+from rlstore.errors import ArgumentError, Error
 from rlstore.workspace.core import Workspace
+
+if TYPE_CHECKING:
+    from rlstore.collect.agents.crew import AgentLoop
 
 
 class Runner:
@@ -25,15 +35,20 @@ class Runner:
     its first step is through, it is collected as a simulator.
     """
 
+    _loop: "HostLoop | TensorLoop | AgentLoop"
+
     def __init__(
         self, env: object, count: int | None, settings: Settings, cleanup: ExitStack
     ) -> None:
         self._settings, self._cleanup = settings, cleanup
-        self._env, self.vectorised = open_vector(env, count, settings.max_steps, cleanup)
-        check_batched(self._env, settings.max_steps)
-        self.count = int(attribute(self._env, "num_envs"))
+        self._env, self.vectorised = open_vector(env, count, cleanup)
+        if isinstance(self._env, list):
+            self.count = len(self._env)
+        else:
+            check_batched(self._env, settings.max_steps)
+            self.count = int(attribute(self._env, "num_envs"))
 
-    def start(self, first_stream: int, policy: Policy | None) -> None:
+    def start(self, first_stream: int, policy: Policies | None) -> None:
         settings, env = self._settings, self._env
         self.policy = policy
         seed = action_seed = self._torch_seed = None
@@ -43,7 +58,21 @@ class Runner:
             action_seed, self._torch_seed = mixed.generate_state(2).tolist()
         self._seed, self._action_seed = seed, action_seed
         self._streams = np.arange(first_stream, first_stream + self.count)
-        self._claim = Claim(env)
+        self._random_states: dict[torch.Generator, torch.Tensor] = {}
+        if isinstance(env, list):
+            from rlstore.collect.agents import open_loop
+
+            self._claim, self._draws, self._on_trial = Claim(env), False, False
+            self._loop = open_loop(env, self._streams, policy, seed, action_seed, settings)
+            self.device = settings.device or self._loop.device
+            return
+        if settings.state or by_agent(policy):
+            asked = "state=True" if settings.state else "A dict of policies"
+            raise ArgumentError(
+                f"{asked} is for PettingZoo's environments, and this one has a single agent.\n"
+                f"{'Leave it out' if settings.state else 'Pass one policy'}."
+            )
+        self._claim = Claim(singles_of(env) or [env])
         self._loop_cleanup = self._cleanup.enter_context(ExitStack())
         # A simulator may seed torch's global generators, and draw from them in every step.
         self._draws = not follows_gymnasium(env)
@@ -59,7 +88,7 @@ class Runner:
             self._simulate(first)
 
     def _reset(self) -> tuple[object, object]:
-        self._random_states: dict[torch.Generator, torch.Tensor] = {}
+        self._random_states = {}
         with self._own_random_numbers() if self._draws else nullcontext():
             return first_reset(self._env, self._seed)
 
@@ -97,7 +126,7 @@ class Runner:
         loop, acts = self._loop, self.policy is not None
         if not (acts or self._draws):
             return loop.run(steps, steps, acts)
-        loop.actor.use(self.policy, self.device)
+        loop.use(self.policy, self.device)
         mode = set_interaction_type(interaction or InteractionType.RANDOM)
         with torch.no_grad(), mode, self._own_random_numbers():
             return loop.run(steps, random_steps if acts else steps, acts)

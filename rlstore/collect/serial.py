@@ -21,12 +21,12 @@ class Serial(VectorEnv):
     """Steps `envs` in turn. It neither resets them by itself nor closes them.
 
     Unlike a SyncVectorEnv it batches only the observations, so nothing else is cast or has to
-    stack: rewards, flags and infos come as a sequence with each environment's own. If `checks`, the
-    first reset and step are held to the spaces, where Gymnasium's errors would name nothing.
-    `advice` is added to those errors.
+    stack: rewards, flags and infos come as a sequence with each environment's own. The first reset
+    and step are held to the spaces, where Gymnasium's errors would name nothing. `advice` is
+    added to those errors.
     """
 
-    def __init__(self, envs: Sequence[gymnasium.Env], checks: bool, advice: str = "") -> None:
+    def __init__(self, envs: Sequence[gymnasium.Env], advice: str) -> None:
         self.envs, self.num_envs = list(envs), len(envs)
         self.metadata = {"autoreset_mode": AutoresetMode.DISABLED}
         self.single_observation_space = seen = envs[0].observation_space
@@ -37,7 +37,7 @@ class Serial(VectorEnv):
         self.action_space = batch_space(self.single_action_space, len(envs))
         self._seen: list[object] = [None] * len(envs)
         self._batched = create_empty_array(seen, len(envs))
-        self._unchecked = {"reset", "step"} if checks else set()
+        self._unchecked = {"reset", "step"}
         self._advice = advice and f" {advice}"
 
     def _check_like_first(self, env: gymnasium.Env) -> None:

@@ -1,6 +1,6 @@
 """The arguments of a collector that are the same in each of its processes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +12,9 @@ from rlstore.schema.keys import Key
 Policy = Callable[[TensorDict], object]
 """Writes "action" into the TensorDict that it is called on, or returns one or a dict with it."""
 
+Policies = Policy | Mapping[Hashable, Policy | None]
+"""One policy or, for several agents, one for each name or role."""
+
 State = dict[Key, torch.Tensor]
 """What a policy carries from step to step."""
 
@@ -21,7 +24,8 @@ class Settings:
     """A collector's checked arguments.
 
     `device` is where a policy without parameters gets its input. None is the environment's.
-    `info` has the default of each value that is kept from the environments' infos.
+    `info` has the default of each value that is kept from the environments' infos. `state`
+    says to keep the global state of PettingZoo's.
     """
 
     max_steps: int | None
@@ -30,3 +34,15 @@ class Settings:
     seed: int | None
     device: torch.device | None
     info: dict[Key, object]
+    state: bool
+
+
+def by_agent(policy: Policies | None) -> Mapping[Hashable, Policy | None] | None:
+    """`policy` as a dict, or None if it isn't one for each name or role."""
+    if isinstance(policy, (Mapping, torch.nn.ModuleDict)) and not is_policy(policy):
+        return dict(policy.items())
+    return None
+
+
+def is_policy(value: object) -> bool:
+    return callable(value) and type(value) is not torch.nn.ModuleDict

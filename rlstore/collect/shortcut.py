@@ -34,13 +34,16 @@ class Shortcut:
         self._out_keys = [as_key(key) for key in policy.out_keys]
 
     def __call__(self, given: Mapping[Key, object]) -> dict[Key, object] | TensorDictModule:
-        """The outputs by key or, unless they are plain tensors, a module that writes them."""
+        """The outputs by key or, unless they are tensors of one kind, a module that writes them."""
         result = self._network(*[given[key] for key in self.in_keys])
         keys = self._out_keys
         if type(result) is Tensor and len(keys) == 1:
             return {keys[0]: result}
         if type(result) is tuple and [*map(type, result)] == [Tensor] * len(keys):
             return dict(zip(keys, result, strict=True))
+        values = result if type(result) is tuple else (result,)
+        if len(values) == len(keys) and all(isinstance(x, Tensor) and x.is_nested for x in values):
+            return dict(zip(keys, values, strict=True))
         return TensorDictModule(lambda: result, [], keys)
 
 

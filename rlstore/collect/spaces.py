@@ -253,8 +253,7 @@ class _Elements:
         if not all(spec.kind == "dense" for spec in self.layout.specs):
             raise UnsupportedError(
                 f"{show(key)} has a varying number of elements of the space {space!r}, which vary "
-                "in size themselves.\nWrap the environment to pad them, or to join them and give "
-                "their lengths."
+                "in size themselves.\nWrap the environment to join them, and give their lengths."
             )
         self.leaves = []
         for leaf in self.layout.leaves:

@@ -40,8 +40,8 @@ class RayCollector:
         num_collectors: the number of actors. Ray spreads them over the nodes.
         frames_per_batch: the frames in each write.
         total_frames: the most to collect, by all actors together, rounded up to whole batches.
-        num_envs, max_steps, init_random_frames, initial_state, dtypes, device: for each actor's
-            `Collector`.
+        num_envs, max_steps, init_random_frames, initial_state, dtypes, device, info, state: for
+            each actor's `Collector`.
         first_stream, seed: as for one `Collector` that had all the environments.
         postproc: is called in the actor on each Workspace, without gradients, and edits it or
             returns what to write instead. It is sent with the policy, and may share its modules.
@@ -67,6 +67,8 @@ class RayCollector:
         device: torch.device | str | int | None = None,
         postproc: Callable[["Workspace"], object] | None = None,
         options: Mapping[str, object] | None = None,
+        info: object = None,
+        state: bool = False,
     ) -> None:
         from rlstore.distributed.gatherer import Gatherer
 
@@ -91,6 +93,8 @@ class RayCollector:
             "first_stream": whole("first_stream", first_stream, low=0),
             "seed": None if seed is None else whole("seed", seed, low=0),
             "device": device,
+            "info": info,
+            "state": state,
         }
         job = actors.pickled((_portable(env), settings), "env")
         options = {"max_task_retries": RETRIES, **actors.checked_options(options)}

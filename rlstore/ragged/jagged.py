@@ -138,6 +138,13 @@ def jagged_of(packed: Packed, offsets: Tensor | None = None) -> Tensor:
     return make_jagged(values, offsets, dim, *span_of(lengths))
 
 
+def values_on(nt: Tensor, offsets: Tensor) -> Tensor | None:
+    """The values of `nt` if it is jagged along its rows' first dimension, on these `offsets`."""
+    if type(nt) is not NestedTensor or nt._offsets is not offsets:
+        return None
+    return _unnest(nt) if nt._lengths is None and nt._ragged_idx == 1 else None
+
+
 def open_jagged(nt: Any) -> tuple[Tensor, Tensor, int, Tensor | None]:
     """Check a jagged NestedTensor, and return `(values, lengths, dim, offsets)`.
 

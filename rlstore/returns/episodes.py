@@ -52,7 +52,8 @@ class Episodes:
             raise ArgumentError(
                 f"Ragged inputs are scanned along their varying dimension, {varying}, but time_dim "
                 f"is {time_dim}. If each row is an episode, pass time_dim={varying}. If time is a "
-                "batch dimension, make the inputs dense first, with padded() or a segment sum."
+                "batch dimension and the rows are agents, take the inputs from "
+                "rlstore.per_agent(steps), with done | cut as done."
             )
 
     def restore(self, steps: Tensor) -> Tensor:

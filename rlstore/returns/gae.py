@@ -28,7 +28,9 @@ _REWARD = ("next", "reward")
 _VALUES = (("state_value",), ("next", "state_value"))
 _DONE, _TERMINATED, _TRUNCATED = (("next", name) for name in ("done", "terminated", "truncated"))
 _MASK, _STREAM = ("step_mask",), ("stream",)
+_CUT, _COUNT = ("next", "cut"), ("next", "step_count")
 _FLAGS = (_DONE, _TERMINATED, _TRUNCATED, _MASK)
+_FOR_AGENTS = "For each agent's own advantages, pass rlstore.per_agent(steps)."
 
 
 class GAE(torch.nn.Module):
@@ -85,11 +87,16 @@ class GAE(torch.nn.Module):
         is_jagged = is_ragged(entries[_REWARD])
         dim = 0 if is_jagged else _time_of(steps, self.time_dim)
         episodes = _episodes_of(steps, entries, self.time_dim) if is_jagged else None
+        if not is_jagged and steps.batch_dims == 1:
+            entries |= _ended_at_cuts(steps, entries)
         entries |= self._values(steps)
         rates = {"gamma": self.gamma, "lmbda": self.lmbda}
         named = {show(key): value for key, value in entries.items()}
         if any(is_ragged(value) != is_jagged for value in named.values()):
-            raise mismatch(named)
+            error = mismatch(named)
+            if steps.get("agent_id", None) is not None:
+                error.add_note(_FOR_AGENTS)
+            raise error
         if episodes is not None:
             flat = episodes.flatten(named | rates)
             entries = {key: flat[show(key)] for key in entries}
@@ -125,6 +132,8 @@ class GAE(torch.nn.Module):
                     if part.get(needed, None) is None:
                         path = (*key[:-1], *((needed,) if isinstance(needed, str) else needed))
                         raise _missing(steps, path, "value_network reads it.") from error
+                if is_ragged(steps.get("agent_id", None)):
+                    error.add_note(_FOR_AGENTS)
                 if not inputs:
                     error.add_note(
                         "GAE calls value_network with a TensorDict. Wrap a network of tensors: "
@@ -226,13 +235,35 @@ def _episodes_of(
     if "time" in steps.names:
         raise ShapeError(
             f'{show(_REWARD)} is ragged, but time is the batch dimension named "time". Its rows '
-            "can't be matched from step to step: make it dense, with padded() or a segment sum."
+            "can't be matched from step to step. If they are agents', pass "
+            "rlstore.per_agent(steps). For their total, take a segment sum."
         )
     episodes = Episodes(entries[_REWARD])
     episodes.check_time(time_dim)
     if _STREAM in entries and not is_ragged(entries[_STREAM]):
         del entries[_STREAM]  # one for each episode, so it can't change within one
     return episodes
+
+
+def _ended_at_cuts(steps: TensorDictBase, entries: dict[Key, Tensor]) -> dict[Key, Tensor]:
+    """The flags of one line of steps, with a truncation at each cut that its sequel doesn't follow.
+
+    `per_agent` lays lives end to end, and marks as cut those that go on in a later batch.
+    """
+    cut = steps.get(_CUT, None)
+    if not isinstance(cut, Tensor) or cut.numel() != len(steps):
+        return {}
+    flags = {key: checks.as_flags(show(key), x) for key, x in entries.items() if key in _FLAGS}
+    if any(is_ragged(x) or x.numel() != len(steps) for x in flags.values()):
+        return {}
+    ends = checks.as_flags(show(_CUT), cut).flatten().clone()
+    stream, count = entries.get(_STREAM), steps.get(_COUNT, None)
+    if stream is not None and count is not None:
+        ends[:-1] &= (stream.flatten().diff() != 0) | (count.flatten().diff() != 1)
+    flags = {key: x.flatten() for key, x in flags.items()}
+    done = flags[_DONE] if _DONE in flags else flags[_TERMINATED]
+    done, terminated = merge_flags(done, flags.get(_TERMINATED), flags.get(_TRUNCATED), None, 0)
+    return {_DONE: done | ends, _TERMINATED: terminated}
 
 
 def _aligned(entries: dict[Key, Tensor], batch_dims: int) -> dict[Key, Tensor]:
@@ -293,7 +324,8 @@ def _check_streams(stream: Tensor, ends: Tensor, dim: int) -> None:
     fault = '"stream" changes along time within an episode, so GAE would join two environments'
     if not checks.holds((stream[1:] == stream[:-1]) | ends[:-1], fault):
         raise ArgumentError(
-            f"{fault}. Check time_dim, and compute advantages before flattening or shuffling steps."
+            f"{fault}. Check time_dim, and compute advantages before flattening or shuffling "
+            "steps. If agents take turns in them, pass rlstore.per_agent(steps)."
         )
 
 

@@ -20,7 +20,7 @@ from rlstore.collect.interfaces import (
     single_action_space,
 )
 from rlstore.collect.recycling import Recycler
-from rlstore.collect.settings import Settings
+from rlstore.collect.settings import Policy, Settings
 from rlstore.collect.tensors.actions import Actions
 from rlstore.collect.tensors.alarms import Alarms
 from rlstore.collect.tensors.finals import Finals, by_row
@@ -85,7 +85,7 @@ class TensorLoop:
         self._infos = DeviceInfos(settings.info, count, device, settings.dtypes, alarms)
         self._info, self._steps = first[1], 0
         self._streams = torch.as_tensor(streams, device=device)
-        self.actor = Actor(
+        self._actor = Actor(
             self._observations.specs + self._infos.shown,
             self._actions.leaves,
             reserved_keys(self._observations.specs + self._infos.specs),
@@ -101,9 +101,12 @@ class TensorLoop:
         self._returns = torch.zeros(count, dtype=self._signals[5].dtype, device=device)
         self._lengths = torch.zeros(count, dtype=torch.int64, device=device)
 
+    def use(self, policy: Policy | None, device: torch.device) -> None:
+        self._actor.use(policy, device)
+
     def run(self, steps: int, random_steps: int, acts: bool) -> Workspace:
         """`steps` transitions from each environment. If `acts`, there is a policy to call."""
-        actor, count, device = self.actor, self._count, self.device
+        actor, count, device = self._actor, self._count, self.device
         tracks = Tracks(steps, count, self._memory)
         before = [tracks.tensor(spec, device) for spec in self._observations.specs]
         shown = [tracks.tensor(spec, device) for spec in self._infos.shown]

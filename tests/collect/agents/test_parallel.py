@@ -139,23 +139,9 @@ def test_knights_archers_zombies_equals_a_hand_written_loop():
     assert steps["next", "done"].sum() > 1
 
 
-def test_a_turn_based_environment_is_refused():
-    with pytest.raises(errors.ArgumentError, match="parallel_env"):
-        rollout(zombies().env(), 1)
-
-
 def test_an_action_for_each_living_agent_is_required():
     with pytest.raises(errors.ShapeError, match='2 rows of "action" .* 1 living agents'):
         rollout(Lives, 2, lambda data: {"action": torch.zeros(1, 2, dtype=torch.long)})
-
-
-def test_agents_must_have_rows_of_one_shape():
-    class Unequal(Lives):
-        def observation_space(self, agent):
-            return spaces.Box(0, 9, (2 if agent == "a" else 3,))
-
-    with pytest.raises(errors.UnsupportedError, match="agent 'b' has the observation space"):
-        rollout(Unequal, 1)
 
 
 def test_an_agent_that_vanishes_without_a_report_is_named():
