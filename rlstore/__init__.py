@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from rlstore.samplers.custom import Sampler
     from rlstore.samplers.episodes import EpisodeSampler
     from rlstore.samplers.fifo import FifoSampler
+    from rlstore.samplers.groups import GroupSampler
     from rlstore.samplers.passes import SamplerWithoutReplacement
     from rlstore.samplers.prioritized import PrioritizedSampler
     from rlstore.samplers.slices import PrioritizedSliceSampler, SliceSampler
@@ -39,6 +40,7 @@ _HOMES = {
     "Error": "errors",
     "FifoSampler": "samplers.fifo",
     "GAE": "returns.gae",
+    "GroupSampler": "samplers.groups",
     "LazyMemmapStorage": "storage.presets",
     "LazyTensorStorage": "storage.presets",
     "ListStorage": "storage.presets",
@@ -65,6 +67,7 @@ __all__ = [
     "EpisodeSampler",
     "Error",
     "FifoSampler",
+    "GroupSampler",
     "LazyMemmapStorage",
     "LazyTensorStorage",
     "ListStorage",

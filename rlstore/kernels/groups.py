@@ -116,17 +116,22 @@ def follow(
 
 
 @compiled
-def members(table: np.ndarray, heads: np.ndarray) -> np.ndarray:
-    """The slots of these groups' members, group after group, each in order of arrival."""
+def members(table: np.ndarray, slots: np.ndarray, enough: int) -> np.ndarray:
+    """The members of the groups whose heads are among `slots`, up to the group that makes `enough`.
+
+    They come group after group, each in order of arrival.
+    """
     total = 0
-    for head in heads:
-        total += table[head, COUNT]
-    slots, position = np.empty(total, np.int64), 0
-    for head in heads:
-        member = head
-        for _ in range(table[head, COUNT]):
-            slots[position], member, position = member, table[member, FOLLOWER], position + 1
-    return slots
+    for slot in slots:
+        if table[slot, HEAD] == slot and total < enough:
+            total += table[slot, COUNT]
+    found, position = np.empty(total, np.int64), 0
+    for slot in slots:
+        if table[slot, HEAD] == slot and position < total:
+            member = slot
+            for _ in range(table[slot, COUNT]):
+                found[position], member, position = member, table[member, FOLLOWER], position + 1
+    return found
 
 
 @compiled

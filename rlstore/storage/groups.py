@@ -92,7 +92,7 @@ class Groups:
 
     def members(self, heads: np.ndarray) -> np.ndarray:
         """The slots of these groups, one group after another."""
-        return kernels.groups.members(self._table, heads)
+        return kernels.groups.members(self._table, heads, len(self._table))
 
     def values(self, slots: np.ndarray) -> np.ndarray:
         """What `values_of` gave for the items in `slots`."""
@@ -116,21 +116,21 @@ class Groups:
         self.follow(self._storage.slots.by_age(), True)
         return self._trees[view]
 
-    def _oldest_heads(self, items: int) -> np.ndarray:
-        """The heads of the groups to which the oldest so many items belong, oldest first."""
-        slots = self._storage.slots.at(np.arange(min(items, len(self._storage.slots))))
-        return slots[self.heads(slots) == slots]
+    def _oldest(self, count: int) -> np.ndarray:
+        """The slots of the `count` oldest items, which include the heads of their groups."""
+        self.catch_up()
+        slots = self._storage.slots
+        return slots.at(np.arange(min(count, len(slots))))
 
     def making_way(self, needed: int) -> np.ndarray:
         """The slots of as few of the oldest groups as free `needed` slots."""
-        heads = self._oldest_heads(needed)
-        freed = self._table[heads, kernels.groups.COUNT].cumsum()
-        return self.members(heads[: freed.searchsorted(needed) + 1])
+        return kernels.groups.members(self._table, self._oldest(needed), needed)
 
     def faults(self, bits: int, ready: int) -> list[str]:
         """What the oldest groups lack, of those that aren't among the `ready` ones for `bits`."""
         contents, faults = self._storage.contents, []
-        for head in self._oldest_heads((ready + _MOST_NAMED) * self._size)[:, None]:
+        oldest = self._oldest((ready + _MOST_NAMED) * self._size)
+        for head in oldest[self.heads(oldest) == oldest, None]:
             assert contents is not None
             slots = self.members(head)
             if len(slots) < self._size:
@@ -141,13 +141,12 @@ class Groups:
             else:
                 continue
             field, part = contents.schema.fields[self._key], self._read(contents, head)
-            part = part if isinstance(part, Rows) else on_host(part)
             if isinstance(part, Rows):
                 name = field.decode(
                     iter([part]), torch.Size(), Output(torch.device("cpu"))
                 ).tolist()
             else:
-                name = part.item()
+                name = on_host(part).item()
             faults.append(f"group {name!r:.80} {fault}")
             if len(faults) == _MOST_NAMED:
                 return [*faults, "and there may be more"]
@@ -222,22 +221,23 @@ class WholeGroups(Eviction):
     ) -> Placement:
         assert scores is not None
         self.groups.catch_up()
-        slots, left, freed = roster.free(count), NO_SLOTS, NO_SLOTS
-        if len(slots) < count:
-            left = self.groups.making_way(count - len(slots))
+        room, left = roster.free(count), NO_SLOTS
+        if len(room) < count:
+            left = self.groups.making_way(count - len(room))
+            room = np.concatenate([room, left])
+        offered = slots = room[:count]
+        if count > roster.capacity:
             kept = self._kept(scores, count - roster.capacity)
-            room, slots = np.concatenate([slots, left]), np.full(count, -1)
-            slots[kept], scores, freed = room[: len(kept)], scores[kept], room[len(kept) :]
-            freed = freed[roster.holds(freed)]
-        placement = roster.placed(slots)._replace(freed=freed)
-        self._written = left, placement.slots, scores
+            offered, slots, scores = np.full(count, -1), room[: len(kept)], scores[kept]
+            offered[kept] = slots
+        freed = room[len(slots) :]
+        freed = freed[roster.holds(freed)] if len(freed) else NO_SLOTS
+        self._written = left, slots, scores
         self.groups.distrust()
-        return placement
+        return Placement(roster.next, offered, slots, False, freed)
 
     def _kept(self, values: np.ndarray, dropped: int) -> np.ndarray:
         """The positions of a write's items that share no group with its first `dropped`."""
-        if dropped <= 0:
-            return np.arange(len(values))
         seen, groups = Counter[bytes](), []
         for value in map(np.ndarray.tobytes, values):
             groups.append((value, seen[value] // self._size))
