@@ -16,9 +16,11 @@ from rlstore.schema.tensordicts import entries_of, new_tensordict
 def trimmed(specs: Sequence[Spec]) -> list[Spec]:
     """The specs, each with only what can be kept of the branches above it.
 
-    A dimension is kept only if it has one size in every entry beneath.
+    A dimension is kept only if it has one size in every entry beneath. Python objects have no
+    sizes, so they follow the numbers beside them.
     """
-    kept = branches_of(specs)
+    sized = {key for spec in specs if spec.kind != "object" for key in _above(spec.key)}
+    kept = {key: branch for key, branch in branches_of(specs).items() if key in sized}
     for spec in specs:
         for key in _above(spec.key):
             if key in kept and spec.kind != "object":

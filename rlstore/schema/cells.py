@@ -1,6 +1,7 @@
 """Strings and other plain Python values, such as chat messages, as bytes and back."""
 
 import json
+from base64 import b64decode, b64encode
 from collections.abc import Mapping
 from enum import Enum
 from typing import TypeAlias
@@ -8,6 +9,7 @@ from typing import TypeAlias
 import numpy as np
 
 from rlstore.errors import DtypeError
+from rlstore.schema.arrays import is_plain
 from rlstore.schema.foreign import record_of
 
 Cell: TypeAlias = str | bytes
@@ -17,6 +19,7 @@ Cell: TypeAlias = str | bytes
 _JSON, _BYTES = b"\xff", b"\xfe"
 _CODEC = ("utf-8", "surrogatepass")  # any Python string survives, even half a surrogate pair
 _CONSTANTS = frozenset({str, int, float, bool, type(None)})
+_BASE64 = "\0"  # the only key of a dict that stands for bytes within JSON
 _dumps = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
 
 NONE, EMPTY = _JSON + b"null", _JSON + b"[]"
@@ -38,7 +41,14 @@ def value_of(cell: Cell) -> object:
     """Undo `cell_of`. Tuples come back as lists, and records as dicts."""
     if isinstance(cell, str):
         return cell
-    return cell[1:] if cell[:1] == _BYTES else json.loads(cell[1:].decode(*_CODEC))
+    if cell[:1] == _BYTES:
+        return cell[1:]
+    text = cell[1:].decode(*_CODEC)
+    return json.loads(text, object_hook=_as_bytes) if "\\u0000" in text else json.loads(text)
+
+
+def _as_bytes(fields: dict[str, str]) -> object:
+    return b64decode(fields[_BASE64]) if _BASE64 in fields else fields
 
 
 def to_bytes(cell: Cell) -> bytes:
@@ -50,7 +60,7 @@ def from_bytes(data: bytes) -> Cell:
 
 
 def is_document(value: object) -> bool:
-    """Whether a list has a string somewhere, and nothing that JSON can't hold."""
+    """Whether a list has a string or bytes somewhere, and nothing that JSON can't hold."""
     try:
         return _has_text(_as_json(value))
     except (DtypeError, RecursionError):
@@ -68,17 +78,22 @@ def _as_json(value: object) -> object:
     if type(value) in _CONSTANTS:
         return value
     if isinstance(value, (dict, Mapping)) and not hasattr(value, "batch_size"):
-        if not all(isinstance(name, str) for name in value):
-            raise DtypeError("has a dict whose keys aren't all strings.\nMake them strings.")
+        for name in value:
+            if not isinstance(name, str) or name == _BASE64:
+                raise DtypeError(f"has a dict with the key {name!r}.\nUse another, and a string.")
         return {name: _as_json(entry) for name, entry in value.items()}
     if isinstance(value, (list, tuple)):
         if hasattr(value, "_asdict"):
             return _as_json(value._asdict())
         return [_as_json(entry) for entry in value]
+    if isinstance(value, (bytes, bytearray)):
+        return {_BASE64: b64encode(value).decode()}
     if isinstance(value, Enum):
         return _as_json(value.value)
+    if (type(value) is np.ndarray or is_plain(value)) and value.shape == (0,):
+        return []  # which a TensorDict had turned into a tensor
     if isinstance(value, (np.ndarray, np.generic)):
-        kinds = "OUT" if isinstance(value, np.ndarray) else "biufU"
+        kinds = "OSUT" if isinstance(value, np.ndarray) else "biufU"
         if value.dtype.kind in kinds and value.dtype.char != "g":
             return _as_json(value.tolist())
     elif isinstance(value, (str, int, float)):
@@ -87,6 +102,6 @@ def _as_json(value: object) -> object:
         return _as_json(fields)
     raise DtypeError(
         f"has a {type(value).__name__} among its Python values, which may be strings, numbers, "
-        "None, and lists and dicts of those.\nConvert it, as with .tolist(), or give it a key of "
+        "bytes, None, and lists and dicts of those.\nConvert it, as with .tolist(), or give it a key of "
         "its own."
     )

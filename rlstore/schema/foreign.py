@@ -2,7 +2,7 @@
 
 import dataclasses
 from array import array
-from collections import deque
+from collections import UserString, deque
 from collections.abc import Mapping, Sequence
 from enum import Enum
 from types import SimpleNamespace
@@ -43,6 +43,8 @@ def plain(value: object) -> object:
     """The array, list, bytes or constant that `value` stands for, or else `value` itself."""
     if isinstance(value, Enum):
         return value.value
+    if isinstance(value, UserString):
+        return value.data
     if isinstance(value, bytearray):
         return bytes(value)
     if isinstance(value, deque) and len(value) == value.maxlen:  # a stack of frames

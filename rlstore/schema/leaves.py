@@ -30,6 +30,8 @@ ABSENT: object = type("Absent", (), {"__repr__": lambda _: "ABSENT"})()
 TextEntry: TypeAlias = NonTensorData | NonTensorStack
 """Strings or other Python values, as a TensorDict holds them."""
 
+AS_OBJECTS = "A storage with dtypes={key: object} keeps plain Python values as they are."
+
 _NUMBERS = (bool, int, float, complex)
 
 
@@ -106,6 +108,13 @@ class Leaf:
             return self.kind
         return "None" if NONE in self.cells else "a list of Python values, or bytes"
 
+    @property
+    def is_empty_lists(self) -> bool:
+        """Whether each element is an empty list, or the tensor that a TensorDict makes of one."""
+        if isinstance(self.data, Tensor):
+            return self.data.shape[len(self.batch) :] == (0,)
+        return self.data is None
+
     def filled(self, cell: Cell) -> "Leaf":
         """Text with this batch, whose every element is `cell`."""
         return replace(self, data=[cell] * math.prod(self.batch))
@@ -175,6 +184,10 @@ def as_leaf(value: Any, ndim: int) -> Leaf:
         return as_leaf(value.tolist(), ndim)
     if isinstance(value, Whole):
         return _from_objects(value.value, ndim)
+    if isinstance(value, dict):
+        raise DtypeError(
+            f"is a dict in some elements of its list, and not in others.\n{AS_OBJECTS}"
+        )
     converted = plain(value)
     wrapped = isinstance(converted, np.ndarray) and converted.dtype == object and not converted.ndim
     if converted is not value and not wrapped:
@@ -273,8 +286,8 @@ def _from_sequence(elements: Sequence[object]) -> Leaf:
     depth, first = _innermost(elements)
     if depth > 32:
         raise ShapeError("is a list nested deeper than the limit of 32 levels.")
-    if any(is_non_tensor(element) for element in elements[:1]):
-        elements = [each.tolist() if is_non_tensor(each) else each for each in elements]  # type: ignore[attr-defined]
+    if isinstance(first, TextEntry):
+        elements = [each.tolist() if isinstance(each, TextEntry) else each for each in elements]
     numbers = isinstance(first, (Tensor, *_NUMBERS))  # most likely, so they are tried first
     if not numbers and is_document(elements):
         return Leaf([cell_of(elements)], ())
@@ -292,7 +305,7 @@ def _from_sequence(elements: Sequence[object]) -> Leaf:
         raise ShapeError(
             "is a list of values that don't stack into one numeric tensor.\n"
             "If they are a fixed number of fields, pass a tuple or a dict. If their number varies, "
-            "concatenate them, and store their lengths."
+            f"concatenate them, and store their lengths. {AS_OBJECTS}"
         )
     leaf = replace(leaf, batch=())
     if leaf.python or isinstance(elements, Stacked):
@@ -321,10 +334,10 @@ def _from_list(elements: Sequence[object], ndim: int) -> Leaf:
     known = [leaf for leaf in leaves if leaf.data is not None]
     if not known:
         return Leaf(None, batch)
-    if all(leaf.kind == "text" for leaf in known):
-        texts = [leaf.filled(EMPTY) if leaf.data is None else leaf for leaf in leaves]
-        return Leaf([cell for leaf in texts for cell in leaf.cells], batch)
     kinds = {leaf.kind for leaf in leaves}
+    if "text" in kinds and all(leaf.kind == "text" or leaf.is_empty_lists for leaf in leaves):
+        texts = [leaf.filled(EMPTY) if leaf.is_empty_lists else leaf for leaf in leaves]
+        return Leaf([cell for leaf in texts for cell in leaf.cells], batch)
     if len(kinds) > 1 and kinds != {"dense", "ragged"}:
         found = {leaf.what for leaf in leaves}
         fix = "\nPut a number, such as 0 or NaN, in place of None." if "None" in found else ""

@@ -10,6 +10,7 @@ from torch import Tensor
 
 EXACT = 2.0**24  # float32 holds every whole number up to this
 _LARGEST_COUNT = 2.0**63  # a larger number is a bound, such as 1e30, and not a time or an id
+_FEW = 100  # numbers that Python compares sooner than NumPy's calls return
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
@@ -27,6 +28,8 @@ def spoilt_by_float32(values: Tensor) -> float | None:
     if values.dtype is not torch.float64:
         return None
     numbers = values.numpy().ravel()
+    if numbers.size < _FEW and all(-EXACT <= number <= EXACT for number in numbers.tolist()):
+        return None
     large = numbers[(abs(numbers) > EXACT) & (abs(numbers) < _LARGEST_COUNT)]
     spoilt = large[large.astype("f4") != large.round()]
     return float(spoilt[0]) if len(spoilt) else None

@@ -22,7 +22,7 @@ from rlstore.schema.cells import is_document
 from rlstore.schema.foreign import Stacked, plain, record_of
 from rlstore.schema.geometric import geometric_fields, is_batch, is_geometric
 from rlstore.schema.keys import MAX_DEPTH, MAX_KEYS, Key, about, show
-from rlstore.schema.leaves import ABSENT, Branch, Varying, Whole, as_leaf
+from rlstore.schema.leaves import ABSENT, AS_OBJECTS, Branch, Varying, Whole, as_leaf
 from rlstore.schema.notices import warn
 from rlstore.schema.tensordicts import entries_of, time_dim_of
 
@@ -137,7 +137,7 @@ def branches(value: Any, ndim: int, known: Known = None) -> Mapping[str, object]
     if is_non_tensor(value):
         return branches(value.tolist(), ndim, known)
     if is_tensorclass(value):
-        value = value.to_tensordict(retain_none=False)
+        value = value.to_tensordict(retain_none=type(known) is dict and Whole in known.values())
     if isinstance(value, TensorDictBase):
         return _tensordict(value, ndim, known)
     if is_geometric(value):
@@ -298,7 +298,7 @@ def _transposed(elements: Sequence[object], ndim: int, known: Known) -> Mapping[
         each = branches(element, inner, known)
         if each is None:
             raise EntryError(
-                f"has a {type(element).__name__} at position {position}, but keys at 0."
+                f"has a {type(element).__name__} at position {position}, but keys at 0.\n{AS_OBJECTS}"
             )
         dicts.append(each)
     # Inside one item, a plain list is a Sequence value, whose length varies.
@@ -318,7 +318,7 @@ def _under(dicts: list[Mapping[str, object]], name: str) -> list[object]:
         position = next(i for i, each in enumerate(dicts) if name not in each)
         raise EntryError(
             f"lacks {name!r} at position {position} of its list, but has it elsewhere.\n"
-            "Give every element the same keys."
+            f"Give every element the same keys. {AS_OBJECTS}"
         ) from None
 
 

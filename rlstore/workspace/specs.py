@@ -52,8 +52,10 @@ def conform(leaf: Leaf, spec: Spec, device: torch.device | None) -> Leaf:
 
     Python numbers and empty sequences have no dtype or device, and take the variable's.
     """
+    if spec.kind == "text" and leaf.is_empty_lists:
+        return leaf.filled(EMPTY)
     if leaf.data is None:
-        return leaf.filled(EMPTY) if spec.kind == "text" else empty_rows(spec, device, leaf.batch)
+        return empty_rows(spec, device, leaf.batch)
     layout = layout_of(spec)
     if leaf.python and layout == "strided":
         leaf = map_tensors(_from_python(leaf, spec.dtype), lambda tensor: tensor.to(device))

@@ -103,6 +103,10 @@ def test_only_fixed_sizes_are_kept_and_text_follows():
     rb = buffer(keep_batch_dims=True)
     rb.add(team(4).refine_names("time"))
     assert rb[:].shape == (1,)
+    rb = buffer(keep_batch_dims=True)
+    for roles in (["a", "b"], ["c"]):
+        rb.add({"history": TensorDict(role=roles, batch_size=[len(roles)])})
+    assert list(rb[:]["history", "role"]) == [["a", "b"], ["c"]]
 
 
 @pytest.mark.parametrize("keep", [False, True])

@@ -100,6 +100,12 @@ def test_a_record_is_stored_by_field(name):
     assert batch["next", "reward"].tolist() == [0.5] * len(rb)
 
 
+def test_what_stands_for_text_is_stored_as_text():
+    rb = buffer()
+    rb.add({"a": collections.UserString("ab"), "b": bytearray(b"ab"), "c": np.array([b"a"])})
+    assert rb[0].to_dict() == {"a": "ab", "b": b"ab", "c": [b"a"]}
+
+
 def test_a_table_is_stored_by_column():
     table, rb = np.array([(1, 0.5, "a"), (2, 1.5, "b")], "i2,f4,U1"), buffer()
     rb.extend(table)

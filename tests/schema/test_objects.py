@@ -7,7 +7,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from tensordict import NonTensorData, TensorDict
+from tensordict import NonTensorData, TensorDict, tensorclass
 from torch.utils.data import DataLoader
 
 import rlstore
@@ -23,6 +23,7 @@ VALUES = {
     "chats": [[ASK, REPLY], [ASK, CALL], [], [{"role": "tool", "score": 0.1}]],
     "mixed": [[1, "a"], "plain", None, [["deep"], []]],
     "bytes": [b"\xff\xd8\0", b"", b"\xfe", b"text"],
+    "images": [[b"\xff", b""], [{"image": b"\0", "name": "\0"}], [b"a"], []],
 }
 
 
@@ -67,6 +68,37 @@ def test_a_sample_can_be_written_again_and_reshaped(kind):
     assert "object" in repr(rb)
 
 
+def test_they_may_come_in_tensordicts_which_turn_an_empty_list_into_a_tensor():
+    chats, rb = VALUES["chats"], buffer()
+    items = [TensorDict(chat=chat) for chat in chats]
+    rb.extend(items)
+    rb.add(items[2])
+    rb.extend(TensorDict(chat=chats[:2], batch_size=[2]))
+    rb.extend(TensorDict(chat=[[], []], batch_size=[2]))
+    assert list(rb[:]["chat"]) == [*chats, [], *chats[:2], [], []]
+
+
+def test_the_optional_field_of_a_tensorclass():
+    @tensorclass
+    class Step:
+        x: torch.Tensor
+        tool: str | None = None
+
+    rb = buffer(dtypes={"tool": object})
+    for tool in (None, "search", None):
+        rb.add(Step(torch.ones(1), tool))
+    assert list(rb[:]["tool"]) == [None, "search", None]
+
+
+@pytest.mark.parametrize("values", [[None, ASK], [ASK, None], [ASK, CALL], [[[1], [2, 3]]]])
+def test_a_batch_that_does_not_stack_names_the_declaration_too(values):
+    with pytest.raises(rlstore.Error, match="dtypes={key: object}"):
+        buffer().extend({"x": values})
+    rb = buffer(dtypes={"x": object})
+    rb.extend({"x": values})
+    assert list(rb[:]["x"]) == values
+
+
 def test_what_is_stored_is_a_copy():
     rb, chat = buffer(), [dict(ASK)]
     rb.add({"chat": chat})
@@ -101,7 +133,7 @@ def test_bare_values_and_the_text_of_an_episode():
 
 @pytest.mark.parametrize(
     "writes",
-    [[[], ["a"]], [None, "a"], ["a", None], ["a", ["b"]], [None, [ASK]]],
+    [[[], ["a"]], [None, "a"], ["a", None], ["a", ["b"]], [None, [ASK]], [[], [[1, 2], [3]]]],
     ids=str,
 )
 def test_an_error_names_the_declaration_that_stores_them(writes, tmp_path):
@@ -123,7 +155,7 @@ def test_a_declared_key_holds_dicts_whose_keys_vary(tmp_path):
     assert list(rb[:]["info"]) == infos * 2
     loop = []
     loop.append(loop)
-    for bad in ({1: "a"}, [torch.ones(2)], {"a": object()}, loop):
+    for bad in ({1: "a"}, {"\0": "a"}, [torch.ones(2)], {"a": object()}, loop):
         with pytest.raises(errors.DtypeError, match=r'"info" .* Nothing was written'):
             rb.add({"n": 0, "info": bad})
     with pytest.raises(errors.ShapeError, match="one dict where a batch"):
