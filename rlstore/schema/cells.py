@@ -102,6 +102,6 @@ def _as_json(value: object) -> object:
         return _as_json(fields)
     raise DtypeError(
         f"has a {type(value).__name__} among its Python values, which may be strings, numbers, "
-        "bytes, None, and lists and dicts of those.\nConvert it, as with .tolist(), or give it a key of "
-        "its own."
+        "bytes, None, and lists and dicts of those.\nConvert it, as with .tolist(), or give it "
+        "a key of its own."
     )

@@ -283,6 +283,8 @@ def _from_sequence(elements: Sequence[object]) -> Leaf:
     """A list inside one element: an array of Python numbers, a document, or a Sequence value."""
     if not elements:
         return Leaf(None, ())
+    if all(type(element) in _NUMBERS for element in elements):
+        return _from_numbers(elements, 0)
     depth, first = _innermost(elements)
     if depth > 32:
         raise ShapeError("is a list nested deeper than the limit of 32 levels.")
@@ -327,6 +329,8 @@ def _from_list(elements: Sequence[object], ndim: int) -> Leaf:
         return Leaf(None, (0,) * ndim)
     if ndim == 1 and all(type(element) in _NUMBERS for element in elements):
         return _from_numbers(elements, 1)
+    if ndim == 1 and isinstance(elements, Stacked) and _arrays_alike(elements):
+        return _from_tensor(from_user_array(np.array(elements)), 1)
     if ndim == 1 and _plain_and_alike(elements):
         return _from_dense(elements, (len(elements),), False, isinstance(elements, Stacked))
     leaves = [as_leaf(element, ndim - 1) for element in elements]
@@ -348,6 +352,17 @@ def _from_list(elements: Sequence[object], ndim: int) -> Leaf:
         tensors = [_values(leaf) for leaf in leaves]
         return _from_dense(tensors, batch, python, python or isinstance(elements, Stacked))
     return Leaf(_join(leaves), batch, python, carried)
+
+
+def _arrays_alike(elements: Sequence[object]) -> bool:
+    """Whether these are numeric NumPy arrays of one dtype and shape, which NumPy can stack."""
+    first = elements[0]
+    if type(first) is not np.ndarray or first.dtype.kind not in "biufc":
+        return False
+    return all(
+        type(each) is np.ndarray and each.dtype == first.dtype and each.shape == first.shape
+        for each in elements
+    )
 
 
 def _plain_and_alike(elements: Sequence[object]) -> TypeGuard[Sequence[Tensor]]:

@@ -298,7 +298,8 @@ def _transposed(elements: Sequence[object], ndim: int, known: Known) -> Mapping[
         each = branches(element, inner, known)
         if each is None:
             raise EntryError(
-                f"has a {type(element).__name__} at position {position}, but keys at 0.\n{AS_OBJECTS}"
+                f"has a {type(element).__name__} at position {position}, but keys at 0.\n"
+                + AS_OBJECTS
             )
         dicts.append(each)
     # Inside one item, a plain list is a Sequence value, whose length varies.

@@ -207,7 +207,7 @@ class Workspace:
 
     def keys(self) -> list[Name]:
         """The key of each variable: a string, or a tuple if it is nested."""
-        return list(self.variables)
+        return [key[0] if len(key) == 1 else key for key in self._variables.by_key]
 
     def values(self) -> list[Any]:
         """`ws[key]` for each of `keys()`."""

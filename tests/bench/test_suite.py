@@ -17,7 +17,7 @@ SUITE = [cls for cls in Timed.__subclasses__() if cls.__module__.startswith(benc
 # The families that set up in a moment. Any other runs with the slow tests.
 QUICK = {"control", "device", "disk", "episodes", "frames", "graphs", "losses", "pixels"}
 QUICK |= {"cold", "ray_shards", "returns", "segments", "shared", "step_mdp", "workspace"}
-QUICK |= {"simulators"}
+QUICK |= {"values", "simulators"}
 
 
 def case(cls):

@@ -144,7 +144,7 @@ def look(subject):
     rb, found = subject.rb, {}
     with suppress(errors.StateError):  # it is closed
         found["items"], found["draws"] = held(rb), drawn(rb)
-        found["beta"] = getattr(rb.sampler, "beta", None)
+        found["powers"] = [getattr(rb.sampler, name, None) for name in ("alpha", "beta")]
         state = rb.state_dict()
         found["balance"] = state["content"]["balance"]
         with subject.new("tensor", **{**subject.options, "shared": False}) as copy:
@@ -185,6 +185,7 @@ CALLS = {
     "sample": lambda s: s.rb.sample(),
     "update": update,
     "close": lambda s: s.rb.close(),
+    "anneal": lambda s: setattr(s.rb.sampler, "alpha", 0.25),
 }
 
 
@@ -201,7 +202,8 @@ def crossed(calls):
     """Each call in each setup. The seeded part has every third pair."""
     cases = []
     for (i, setup), (j, call) in itertools.product(enumerate(SETUPS), enumerate(calls)):
-        for points in POINTS[(i + j) % 3 > 0 :] * (call != "update" or has_priorities(setup)):
+        possible = call not in ("update", "anneal") or has_priorities(setup)
+        for points in POINTS[(i + j) % 3 > 0 :] * possible:
             name = f"{setup}-{call}-{points.id}"
             cases.append(pytest.param(setup, call, *points.values, id=name, marks=points.marks))
     return pytest.mark.parametrize(("setup", "call", "points"), cases)
