@@ -61,11 +61,19 @@ def by_age(core: Core) -> tuple[Drawn, np.ndarray] | None:
 def get(core: Core, keys: Sequence[Key], index: object) -> Drawn:
     """Some entries of the items in the slots `index`, or of all, and their `labels`."""
     slots = core.slots.by_age() if index is None else np.array(inputs.slots_at(index, core.slots))
+    if index is not None and core.storage.contents is None:
+        return nothing(slots)
     contents = _contents(core)
     schema, parts = contents.schema.only(tuple(keys))
     require(contents, slots, keys)
     draw = Draw(slots, slots.shape, labels(schema, slots, np.asarray(core.generations.of(slots))))
     return Drawn(schema, contents.read_parts(parts, slots.ravel()), draw)
+
+
+def nothing(slots: np.ndarray) -> Drawn:
+    """What `get` gives for no slots before the first write, as to a scorer that starts early."""
+    schema = Schema([], None)
+    return Drawn(schema, [], Draw(slots, slots.shape, labels(schema, slots, slots.copy())))
 
 
 def labels(schema: Schema, slots: np.ndarray, generations: np.ndarray) -> dict[str, np.ndarray]:

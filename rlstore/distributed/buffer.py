@@ -14,7 +14,7 @@ from torch import Tensor
 
 from rlstore.arguments import flag, real, whole
 from rlstore.buffer import inputs
-from rlstore.buffer.addressed import labels
+from rlstore.buffer.addressed import labels, nothing
 from rlstore.buffer.core import Drawn, Want
 from rlstore.buffer.guard import CLOSED
 from rlstore.buffer.options import Options, Transform, seed_from
@@ -218,7 +218,10 @@ class RayReplayBuffer:
 
     def get(self, keys: object, index: object = None) -> Any:
         """`ReplayBuffer.get`."""
-        return self._read(inputs.named(keys), self.slots() if index is None else index)
+        chosen = inputs.named(keys)
+        if index is None:
+            self._enter().schema_of(chosen)  # which refuses a buffer that was never written to
+        return self._read(chosen, self.slots() if index is None else index)
 
     def _read(self, keys: tuple[Key, ...] | None, index: object) -> object:
         front = self._enter()
@@ -226,6 +229,8 @@ class RayReplayBuffer:
             index = front.sliced(index)
         index = np.asarray(torch.as_tensor(inputs.integers("The index of a buffer", index)).cpu())
         owners, slots = front.located(index.ravel(), stored=True)
+        if keys is not None and front.schema() is None:
+            return self._finisher.items(nothing(index))[0]
         schema = front.schema_of(keys)
         payload: Payload = [blank_rows(part, 0) for part in schema.parts]
         info: Mapping[str, Array] = labels(schema, slots, slots)

@@ -196,7 +196,8 @@ class WholeGroups(Eviction):
             raise DtypeError(
                 f"A GroupSampler needs one integer or string for each item, but {show(self.key)} "
                 f"is {spec.kind} {dtype_name(spec.dtype)} {spec.shape_text}. Nothing was written."
-                "\nGive the items of a group one number, such as that of their prompt."
+                "\nGive the items of a group one number, such as that of their prompt. A "
+                "batch of size [n, size] is written as batch.reshape(-1)."
             )
 
     def scores(self, schema: Schema, payload: Payload) -> np.ndarray | None:

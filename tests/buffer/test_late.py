@@ -43,7 +43,7 @@ def assert_right(batch):
 
 def test_stages_find_their_work_and_read_what_has_come(kind):
     rb = buffer(kind, size=8, **LATE)
-    assert rb.slots(lacks=["reward"]).tolist() == []
+    assert rb.get(["tokens"], rb.slots(lacks=["reward"]))["index"].tolist() == []
     index = rb.extend(rollouts(0, 6))
     assert not rb.can_sample() and len(rb.sample(9, keys=["tokens"])) == 9
     assert not len(rb.get(["reward"], rb.slots(has=["reward"])))

@@ -125,6 +125,45 @@ def test_draws_and_weights_are_right_across_nodes(rb):
         assert_whole(batch.exclude("pixels", "stream"))
 
 
+@pytest.mark.slow
+def test_groups_from_two_nodes_reach_two_readers_once():
+    def make():
+        storage = rlstore.LazyTensorStorage(200, ragged=["tokens"], late=["reward"])
+        sampler = rlstore.GroupSampler(size=2)
+        return rlstore.ReplayBuffer(storage=storage, sampler=sampler, max_uses=1, eviction="wait")
+
+    @ray.remote(num_cpus=0, max_retries=0)
+    def generate(rb, member, groups):
+        for group in groups:
+            rollout = {
+                "group": str(group),
+                "id": 2 * group + member,
+                "tokens": np.arange(group + 1),
+            }
+            index, generation = rb.add(rollout, return_generation=True)
+            if group < 0:
+                os.kill(os.getpid(), signal.SIGKILL)
+            rb.update(index, {"reward": group + member / 2}, generation)
+
+    @ray.remote(num_cpus=0)
+    def train(rb):
+        batches = [rb.sample(4, timeout=200) for _ in range(5)]
+        assert all(torch.equal(batch["reward"], batch["id"] / 2) for batch in batches)
+        return [sorted(ids) for batch in batches for ids in batch["id"].tolist()]
+
+    on = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
+    writers = [generate.options(scheduling_strategy=on(n["NodeID"], False)) for n in ray.nodes()]
+    with RayReplayBuffer(make, 2) as rb:
+        with pytest.raises(ray.exceptions.WorkerCrashedError):
+            ray.get(writers[0].remote(rb, 0, [-1]))
+        readers = [train.remote(rb) for _ in range(2)]
+        ray.get([writer.remote(rb, i, range(40)) for i, writer in enumerate(writers[:2])])
+        first, second = ray.get(readers)
+        assert sorted(first + second) == [[2 * n, 2 * n + 1] for n in range(40)]
+        with pytest.raises(errors.WaitError, match="group '-1' has 1 of its 2 members"):
+            rb.sample(1, timeout=0)
+
+
 def test_errors_come_back_as_themselves(rb, tmp_path):
     rb.extend(items([1], 0))
     with pytest.raises(errors.ShapeError, match='"dense" has shape') as caught:

@@ -45,6 +45,7 @@ def elsewhere(rb):
 @pytest.mark.parametrize("sizes", [(12,), (4, 4, 4)])
 def test_late_keys_from_other_processes(sharded, sizes, draws):
     rb = sharded(sizes, draws, **LATE)
+    assert rb.get(["tokens"], rb.slots(lacks=["reward"]))["index"].tolist() == []
     index = rb.extend(rollouts(0, 9))
     scorer, reference, reader = (elsewhere(rb) for _ in range(3))
     with pytest.raises(errors.WaitError, match='lack "log_prob", "reward"'):
