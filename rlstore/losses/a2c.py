@@ -3,8 +3,8 @@
 from tensordict import TensorDict, TensorDictBase
 from torch import nn
 
-from rlstore.losses import networks, policies
 from rlstore.losses.on_policy import ActorCriticLoss
+from rlstore.losses.policies import Policy
 
 
 class A2CLoss(ActorCriticLoss):
@@ -36,6 +36,6 @@ class A2CLoss(ActorCriticLoss):
 
     def forward(self, data: TensorDictBase) -> TensorDict:
         batch, advantage = self._open(data)
-        policy = networks.distribution(self.actor_network, batch.now)
-        objective = batch.reduce(-advantage * policies.stored_log_prob(policy, batch))
+        policy = Policy(self.actor_network, batch.now)
+        objective = batch.reduce(-advantage * policy.stored_log_prob())
         return self._result({"loss_objective": objective, **self._other_terms(batch, policy)})

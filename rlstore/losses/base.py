@@ -5,12 +5,15 @@ from typing import Any, Self
 
 import torch
 from tensordict import TensorDict, TensorDictBase
+from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
 from rlstore.arguments import one_of, real
 from rlstore.errors import StateError
-from rlstore.losses.batch import Batch, cast
+from rlstore.losses.batch import Batch, NestedKey, cast
+from rlstore.losses.networks import is_made_by
 from rlstore.losses.targets import hold_statistics, pairs_of
+from rlstore.returns.history import OF_THE_STEP
 from rlstore.schema.keys import as_key, show
 from rlstore.schema.tensordicts import new_tensordict
 
@@ -40,6 +43,8 @@ class Loss(nn.Module):
 
 class OffPolicyLoss(Loss):
     """A loss that regresses Q(s, a) on a bootstrapped target, and writes how far off it was."""
+
+    _history_keys: dict[NestedKey, bool] | None = None  # with whether each must be stored
 
     def __init__(
         self, gamma: float, loss_function: str, priority_key: object, reduction: str
@@ -93,7 +98,15 @@ class OffPolicyLoss(Loss):
                 f"The loss writes {show(self.priority_key)}, but the TensorDict is locked. "
                 "Pass data.copy()."
             )
+        if self._history_keys:
+            needed = self._history_keys.items()
+            batch.remember([k for k, must in needed if must or batch.next.find(k) is not None])
         return batch
+
+    def _bootstrap_from(self, *networks: TensorDictModuleBase) -> None:
+        """Name the networks that are run on next states, which may need a `History` of those."""
+        keys = {key: not is_made_by(net, key) for net in networks for key in net.in_keys}
+        self._history_keys = keys if any(key in OF_THE_STEP for key in keys) else None
 
     def _delayed(self, name: str) -> Any:
         """The target of the network `name`, or that network itself if it has none."""

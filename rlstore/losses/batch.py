@@ -1,6 +1,6 @@
 """A batch as the losses read it: checked entries, and the weight of each step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -10,10 +10,9 @@ from torch import Tensor
 from rlstore.errors import ArgumentError, DtypeError, EntryError, ShapeError
 from rlstore.ragged.operations import describe, is_dense
 from rlstore.returns.checks import as_flags, holds
+from rlstore.returns.history import OF_THE_STEP, History, NestedKey, needs_history
 from rlstore.schema.keys import Key, listed, show
-from rlstore.schema.tensordicts import entries_of
-
-NestedKey = str | tuple[str, ...]
+from rlstore.schema.tensordicts import entries_of, new_tensordict
 
 
 def path_of(key: NestedKey) -> Key:
@@ -72,16 +71,21 @@ class States:
             raise EntryError(message.rstrip())
         return entry
 
-    def filled(self, entry: Any) -> Any:
-        """A network's input, with a real step's dense floats at padded steps.
+    def stored(self, key: NestedKey) -> Any:
+        """An action or a part of one, as a constant."""
+        entry = self.filled(self.get(key), key)
+        return entry.detach() if entry.requires_grad else entry
+
+    def filled(self, entry: Any, key: NestedKey) -> Any:
+        """A network's input, with a real step's dense floats and action mask at padded steps.
 
         Masking the output isn't enough: a backward pass multiplies 0 by any NaN that padding gave.
         """
         if self.mask is None:
             return entry
         if type(entry) is TensorDict:
-            return entry.apply(self.filled)
-        if not (is_dense(entry) and entry.is_floating_point()):
+            return entry.named_apply(lambda name, part: self.filled(part, name))
+        if not is_dense(entry) or not (entry.is_floating_point() or "action_mask" in path_of(key)):
             return entry
         first = self.mask.flatten().byte().argmax(0, keepdim=True)
         rest = entry.shape[len(self.shape) :]
@@ -111,6 +115,8 @@ class Batch:
         if not self.shape.numel():
             raise ShapeError(f"The batch has no steps: its batch size is {tuple(self.shape)}.")
         self.now, self.next = States(data), States(data, ("next",))
+        self.outcome = self.next  # it has the reward and the flags, whatever `next` becomes
+        self._history: History | None = None
         self.mask = self.now.mask = self.next.mask = self._flags(self.now, "step_mask")
         self.weight = None
         if prioritized and self.now.find("priority_weight") is not None:
@@ -119,6 +125,25 @@ class Batch:
             if not holds((self.weight >= 0) & (self.weight < torch.inf), rule):
                 raise ArgumentError(f"{rule}, but is {self.weight}.")
         self._shares: dict[torch.dtype, Tensor] = {}
+
+    def remember(self, keys: Collection[NestedKey]) -> None:
+        """Make `next` a `History`, if networks that read `keys` need one. Its shape may differ."""
+        data = self.now.data
+        if not needs_history(data, keys):
+            return
+        keys = [key for key in keys if path_of(key)[0] != "action"]
+        for key in keys:
+            for states in (self.now,) if key in OF_THE_STEP else (self.now, self.next):
+                states.get(key, "A network reads it.")
+        self._history = History(data, keys)
+        states = self._history.states
+        entries = new_tensordict({"next": states}, states.batch_size, data.device, states.names)
+        self.next = States(entries, ("next",))
+        self.next.mask = self._flags(self.next, "step_mask")
+
+    def of_next(self, value: Tensor, leading: int = 0) -> Tensor:
+        """`value`, which a network gave for `next`, in the batch's shape."""
+        return value if self._history is None else self._history.pick(value, leading)
 
     def number(self, key: NestedKey, fix: str = "") -> Tensor:
         """An entry with one number a step, as a constant."""
@@ -131,13 +156,13 @@ class Batch:
 
     def action(self, like: object = None) -> Any:
         """The stored action. If `like` is a dense tensor, it must have that shape."""
-        action = self.now.filled(self.now.get("action"))
+        action = self.now.stored("action")
         if is_dense(like) and is_dense(action) and action.shape != like.shape:
             raise ShapeError(
                 f'"action" has shape {tuple(action.shape)}, but actor_network\'s actions have '
                 f"shape {tuple(like.shape)}."
             )
-        return action.detach() if action.requires_grad else action
+        return action
 
     def backup(self, next_value: Tensor, gamma: float) -> Tensor:
         """r + γⁿ·V′, with V′ = 0 after termination. n is "steps_to_next_obs", or else 1."""
@@ -176,15 +201,15 @@ class Batch:
         entry = states.find(key)
         if entry is None:
             return None
-        flags = per_step(entry, self.shape, lambda: states.name(key))
+        flags = per_step(entry, states.shape, lambda: states.name(key))
         return flags if flags.dtype is torch.bool else as_flags(states.name(key), flags)
 
     def _terminated(self) -> Tensor:
-        terminated = self._flags(self.next, "terminated")
+        terminated = self._flags(self.outcome, "terminated")
         if terminated is not None:
             return terminated
-        done = self._flags(self.next, "done")
+        done = self._flags(self.outcome, "done")
         if done is None:
-            return self.next.get("terminated", '("next", "done") would do too.')
-        truncated = self._flags(self.next, "truncated")
+            return self.outcome.get("terminated", '("next", "done") would do too.')
+        truncated = self._flags(self.outcome, "truncated")
         return done if truncated is None else done & ~truncated

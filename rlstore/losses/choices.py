@@ -7,7 +7,7 @@ from rlstore.errors import ArgumentError, DtypeError, RangeError, ShapeError
 from rlstore.losses.batch import Batch, cast
 from rlstore.losses.spaces import is_seen_within
 from rlstore.ragged.operations import describe, is_dense
-from rlstore.ragged.segments import Segments
+from rlstore.ragged.segments import Segments, check_same_rows
 from rlstore.returns.checks import holds
 from rlstore.returns.episodes import is_ragged
 
@@ -53,6 +53,27 @@ class ActionValues:
                 f"values for each step of the batch size {tuple(shape)}, but has shape "
                 f"{tuple(values.shape)}."
             )
+
+    def restrict(self, name: str, mask: Tensor) -> Tensor:
+        """Put −∞ where `mask` isn't above 0, and return whether each step has an action left."""
+        rows = self.rows
+        if rows is not None and is_ragged(mask):
+            given = Segments(mask, name)
+            check_same_rows(rows, given)
+            legal = given.values.flatten() > 0
+        elif is_dense(mask) and rows is None:
+            legal = mask > 0
+        else:
+            legal = None
+        if legal is None or legal.shape != self.values.shape:
+            found = f"has shape {tuple(mask.shape)}" if is_dense(mask) else f"is {describe(mask)}"
+            wanted = f"shape {tuple(self.values.shape)}" if rows is None else "ragged rows"
+            raise ShapeError(
+                f'{name} must have a flag for each action, as "action_value" has in its {wanted}, '
+                f"but {found}. If it is something else, pass DQNLoss(..., action_mask_key=None)."
+            )
+        self.values = self.values.where(legal, -torch.inf)
+        return legal.any(-1) if rows is None else (rows.sum(legal.long()) > 0).view(self.shape)
 
     def highest(self) -> Tensor:
         return self.values.amax(-1) if self.rows is None else self.at(self.best())

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
-from torch.distributions import Distribution
 
 from rlstore.arguments import flag, real, whole
 from rlstore.errors import ArgumentError
-from rlstore.losses import networks, policies
 from rlstore.losses.base import Terms
 from rlstore.losses.batch import Batch, NestedKey, cast, widened
 from rlstore.losses.bootstrapping import bootstrapping
+from rlstore.losses.policies import Policy
 from rlstore.losses.spaces import as_bounds, box_of, check_fits
 from rlstore.losses.temperature import TemperedLoss
+from rlstore.ragged.operations import describe, is_dense
 
 
 class CQLLoss(TemperedLoss):
@@ -81,11 +81,13 @@ class CQLLoss(TemperedLoss):
     def forward(self, data: TensorDictBase, *, actor: bool = True) -> TensorDict:
         batch, alpha = self._open(data), self.alpha
         with torch.set_grad_enabled(actor and torch.is_grad_enabled()):
-            policy = networks.distribution(self.actor_network, batch.now)
+            policy = Policy(self.actor_network, batch.now)
         with bootstrapping(self.actor_network, self._delayed("qvalue_network")):
-            next_policy = networks.distribution(self.actor_network, batch.next)
+            next_policy = Policy(self.actor_network, batch.next)
             proposals, log_densities = self._proposals(batch, policy, next_policy)
-            target = batch.backup(self._next_value(batch, next_policy, alpha), self.gamma)
+            target = batch.backup(
+                batch.of_next(self._next_value(batch, next_policy, alpha)), self.gamma
+            )
         stored = batch.action(like=proposals[0]).unsqueeze(0)
         every = self.qvalue_network.values_of_many(batch.now, torch.cat([stored, proposals]))
         values, proposed = every[:, 0], every[:, 1:]
@@ -96,28 +98,36 @@ class CQLLoss(TemperedLoss):
             "alpha": alpha,
         }
         if actor:
-            action, log_prob = policies.draw(policy, batch.shape)
+            action, log_prob = policy.draw()
             value = self.qvalue_network.constant_values(batch.now, action).min(0).values
-            cloned = policies.stored_log_prob(policy, batch)
+            cloned = policy.stored_log_prob()
             terms["loss_actor"] = batch.reduce(alpha * log_prob - value)
             terms["loss_actor_bc"] = batch.reduce(alpha * log_prob - cloned)
             terms["loss_alpha"] = self.log_alpha * batch.reduce(self._spare_entropy(log_prob))
             terms["entropy"] = -batch.mean(log_prob.detach())
         return self._close(data, batch, values, target, terms)
 
-    def _next_value(self, batch: Batch, next_policy: Distribution, alpha: Tensor) -> Tensor:
+    def _next_value(self, batch: Batch, next_policy: Policy, alpha: Tensor) -> Tensor:
         delayed = self._delayed("qvalue_network")
         if self.max_q_backup:
-            actions, _ = policies.draw(next_policy, batch.shape, self.num_random)
+            actions, _ = next_policy.draw(self.num_random)
             return delayed.values_of_many(batch.next, actions).amax(1).amin(0)
-        action, log_prob = policies.draw(next_policy, batch.shape)
+        action, log_prob = next_policy.draw()
         value = delayed.values(batch.next, action).amin(0)
         return value if self.deterministic_backup else value - alpha * log_prob
 
-    def _proposals(self, batch: Batch, *sources: Distribution) -> tuple[Tensor, Tensor]:
+    def _proposals(
+        self, batch: Batch, policy: Policy, next_policy: Policy
+    ) -> tuple[Tensor, Tensor]:
         """The actions aₖ, `[3 · num_random, *batch, ...]`, and their log-densities."""
-        draws = [policies.draw(source, batch.shape, self.num_random) for source in sources]
-        action, log_prob = draws[0]
+        action, log_prob = policy.draw(self.num_random)
+        if not is_dense(action):
+            raise ArgumentError(
+                f"CQLLoss draws uniform actions from one Box, but actor_network's action is "
+                f"{describe(action)}. Give it one distribution over all the numbers of an action."
+            )
+        later, later_log_prob = (batch.of_next(x, 1) for x in next_policy.draw(self.num_random))
+        draws = [(action, log_prob), (later, later_log_prob)]
         check_fits(self.low, action)
         share = widened(torch.rand_like(action))
         low, high = cast(self.low, share.dtype), cast(self.high, share.dtype)

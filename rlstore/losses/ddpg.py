@@ -39,6 +39,7 @@ class DDPGLoss(OffPolicyLoss):
         self.target_value_network = target_of(
             "value_network", value_network, "delay_value", delay_value
         )
+        self._bootstrap_from(actor_network, value_network)
 
     def forward(self, data: TensorDictBase, *, actor: bool = True) -> TensorDict:
         batch = self._open(data)
@@ -46,8 +47,8 @@ class DDPGLoss(OffPolicyLoss):
         with bootstrapping(mu, delayed):
             next_action = _mu(mu, batch.next)
             next_value = _q(delayed, batch.next, next_action)
-            target = batch.backup(next_value, self.gamma)
-        value = _q(self.value_network, batch.now, batch.action(like=next_action))
+            target = batch.backup(batch.of_next(next_value), self.gamma)
+        value = _q(self.value_network, batch.now, batch.action(like=batch.of_next(next_action)))
         terms = {"loss_value": batch.reduce(self._distance(value, target))}
         if actor:
             action = _mu(self.actor_network, batch.now)

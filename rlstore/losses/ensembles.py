@@ -80,7 +80,7 @@ def critics_from(given: Any, count: int | None, default: int, actor: nn.Module) 
         check_built(_NAME, networks.check_network(_NAME, member, _KEY, reads="action"))
     if count is None:
         count = len(members) if listed else default
-    whole("num_qvalue_nets", count)
+    count = whole("num_qvalue_nets", count)
     if not listed:
         members += [_afresh(given, actor) for _ in range(count - 1)]
     elif len(members) != count:

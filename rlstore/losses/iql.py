@@ -6,11 +6,12 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
 from rlstore.arguments import real
-from rlstore.losses import networks, policies
+from rlstore.losses import networks
 from rlstore.losses.base import OffPolicyLoss
 from rlstore.losses.batch import NestedKey, States
 from rlstore.losses.bootstrapping import bootstrapping
 from rlstore.losses.ensembles import critics_from
+from rlstore.losses.policies import Policy, check_policy
 from rlstore.losses.targets import target_of
 
 _LARGEST_WEIGHT = 100
@@ -41,23 +42,24 @@ class IQLLoss(OffPolicyLoss):
         reduction: str = "mean",
     ) -> None:
         super().__init__(gamma, loss_function, priority_key, reduction)
-        self.actor_network = networks.check_policy(actor_network)
+        self.actor_network = check_policy(actor_network)
         self.qvalue_network = critics_from(qvalue_network, num_qvalue_nets, 2, actor_network)
         self.value_network = networks.check_network("value_network", value_network, "state_value")
         self.target_qvalue_network = target_of("qvalue_network", self.qvalue_network, "", True)
+        self._bootstrap_from(value_network)
         self.temperature = real("temperature", temperature)
         self.expectile = real("expectile", expectile, 0, 1)
 
     def forward(self, data: TensorDictBase, *, actor: bool = True) -> TensorDict:
         batch = self._open(data)
         if actor:  # first, since this checks the action's shape
-            policy = networks.distribution(self.actor_network, batch.now)
-            log_prob = policies.stored_log_prob(policy, batch)
+            policy = Policy(self.actor_network, batch.now)
+            log_prob = policy.stored_log_prob()
         action = batch.action()
         critics = self._delayed("qvalue_network")
         with bootstrapping(critics, self.value_network):
             delayed = critics.values(batch.now, action).amin(0)
-            target = batch.backup(self._v(batch.next), self.gamma)
+            target = batch.backup(batch.of_next(self._v(batch.next)), self.gamma)
         values = self.qvalue_network.values(batch.now, action)
         advantage = delayed - self._v(batch.now)
         side = (self.expectile - (advantage < 0).to(advantage.dtype)).abs_()

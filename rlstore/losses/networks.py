@@ -10,7 +10,6 @@ from tensordict.nn import (
     InteractionType,
     ProbabilisticTensorDictModule,
     ProbabilisticTensorDictSequential,
-    TensorDictModule,
     TensorDictModuleBase,
     set_interaction_type,
 )
@@ -18,10 +17,10 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from rlstore.errors import ArgumentError, EntryError, Error, ShapeError
-from rlstore.losses import layers
 from rlstore.losses.batch import NestedKey, States, path_of, per_step
 from rlstore.ragged.operations import describe, is_dense
-from rlstore.schema.keys import listed
+from rlstore.returns import calling, layers
+from rlstore.schema.keys import listed, show
 from rlstore.schema.tensordicts import new_tensordict, time_dim_of
 
 Inputs = dict[NestedKey, object]
@@ -42,26 +41,10 @@ def check_network(
     if writes not in outputs and (len(outputs) != 1 or writes == "action"):
         found = listed(map(path_of, outputs))
         raise EntryError(f'{name} must write "{writes}", but its out_keys are {found}.')
-    if reads is not None and reads not in network.in_keys:
+    if reads is not None and all(path_of(key)[0] != reads for key in network.in_keys):
         found = listed(map(path_of, network.in_keys))
         raise EntryError(f'{name} must read "{reads}", but its in_keys are {found}.')
     return network
-
-
-def check_policy(network: TensorDictModuleBase) -> TensorDictModuleBase:
-    """Return `network`, if it gives a distribution over "action"."""
-    if not hasattr(network, "get_dist"):
-        raise ArgumentError(
-            f"actor_network must have get_dist(), but is a {type(network).__name__}. Use a "
-            "ProbabilisticTensorDictSequential that ends in a ProbabilisticTensorDictModule."
-        )
-    drawn = list(getattr(network, "dist_sample_keys", ["action"]))
-    if drawn != ["action"] or getattr(network, "return_composite", False):
-        raise EntryError(
-            'actor_network must end in one distribution, over "action", but draws '
-            f"{listed(map(path_of, drawn))}."
-        )
-    return check_network("actor_network", network, "action")
 
 
 def output(
@@ -70,15 +53,15 @@ def output(
     """What `network` writes at `key`, or at its only out_key. `action` replaces the stored one."""
     inputs = inputs_of(name, network, states, action)
     try:
-        if _is_plain(network) and len(network.out_keys) == 1:
-            result = layers.call(_inner(network), *inputs.values())
+        if len(states.shape) == 1 and layers.is_plain(network) and len(network.out_keys) == 1:
+            result = layers.call(layers.inner(network), *inputs.values())
             if isinstance(result, Tensor):
                 return result
-            return _written(network, result)[network.out_keys[0]]
+            return layers.written(network, result)[network.out_keys[0]]
         with set_interaction_type(InteractionType.DETERMINISTIC):
-            written = network(as_tensordict(inputs, states))
+            written: Any = calling.forward(network, as_tensordict(inputs, states))
     except Exception as error:
-        _explain(error, name, inputs, states)
+        explain(error, name, inputs, states)
         raise
     key = key if key in network.out_keys else network.out_keys[0]
     if written.get(key, None) is None:
@@ -94,22 +77,21 @@ def value(
     return per_step(result, states.shape, lambda: f'{name}\'s "{key}"')
 
 
-def distribution(network: TensorDictModuleBase, states: States) -> Distribution:
-    """π(·|s)."""
-    inputs = inputs_of("actor_network", network, states)
-    try:
-        if not _is_plain_policy(network):
-            return network.get_dist(as_tensordict(inputs, states))
-        body, head = _inner(network)
-        written = _written(body, layers.call(_inner(body), *[inputs[key] for key in body.in_keys]))
-        parameters = {
-            path_of(argument)[-1]: written[key]
-            for argument, key in zip(head.dist_keys, head.in_keys, strict=True)
-        }
-        return head.distribution_class(**parameters, **head.distribution_kwargs)
-    except Exception as error:
-        _explain(error, "actor_network", inputs, states)
-        raise
+def plain_distribution(
+    network: TensorDictModuleBase, inputs: Inputs
+) -> tuple[Distribution, NestedKey] | None:
+    """The distribution of a plain module with one head, and the key that it draws; or else None."""
+    if not _is_plain_policy(network):
+        return None
+    body, head = layers.inner(network)
+    written = layers.written(
+        body, layers.call(layers.inner(body), *[inputs[key] for key in body.in_keys])
+    )
+    parameters = {
+        path_of(argument)[-1]: written[key]
+        for argument, key in zip(head.dist_keys, head.in_keys, strict=True)
+    }
+    return head.distribution_class(**parameters, **head.distribution_kwargs), head._out_keys[0]
 
 
 @contextmanager
@@ -136,13 +118,28 @@ def held_constant(network: nn.Module) -> Iterator[None]:
 def inputs_of(
     name: str, network: TensorDictModuleBase, states: States, action: object = None
 ) -> Inputs:
+    """What `network` reads of `states`. `action` replaces the stored one, with all its parts."""
     fix = f"{name} reads it."
-    return {
-        key: action
-        if key == "action" and action is not None
-        else states.filled(states.get(key, fix))
-        for key in network.in_keys
-    }
+    inputs = {}
+    for key in network.in_keys:
+        if action is not None and key == "action":
+            inputs[key] = action
+        elif action is not None and type(key) is tuple and key[0] == "action":
+            inputs[key] = action.get(key[1:], None) if isinstance(action, TensorDictBase) else None
+            if inputs[key] is None:
+                raise EntryError(f"{name} reads {show(key)}, but the action has no such part.")
+        elif states.find(key) is not None or not is_made_by(network, key):
+            inputs[key] = states.filled(states.get(key, fix), key)
+    return inputs
+
+
+def is_made_by(network: TensorDictModuleBase, key: NestedKey) -> bool:
+    """Whether `network` writes keys under `key`.
+
+    A sequence lists "params" in its in_keys although its own parts write ("params", "loc").
+    """
+    path = path_of(key)
+    return any(out != path and out[: len(path)] == path for out in map(path_of, network.out_keys))
 
 
 def as_tensordict(inputs: Inputs, states: States) -> TensorDict:
@@ -155,59 +152,22 @@ def as_tensordict(inputs: Inputs, states: States) -> TensorDict:
     return result
 
 
-def _inner(network: TensorDictModuleBase) -> Any:
-    """`network.module`, without two failed attribute look-ups on the way."""
-    module = network._modules.get("module")
-    return network.module if module is None else module
-
-
-def _is_plain(network: TensorDictModuleBase) -> bool:
-    """Whether calling `network` does no more than pass its inputs, in order, to `network.module`.
-
-    Going round the TensorDict then saves a tenth of the time of a small MLP.
-    """
-    return (
-        type(network) is TensorDictModule
-        and network._kwargs is None
-        and network.method is None
-        and not (network.method_kwargs or network._get_kwargs)
-        and network.out_keys == network.out_keys_source
-        and len(set(network.in_keys)) == len(network.in_keys)
-        and layers.is_ordinary(network)
-        and not layers.are_all_hooked()
-    )
-
-
 def _is_plain_policy(network: TensorDictModuleBase) -> bool:
     if type(network) is not ProbabilisticTensorDictSequential:
         return False
-    parts = _inner(network)
+    parts = layers.inner(network)
     if type(parts) is not nn.ModuleList or len(parts) != 2:
         return False
 
     body, head = cast(Any, parts)
     return (
         type(head) is ProbabilisticTensorDictModule
-        and _is_plain(body)
+        and layers.is_plain(body)
         and all(key in body.out_keys for key in head.in_keys)
     )
 
 
-def _written(network: TensorDictModuleBase, result: object) -> dict[NestedKey, object]:
-    """The outputs of a plain network by key, from what its module returned."""
-    keys = network.out_keys
-    if isinstance(result, (dict, TensorDictBase)) and all(key in result for key in keys):
-        return {key: result[key] for key in keys}
-    results = result if isinstance(result, tuple) else (result,)
-    if len(results) != len(keys):
-        raise EntryError(
-            f"A network with the out_keys {listed(map(path_of, keys))} returned "
-            f"{len(results)} values."
-        )
-    return dict(zip(keys, results, strict=True))
-
-
-def _explain(error: Exception, name: str, inputs: Inputs, states: States) -> None:
+def explain(error: Exception, name: str, inputs: Inputs, states: States) -> None:
     """Say what the network was given. Torch's complaint about a shape becomes a ShapeError."""
     given = ", ".join(
         f"{states.name(key)} {tuple(entry.shape) if is_dense(entry) else describe(entry)}"

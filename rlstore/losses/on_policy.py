@@ -3,13 +3,13 @@
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
-from torch.distributions import Distribution
 
 from rlstore.arguments import flag, one_of, real, whole
 from rlstore.errors import ArgumentError, EntryError
-from rlstore.losses import networks, policies
+from rlstore.losses import networks
 from rlstore.losses.base import DISTANCES, Loss, Terms
 from rlstore.losses.batch import Batch, cast
+from rlstore.losses.policies import Policy, check_policy
 from rlstore.ragged.operations import is_dense
 from rlstore.returns.gae import GAE
 from rlstore.schema.tensordicts import time_dim_of
@@ -34,7 +34,7 @@ class OnPolicyLoss(Loss):
         reduction: str,
     ) -> None:
         super().__init__(reduction)
-        self.actor_network = networks.check_policy(actor_network)
+        self.actor_network = check_policy(actor_network)
         if critic_network is not None:
             networks.check_network("critic_network", critic_network, "state_value")
         elif gamma is not None:
@@ -70,7 +70,7 @@ class OnPolicyLoss(Loss):
         distance = DISTANCES[self.loss_critic_type]
         terms = distance(value, target)
         if self.clip_value is not None:
-            fix = "clip_value compares with the value at collection: call the critic on the steps."
+            fix = "clip_value needs the value at collection: have the policy call the critic too."
             old = batch.number("state_value", fix).to(value.dtype)
             near = old + (value - old).clamp(-self.clip_value, self.clip_value)
             terms = torch.maximum(terms, distance(near, target))
@@ -91,10 +91,10 @@ class ActorCriticLoss(OnPolicyLoss):
         self.samples_mc_entropy = whole("samples_mc_entropy", samples)
         self.critic_coeff = real("critic_coeff", critic_coeff)
 
-    def _other_terms(self, batch: Batch, policy: Distribution) -> Terms:
+    def _other_terms(self, batch: Batch, policy: Policy) -> Terms:
         terms = {}
         if self.entropy_bonus:
-            entropy = policies.entropy(policy, batch.shape, self.samples_mc_entropy)
+            entropy = policy.entropy(self.samples_mc_entropy)
             reduced = batch.reduce(entropy)
             terms["loss_entropy"] = reduced * -self.entropy_coeff
             terms["entropy"] = (

@@ -1,6 +1,7 @@
 """Proximal policy optimisation with the clipped objective (Schulman et al., 2017)."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -8,10 +9,11 @@ from torch import Tensor, nn
 
 from rlstore.arguments import flag, real
 from rlstore.errors import ArgumentError
-from rlstore.losses import networks, policies
-from rlstore.losses.batch import Batch
+from rlstore.losses.batch import Batch, NestedKey, widened
 from rlstore.losses.on_policy import ActorCriticLoss
+from rlstore.losses.policies import Policy
 from rlstore.losses.spaces import is_seen_within
+from rlstore.ragged.operations import is_dense
 from rlstore.returns.checks import holds
 
 
@@ -20,7 +22,8 @@ class ClipPPOLoss(ActorCriticLoss):
 
     `"loss_objective"` = −min(ρ·A, clip(ρ, 1 − ε, 1 + ε)·A), with ρ = π(a|s) / π_old(a|s).
 
-    log π_old is the stored `"action_log_prob"`. The other terms are `A2CLoss`'s.
+    log π_old is the stored `"action_log_prob"`, or the sum of those that the actor wrote for the
+    parts of an action. The other terms are `A2CLoss`'s.
     """
 
     def __init__(
@@ -46,15 +49,14 @@ class ClipPPOLoss(ActorCriticLoss):
         self._set_coefficients(entropy_bonus, entropy_coeff, samples_mc_entropy, critic_coeff)
         self.clip_epsilon = real("clip_epsilon", clip_epsilon, 0, 0.999)
         self.normalize_advantage = flag("normalize_advantage", normalize_advantage)
-        self._log_prob_key = getattr(actor_network, "log_prob_keys", ["action_log_prob"])[0]
+        self._log_prob_keys = list(getattr(actor_network, "log_prob_keys", ["action_log_prob"]))
 
     def forward(self, data: TensorDictBase) -> TensorDict:
         batch, advantage = self._open(data)
         if self.normalize_advantage:
             advantage = _normalised(advantage, batch)
-        old_log_prob = self._old_log_prob(batch)
-        policy = networks.distribution(self.actor_network, batch.now)
-        log_ratio = batch.real(policies.stored_log_prob(policy, batch) - old_log_prob)
+        policy = Policy(self.actor_network, batch.now)
+        log_ratio = batch.real(policy.stored_log_prob() - self._old_log_prob(batch, policy))
         epsilon = self.clip_epsilon
         ratio, is_clipped = clipped_ratio(log_ratio, advantage, epsilon, epsilon)
         return self._result(
@@ -66,16 +68,38 @@ class ClipPPOLoss(ActorCriticLoss):
             }
         )
 
-    def _old_log_prob(self, batch: Batch) -> Tensor:
-        key = self._log_prob_key
-        log_prob = batch.number(key, "Collect with an actor that has return_log_prob=True.")
-        rule = f"{batch.now.name(key)} must be finite"
-        if not (is_seen_within(log_prob, -1e30, 1e30) or holds(log_prob.abs() < math.inf, rule)):
-            raise ArgumentError(
-                f"{rule}, but isn't. It is NaN for a Collector's init_random_frames: leave those "
-                'steps out, or mark them False in "step_mask".'
-            )
-        return log_prob
+    def _old_log_prob(self, batch: Batch, policy: Policy) -> Tensor:
+        """The stored log π_old, summed over the numbers and the parts of an action."""
+        log_probs = []
+        for key in self._stored_keys(batch, policy):
+            fix = "Collect with an actor that has return_log_prob=True."
+            log_prob = batch.now.get(key, fix)
+            rank = len(batch.shape)
+            if is_dense(log_prob) and log_prob.ndim > rank and log_prob.shape in policy.unsummed:
+                log_prob = batch.real(widened(log_prob.detach()).flatten(rank).sum(-1))
+            else:
+                log_prob = batch.number(key)
+            rule = f"{batch.now.name(key)} must be finite"
+            if not (is_seen_within(log_prob, -1e30, 1e30) or holds(log_prob.isfinite(), rule)):
+                raise ArgumentError(
+                    f"{rule}, but isn't. It is NaN for a Collector's init_random_frames: leave "
+                    'those steps out, or mark them False in "step_mask".'
+                )
+            log_probs.append(log_prob)
+        return sum(log_probs[1:], log_probs[0])
+
+    def _stored_keys(self, batch: Batch, policy: Policy) -> Sequence[NestedKey]:
+        """Where log π_old is: as the actor declares, beside each part, or summed in one entry."""
+        declared = self._log_prob_keys
+        if list(policy.parts) == [("action",)]:
+            return declared[:1]
+        beside = [(*key[:-1], f"{key[-1]}_log_prob") for key in policy.parts]
+        if len(set(declared)) < len(declared):  # each head has overwritten the one before
+            declared = beside
+        for keys in (declared, beside, ["action_log_prob"]):
+            if all(batch.now.find(key) is not None for key in keys):
+                return keys
+        return declared
 
 
 def clipped_ratio(

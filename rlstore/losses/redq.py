@@ -7,10 +7,10 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
 from rlstore.arguments import whole
-from rlstore.losses import networks, policies
 from rlstore.losses.batch import NestedKey
 from rlstore.losses.bootstrapping import bootstrapping
 from rlstore.losses.ensembles import values_of
+from rlstore.losses.policies import Policy
 from rlstore.losses.targets import is_capturing
 from rlstore.losses.temperature import TemperedLoss
 
@@ -57,19 +57,21 @@ class REDQLoss(TemperedLoss):
         batch, alpha = self._open(data), self.alpha
         delayed, subset = self._subset()
         with bootstrapping(self.actor_network, *delayed):
-            next_policy = networks.distribution(self.actor_network, batch.next)
-            next_action, next_log_prob = policies.draw(next_policy, batch.shape)
+            next_policy = Policy(self.actor_network, batch.next)
+            next_action, next_log_prob = next_policy.draw()
             next_values = values_of(delayed, batch.next, next_action)
             next_value = (next_values if subset is None else next_values[subset]).amin(0)
-            target = batch.backup(next_value - alpha * next_log_prob, self.gamma)
-        values = self.qvalue_network.values(batch.now, batch.action(like=next_action))
+            target = batch.backup(batch.of_next(next_value - alpha * next_log_prob), self.gamma)
+        values = self.qvalue_network.values(
+            batch.now, batch.action(like=batch.of_next(next_action))
+        )
         terms = {"loss_qvalue": batch.reduce(self._distance(values, target)), "alpha": alpha}
         if actor:
-            policy = networks.distribution(self.actor_network, batch.now)
-            action, log_prob = policies.draw(policy, batch.shape)
+            policy = Policy(self.actor_network, batch.now)
+            action, log_prob = policy.draw()
             value = self.qvalue_network.constant_values(batch.now, action)
             terms["loss_actor"] = batch.reduce(alpha * log_prob - value)
-            both = torch.stack([log_prob.detach(), next_log_prob])
+            both = torch.stack([log_prob.detach(), batch.of_next(next_log_prob)])
             terms["loss_alpha"] = self.log_alpha.exp() * batch.reduce(self._spare_entropy(both))
             terms["entropy"] = -batch.mean(both)
         return self._close(data, batch, values, target, terms)

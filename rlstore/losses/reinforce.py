@@ -3,8 +3,8 @@
 from tensordict import TensorDict, TensorDictBase
 from torch import nn
 
-from rlstore.losses import networks, policies
 from rlstore.losses.on_policy import OnPolicyLoss
+from rlstore.losses.policies import Policy
 
 
 class ReinforceLoss(OnPolicyLoss):
@@ -30,8 +30,8 @@ class ReinforceLoss(OnPolicyLoss):
 
     def forward(self, data: TensorDictBase) -> TensorDict:
         batch, advantage = self._open(data)
-        policy = networks.distribution(self.actor_network, batch.now)
-        terms = {"loss_actor": batch.reduce(-advantage * policies.stored_log_prob(policy, batch))}
+        policy = Policy(self.actor_network, batch.now)
+        terms = {"loss_actor": batch.reduce(-advantage * policy.stored_log_prob())}
         if self.critic_network is not None:
             terms["loss_value"] = self._critic_loss(batch)
         return self._result(terms)

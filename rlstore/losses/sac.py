@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from tensordict import TensorDict, TensorDictBase
 from torch import nn
 
-from rlstore.losses import networks, policies
 from rlstore.losses.batch import NestedKey
 from rlstore.losses.bootstrapping import bootstrapping
+from rlstore.losses.policies import Policy
 from rlstore.losses.temperature import TemperedLoss
 
 
@@ -47,15 +47,17 @@ class SACLoss(TemperedLoss):
         batch, alpha = self._open(data), self.alpha
         delayed = self._delayed("qvalue_network")
         with bootstrapping(self.actor_network, delayed):
-            next_policy = networks.distribution(self.actor_network, batch.next)
-            next_action, next_log_prob = policies.draw(next_policy, batch.shape)
+            next_policy = Policy(self.actor_network, batch.next)
+            next_action, next_log_prob = next_policy.draw()
             next_value = delayed.values(batch.next, next_action).amin(0)
-            target = batch.backup(next_value - alpha * next_log_prob, self.gamma)
-        values = self.qvalue_network.values(batch.now, batch.action(like=next_action))
+            target = batch.backup(batch.of_next(next_value - alpha * next_log_prob), self.gamma)
+        values = self.qvalue_network.values(
+            batch.now, batch.action(like=batch.of_next(next_action))
+        )
         terms = {"loss_qvalue": batch.reduce(self._distance(values, target).sum(0)), "alpha": alpha}
         if actor:
-            policy = networks.distribution(self.actor_network, batch.now)
-            action, log_prob = policies.draw(policy, batch.shape)
+            policy = Policy(self.actor_network, batch.now)
+            action, log_prob = policy.draw()
             value = self.qvalue_network.constant_values(batch.now, action).min(0).values
             terms["loss_actor"] = batch.reduce(alpha * log_prob - value)
             terms["loss_alpha"] = self.log_alpha * batch.reduce(self._spare_entropy(log_prob))

@@ -1,6 +1,7 @@
 """Reading `action_space=`. Spaces are known by their attributes, so Gymnasium isn't imported."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import torch
@@ -16,6 +17,14 @@ def box_of(space: object) -> tuple[np.ndarray, np.ndarray]:
     if not (hasattr(space, "low") and hasattr(space, "high")):
         raise ArgumentError(f"action_space must be a Gymnasium Box, but is {space!r:.80}.")
     return space.low, space.high
+
+
+def size_of(space: object) -> int:
+    """How many numbers an action has, in a Box or in a Dict or Tuple of them."""
+    parts = getattr(space, "spaces", None)
+    if parts is None:
+        return math.prod(box_of(space)[0].shape)
+    return sum(map(size_of, parts.values() if isinstance(parts, Mapping) else parts))
 
 
 def as_bounds(bounds: Iterable[object], name: str) -> tuple[Tensor, Tensor]:

@@ -58,6 +58,7 @@ class TD3Loss(OffPolicyLoss):
         self.target_qvalue_network = target_of(
             "qvalue_network", self.qvalue_network, "delay_qvalue", delay_qvalue
         )
+        self._bootstrap_from(actor_network, *self.qvalue_network)
         self.policy_noise = real("policy_noise", policy_noise)
         self.noise_clip = real("noise_clip", noise_clip)
         if (action_space is None) == (bounds is None):
@@ -72,8 +73,8 @@ class TD3Loss(OffPolicyLoss):
             aim = networks.output("actor_network", mu, "action", batch.next)
             noisy = map_values(self._smoothed, aim) if is_ragged(aim) else self._smoothed(aim)
             next_value = delayed.values(batch.next, noisy).amin(0)
-            target = batch.backup(next_value, self.gamma)
-        values = self.qvalue_network.values(batch.now, batch.action(like=aim))
+            target = batch.backup(batch.of_next(next_value), self.gamma)
+        values = self.qvalue_network.values(batch.now, batch.action(like=batch.of_next(aim)))
         terms = {"loss_qvalue": batch.reduce(self._distance(values, target).sum(0))}
         if actor:
             action = networks.output("actor_network", self.actor_network, "action", batch.now)

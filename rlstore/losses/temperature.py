@@ -9,8 +9,8 @@ from rlstore.arguments import flag, real
 from rlstore.errors import ArgumentError
 from rlstore.losses.base import OffPolicyLoss
 from rlstore.losses.ensembles import critics_from
-from rlstore.losses.networks import check_policy
-from rlstore.losses.spaces import box_of
+from rlstore.losses.policies import check_policy
+from rlstore.losses.spaces import size_of
 from rlstore.losses.targets import target_of
 
 
@@ -27,11 +27,12 @@ class TemperedLoss(OffPolicyLoss):
         default: int,
         delay: bool,
     ) -> None:
-        self.actor_network = check_policy(actor)
+        self.actor_network = check_policy(actor, draws=True)
         self.qvalue_network = critics_from(critics, count, default, actor)
         self.target_qvalue_network = target_of(
             "qvalue_network", self.qvalue_network, "delay_qvalue", delay
         )
+        self._bootstrap_from(actor, *self.qvalue_network)
 
     def _add_temperature(
         self,
@@ -60,7 +61,7 @@ class TemperedLoss(OffPolicyLoss):
                 "Pass action_space=env.action_space, or a number for target_entropy."
             )
         else:
-            self.target_entropy = -float(math.prod(box_of(action_space)[0].shape))
+            self.target_entropy = -float(size_of(action_space))
 
     @property
     def alpha(self) -> Tensor:

@@ -12,11 +12,12 @@ from rlstore.arguments import flag
 from rlstore.errors import ArgumentError, DtypeError, EntryError, ShapeError, StateError
 from rlstore.kernels.scan_card import is_on_card
 from rlstore.kernels.scan_torch import merge_flags
-from rlstore.returns import checks
+from rlstore.returns import calling, checks
 from rlstore.returns.episodes import Episodes, is_ragged, mismatch
 from rlstore.returns.estimators import GAE_METHOD, generalized_advantage_estimate
 from rlstore.returns.evaluate import in_one_launch
-from rlstore.schema.keys import Key, listed, show
+from rlstore.returns.history import OF_THE_STEP, History, needs_history
+from rlstore.schema.keys import Key, as_key, listed, show
 from rlstore.workspace.core import Workspace
 from rlstore.workspace.selections import derive
 
@@ -89,7 +90,7 @@ class GAE(torch.nn.Module):
         episodes = _episodes_of(steps, entries, self.time_dim) if is_jagged else None
         if not is_jagged and steps.batch_dims == 1:
             entries |= _ended_at_cuts(steps, entries)
-        entries |= self._values(steps)
+        entries |= self._values(steps, dim)
         rates = {"gamma": self.gamma, "lmbda": self.lmbda}
         named = {show(key): value for key, value in entries.items()}
         if any(is_ragged(value) != is_jagged for value in named.values()):
@@ -112,42 +113,59 @@ class GAE(torch.nn.Module):
             return episodes.restore(advantage), episodes.restore(target)
         return advantage, target
 
-    def _values(self, steps: TensorDictBase) -> dict[Key, Tensor]:
-        network = self.value_network
-        if network is None:
+    def _values(self, steps: TensorDictBase, dim: int) -> dict[Key, Tensor]:
+        if self.value_network is None:
             return {
                 key: _entry(steps, key, "Store it, or give a value_network.") for key in _VALUES
             }
+        following = steps.get("next")
+        inputs = getattr(self.value_network, "in_keys", ())
+        value = self._value(steps, steps)
+        if not needs_history(steps, inputs):
+            try:
+                return {_VALUES[0]: value, _VALUES[1]: self._value(steps, following, "next")}
+            except KeyError as error:  # only so can a function show that it reads "is_init"
+                if inputs or "is_init" not in str(error) or not needs_history(steps, ["is_init"]):
+                    raise
+            inputs = ["is_init", *(key for key in following.keys(True, True) if key in steps)]
+        for key in inputs:
+            if key not in OF_THE_STEP and following.get(key, None) is None:
+                raise _missing(steps, ("next", *as_key(key)), "value_network reads it.")
+        history = History(steps, inputs, dim)
+        next_value = history.pick(self._value(steps, history.states, "next"))
+        return {_VALUES[0]: value, _VALUES[1]: next_value}
+
+    def _value(self, steps: TensorDictBase, states: TensorDictBase, *prefix: str) -> Tensor:
+        """What the network gives for `states`, which stand for the part of `steps` at `prefix`."""
+        network = self.value_network
+        assert network is not None
         outputs = list(getattr(network, "out_keys", ()))
         written = outputs[0] if len(outputs) == 1 else "state_value"
         inputs = getattr(network, "in_keys", ())
-        values = {}
-        for key, part in zip(_VALUES, (steps, steps.get("next")), strict=True):
-            # The network writes into this copy. An old value must not pass for its output.
-            part = part.copy() if written in inputs else part.exclude(written).copy()
-            try:
-                result = network(part)
-            except Exception as error:
-                for needed in inputs:
-                    if part.get(needed, None) is None:
-                        path = (*key[:-1], *((needed,) if isinstance(needed, str) else needed))
-                        raise _missing(steps, path, "value_network reads it.") from error
-                if is_ragged(steps.get("agent_id", None)):
-                    error.add_note(_FOR_AGENTS)
-                if not inputs:
-                    error.add_note(
-                        "GAE calls value_network with a TensorDict. Wrap a network of tensors: "
-                        'TensorDictModule(network, ["observation"], ["state_value"]).'
-                    )
-                raise
-            value = result.get(written, None) if isinstance(result, TensorDictBase) else result
-            if not isinstance(value, Tensor):
-                raise EntryError(
-                    f"value_network must return a tensor, or a TensorDict with {written!r}, but "
-                    f"returned {result!r:.300}"
+        # The network writes into this copy. An old value must not pass for its output.
+        states = states.copy() if written in inputs else states.exclude(written).copy()
+        try:
+            result = calling.forward(network, states, self)
+        except Exception as error:
+            for key in inputs:
+                if states.get(key, None) is None:
+                    path = (*prefix, *as_key(key))
+                    raise _missing(steps, path, "value_network reads it.") from error
+            if is_ragged(steps.get("agent_id", None)):
+                error.add_note(_FOR_AGENTS)
+            if not inputs:
+                error.add_note(
+                    "GAE calls value_network with a TensorDict. Wrap a network of tensors: "
+                    'TensorDictModule(network, ["observation"], ["state_value"]).'
                 )
-            values[key] = value
-        return values
+            raise
+        value = result.get(written, None) if isinstance(result, TensorDictBase) else result
+        if not isinstance(value, Tensor):
+            raise EntryError(
+                f"value_network must return a tensor, or a TensorDict with {written!r}, but "
+                f"returned {result!r:.300}"
+            )
+        return value
 
 
 def _open(data: Any) -> tuple[TensorDictBase, Callable[[Any], object]]:

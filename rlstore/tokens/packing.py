@@ -129,7 +129,9 @@ def _rows_of(tokens: Tokens) -> Segments:
             listed = [torch.as_tensor(row) for row in tokens]
         except (TypeError, ValueError, RuntimeError) as error:
             raise DtypeError(f"Each row of tokens must hold token ids: {error}") from error
-        tokens = Ragged.from_list([row if row.numel() else row.long() for row in listed])
+        # An empty list has become floats, and the other rows may have any integer types.
+        listed = [row if row.numel() and not _are_ids(row) else row.long() for row in listed]
+        tokens = Ragged.from_list(listed)
     if not isinstance(tokens, Tensor) or is_dense(tokens):
         raise DtypeError(
             f"tokens must be a jagged tensor, a Ragged or a list of rows, but is "
@@ -142,9 +144,13 @@ def _rows_of(tokens: Tokens) -> Segments:
             f"Each row of tokens must be a vector of ids, but the rows are {row_text(rows.packed)}."
             " Flatten each row."
         )
-    if rows.values.is_floating_point() or rows.values.is_complex() or tokens.dtype is torch.bool:
+    if not _are_ids(rows.values):
         raise DtypeError(f"tokens must hold integer ids, but is {tokens.dtype}. Store it as int64.")
     return rows
+
+
+def _are_ids(values: Tensor) -> bool:
+    return not (values.is_floating_point() or values.is_complex() or values.dtype is torch.bool)
 
 
 def _checked_logits(logits: Tensor, rows: Segments) -> Tensor:

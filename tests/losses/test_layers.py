@@ -7,7 +7,8 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 from torch.testing import assert_close
 
-from rlstore.losses import DQNLoss, layers
+from rlstore.losses import DQNLoss
+from rlstore.returns import layers
 from tests.losses.support import ACT, OBS, steps
 
 

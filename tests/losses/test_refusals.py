@@ -7,7 +7,7 @@ import torch
 from gymnasium.spaces import Box, Discrete
 from tensordict.nn import TensorDictModule
 from torch import nn
-from torch.distributions import Categorical, Normal
+from torch.distributions import Categorical
 
 import rlstore
 from rlstore import errors, losses
@@ -96,7 +96,6 @@ def test_bad_batches():
 def test_networks_that_dont_fit_the_loss():
     wide = build("a2c", [policy(), observing(2, ["state_value"])])
     refused(wide, steps("a2c"), errors.ShapeError, 'critic_network\'s "state_value"')
-    refused(build("a2c", networks("a2c", Normal)), steps("a2c"), errors.ShapeError, "Independent")
     discrete = build("sac", networks("sac", Categorical))
     refused(discrete, steps("sac"), errors.ArgumentError, "rsample")
     for name in ("td3", "cql"):

@@ -180,6 +180,7 @@ def check_each_row_gets_what_it_gets_alone(model, rows):
 CLOSE = {"atol": 2e-4, "rtol": 0}
 
 
+@pytest.mark.slow  # importing a model takes ten seconds
 @pytest.mark.parametrize("family", ["gpt2", "llama", "qwen2"])
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 def test_hugging_face_architectures_keep_packed_rows_apart(family, attention):

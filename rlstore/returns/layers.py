@@ -4,9 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModule, TensorDictModuleBase
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.modules import module as torch_module
+
+from rlstore.errors import EntryError
+from rlstore.schema.keys import as_key, listed
 
 _IN_PLACE = {nn.ReLU: torch.relu_, nn.Tanh: torch.tanh_}
 
@@ -53,3 +58,40 @@ def call(module: Callable[..., object], *inputs: Any) -> object:
         else:
             x, unseen = layer(x), False
     return x
+
+
+def inner(network: TensorDictModuleBase) -> Any:
+    """`network.module`, without two failed attribute look-ups on the way."""
+    module = network._modules.get("module")
+    return network.module if module is None else module
+
+
+def is_plain(network: TensorDictModuleBase) -> bool:
+    """Whether calling `network` does no more than pass its inputs, in order, to `network.module`.
+
+    Going round the TensorDict then saves a tenth of the time of a small MLP.
+    """
+    return (
+        type(network) is TensorDictModule
+        and network._kwargs is None
+        and network.method is None
+        and not (network.method_kwargs or network._get_kwargs)
+        and network.out_keys == network.out_keys_source
+        and len(set(network.in_keys)) == len(network.in_keys)
+        and is_ordinary(network)
+        and not are_all_hooked()
+    )
+
+
+def written(network: TensorDictModuleBase, result: object) -> dict[str | tuple[str, ...], object]:
+    """The outputs of a plain network by key, from what its module returned."""
+    keys = network.out_keys
+    if isinstance(result, (dict, TensorDictBase)) and all(key in result for key in keys):
+        return {key: result[key] for key in keys}
+    results = result if isinstance(result, tuple) else (result,)
+    if len(results) != len(keys):
+        raise EntryError(
+            f"A network with the out_keys {listed(map(as_key, keys))} returned "
+            f"{len(results)} values."
+        )
+    return dict(zip(keys, results, strict=True))
