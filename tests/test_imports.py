@@ -44,7 +44,7 @@ LAYERS = [
     ["schema"],
     ["ragged", "kernels"],
     ["system"],
-    ["arguments", "atomic", "devices", "errors", "extras", "threads", "__version__"],
+    ["arguments", "atomic", "devices", "errors", "extras", "jobs", "threads", "__version__"],
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 MODULES = sorted(set((ROOT / "rlstore").rglob("*.py")) - {ROOT / "rlstore" / "__init__.py"})

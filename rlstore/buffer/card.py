@@ -38,6 +38,8 @@ def placed(
         return plain[sampler.name](sampler, board), twins
     if not isinstance(sampler, (SliceSampler, PrioritizedSampler)):
         return None
+    if isinstance(sampler, SliceSampler) and (sampler.burn_in or sampler.cross_episodes):
+        return None
     if not fused.usable(draws_agree, board.tensor.device):
         return None
     if isinstance(sampler, SliceSampler):

@@ -211,12 +211,16 @@ class Core:
         self.refuse_capture()
         if not len(items.streams):
             return items.streams
+        return self.write(self.take(items))
+
+    def take(self, items: inputs.Incoming) -> Checked:
+        """Check and encode a batch for `write`. What is stored doesn't change."""
         storage = self.storage
-        schema = storage.contents.schema if storage.contents else None
+        schema = contents.schema if (contents := storage.contents) else None
         checked = self.intake.take(items, schema, storage.infer, storage.known)
         if items.rollout:
             self.intake.check_rollout(*items.rollout, storage.max_size)
-        return self.write(checked)
+        return checked
 
     def write(self, items: Checked) -> np.ndarray:
         """`extend`, for checked items."""

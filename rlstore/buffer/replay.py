@@ -14,6 +14,7 @@ from torch import Tensor
 
 from rlstore.arguments import flag, real
 from rlstore.buffer import addressed, annealing, assembly, forking, inputs
+from rlstore.buffer.ahead import encoded_ahead
 from rlstore.buffer.children import Birth
 from rlstore.buffer.core import Core, Drawn, Want
 from rlstore.buffer.guard import Guard
@@ -105,6 +106,7 @@ class ReplayBuffer:
         draw = partial(limited_draw, guard.core) if options.samples_per_insert else guard.core.draw
         self._direct: Any = None if options.prefetch or options.max_uses else draw
         self._paced = bool(options.samples_per_insert or guard.core.rule.waits)
+        self._paced |= guard.core.storage.compresses
         forking.register(self._prefetcher, guard)
         if sampler := guard.core.prioritized:
             sampler.on_alpha = partial(annealing.set_alpha, weakref.ref(guard))
@@ -172,6 +174,8 @@ class ReplayBuffer:
         timeout: float | None,
     ) -> Any:
         """The result of `write(data)`, and with `generations` a pair of that and of them."""
+        if self._core.storage.compresses:
+            write = encoded_ahead(self._core, write, data)
         if generations is not False and flag("return_generation", generations):
             write = partial(_with_generations, self._core, write)
         seconds = None if timeout is None else real("timeout", timeout)

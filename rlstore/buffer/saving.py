@@ -63,7 +63,7 @@ def export(core: Core, transformed: bool, sink: Callable[[Json, dict[str, Chunke
         "random": core.random.state(),
         "balance": core.balance[0],
     }
-    if not core.intake.in_turn or core.sampler.name not in SAMPLERS:
+    if not core.intake.in_turn or core.sampler.name not in SAMPLERS or core.sampler.version > 1:
         content["version"] = 2
     if core.prioritized and core.prioritized.annealed:
         content["annealed"] = True
@@ -269,7 +269,8 @@ def _storage(described: Json, changes: Changes) -> Storage:
     elif name == LazyTensorStorage.name:
         on_host = described["device"] == "cpu"
         place = CPU if on_host else device or saved_device(described["device"])
-        storage = LazyTensorStorage(size, device=place)
+        compress = [tuple(key) for key in described.get("compress", ())]
+        storage = LazyTensorStorage(size, device=place, compress=compress)
     else:
         storage = {ListStorage.name: ListStorage}[name](size)
     storage.adopt(described)

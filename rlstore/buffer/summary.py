@@ -36,6 +36,8 @@ def _shape(contents: Contents, spec: Spec) -> str:
     position = contents.schema.positions[spec.key][-1]
     if spec.kind == "sparse":
         sizes = contents.read_fixed(position, slots)[:, dims]
+    elif spec.kind == "lz4":
+        sizes = contents.read_fixed(position, slots)
     else:
         sizes = contents.owners[position].extents(slots)
     low, high = (np.array([size or 0 for size in spec.shape]) for _ in range(2))

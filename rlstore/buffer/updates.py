@@ -41,25 +41,27 @@ def read_update(
     """
     slots, generation = paired(index, generation)
     if windows := slots.ndim > 1 and sampler.window:
-        _check_windows(tuple(slots.shape), windows, True)
+        _check_windows(tuple(slots.shape), sampler, True)
     given = _errors(priority, slots.ndim)
     slots, generation, values, extents = all_on_host(slots, generation, given.values, given.extents)
     errors = Errors(values.astype(np.float64), extents, given.shape)
     if windows:
-        values = _of_windows(errors, slots, sampler)
-        slots, generation = slots[:, 0], generation if generation is None else generation[:, 0]
+        values = _of_windows(errors, slots, windows - sampler.burn_in, sampler)
+        first = sampler.burn_in - windows  # from the end, since the burn-in may have been cut off
+        slots, generation = slots[:, first], None if generation is None else generation[:, first]
     else:
         values = _of_items(errors, slots.shape, sampler)
     return slots.ravel(), values.ravel(), generation if generation is None else generation.ravel()
 
 
-def _check_windows(shape: tuple[int, ...], length: int, time_is_last: bool) -> None:
-    if shape[1:] != (length,) or not time_is_last:
+def _check_windows(shape: tuple[int, ...], sampler: Prioritized, time_is_last: bool) -> None:
+    length, burn_in = sampler.window or 0, sampler.burn_in
+    if shape[1:] not in ((length,), (length - burn_in,)) or not time_is_last:
         raise ShapeError(
             f"A priority belongs to a whole slice, so index must be [n, {length}] with time last, "
             f"as it was sampled, but has shape {shape}. Nothing was changed.\nTo leave steps out, "
-            'as for a burn-in, reduce the errors yourself, and pass batch["index"][:, 0] to '
-            "update_priority."
+            "give the sampler a burn_in; or reduce the errors yourself, and pass "
+            f'batch["index"][:, {burn_in}] to update_priority.'
         )
 
 
@@ -140,13 +142,19 @@ def _of_items(
     )
 
 
-def _of_windows(errors: Errors[np.ndarray], slots: np.ndarray, sampler: Prioritized) -> np.ndarray:
-    """A priority for each row of `[n, slice_len]` slots, given for the row or for each step."""
+def _of_windows(
+    errors: Errors[np.ndarray], slots: np.ndarray, counted: int, sampler: Prioritized
+) -> np.ndarray:
+    """A priority for each row of slots, from the errors of its last `counted` steps.
+
+    They are given for the row, for each of its steps, or for each of those that count.
+    """
     count = len(slots)
     if errors.extents is None and errors.shape in ((), (count,), (count, 1)):
         return _of_items(errors, (count,), sampler)
-    steps = _of_items(errors, slots.shape, sampler).reshape(slots.shape)
-    return _reduced(steps, slots >= 0, sampler.max_share)
+    shape = (count, counted) if errors.shape[1:2] == (counted,) else slots.shape
+    steps = _of_items(errors, shape, sampler).reshape(shape)
+    return _reduced(steps[:, -counted:], slots[:, -counted:] >= 0, sampler.max_share)
 
 
 def _reduced(values: np.ndarray, real_steps: np.ndarray | None, max_share: float) -> np.ndarray:
@@ -195,7 +203,7 @@ def entries_to_update(
     own = own if data.batch_dims > len(own) and data.batch_size[-len(own) :] == own else ()
     if sampler.window:
         drawn = tuple(data.batch_size)[: data.batch_dims - len(own)]
-        _check_windows(drawn, sampler.window, time_dim_of(data) != 0)
+        _check_windows(drawn, sampler, time_dim_of(data) != 0)
     names = (("index",), key, ("index_generation",))
     found = [data.get(name if len(name) > 1 else name[0], None) for name in names]
     for name, entry in zip(names, found, strict=True):

@@ -6,7 +6,7 @@ would be in an unbroken stream shares that one's span. Any other is stored, so n
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, final
 
 import numpy as np
@@ -57,14 +57,21 @@ class FramePool(Pool):
     """A pool that stores each frame once, for an entry and perhaps its twin under "next".
 
     `sides` is 2 for an entry with a twin, else 1. `depth` is the number of frames in a stack, or
-    None if the entry is no stack.
+    None if the entry is no stack. `cut` is the `frames` of the entry's field.
     """
 
     def __init__(
-        self, memory: Memory, name: str, capacity: int, part: Part, sides: int, depth: int | None
+        self,
+        memory: Memory,
+        name: str,
+        capacity: int,
+        part: Part,
+        sides: int,
+        depth: int | None,
+        cut: Callable[[PartData], PartData],
     ) -> None:
         self.sides, self.depth, self.capacity = sides, depth or 1, capacity
-        self.item_shape = part.shape
+        self.item_shape, self._cut = part.shape, cut if depth else None
         frame = part._replace(shape=part.shape[1:]) if depth else part
         if not part.rank:  # frames of one size turn over evenly, and need little slack
             self.growth, self.slack = 1.04, 0.01
@@ -89,8 +96,8 @@ class FramePool(Pool):
         (both -1).
         """
         count, depth, refs = len(earlier), self.depth, self.spans.shape[1]
-        if not self.part.rank:
-            sides = [side.reshape(count * depth, *self.part.shape) for side in sides]  # type: ignore[union-attr]
+        if self._cut:
+            sides = [self._cut(side) for side in sides]
         source = np.arange(count * refs).reshape(count, refs)
         steps = np.arange(count)
 
@@ -202,7 +209,11 @@ class Side(Readable):
     def take(self, slots: np.ndarray) -> PartData:
         _, spans, shape = self.locate(slots)
         frames = self._pool.frames(spans.reshape(-1, spans.shape[-1]))
-        return frames if shape is None else frames.reshape(len(slots), *shape)  # type: ignore[union-attr]
+        if not isinstance(frames, Rows):
+            return frames.reshape(len(slots), *shape or ())
+        if (depth := self._pool.depth) == 1:
+            return frames
+        return Rows(frames.values, frames.extents.reshape(-1, depth).sum(1, keepdims=True))
 
     def locate(self, slots: np.ndarray) -> Located:
         pool = self._pool

@@ -18,6 +18,7 @@ from rlstore.columns.column import Column, Located, fill_from, rows_per_chunk
 from rlstore.columns.packing import OwnRows, Packing
 from rlstore.columns.table import write_around
 from rlstore.disk.streams import Chunked, Source
+from rlstore.errors import DiskError
 from rlstore.kernels.rows import take_spans
 from rlstore.memory.base import Memory
 from rlstore.schema.arrays import Array, numpy_dtype, to_numpy
@@ -27,6 +28,7 @@ from rlstore.system.pages import Stretches, release
 
 HEAD, TAIL = 0, 1
 _GAPS = 0.1  # the share of unused units between rows above which the rows are packed
+_LEAST_GROWTH, _LEAST_SLACK = 1.012, 0.003  # for compressed frames that haven't shrunk
 
 Staged = tuple[int, Array, np.ndarray]
 """The address at which new units go, those units, and the spans of the slots that get them."""
@@ -46,6 +48,8 @@ class Pool(Column[Rows[Array], Staged, tuple[int, Rows[Array]]]):
     def __init__(self, memory: Memory, name: str, capacity: int, part: Part, refs: int = 1) -> None:
         self.memory, self.name, self.part = memory, name, part
         self._shape = (capacity, refs, 1 + part.rank)
+        if part.most:
+            self.slack = _LEAST_SLACK
         self.rebind()
 
     def rebind(self) -> None:
@@ -103,6 +107,11 @@ class Pool(Column[Rows[Array], Staged, tuple[int, Rows[Array]]]):
     def read(self, spans: np.ndarray) -> Rows[Array]:
         """A copy of the rows with these spans."""
         extents = np.ascontiguousarray(spans[:, 1:])
+        if self.part.most and not extents.all():  # it would pass for padding, and read as zeros
+            raise DiskError(
+                f"The array '{self.name}.spans' is damaged: a compressed frame has no bytes.\n"
+                "Restore the buffer from a checkpoint."
+            )
         return Rows(take_spans(self.values, spans[:, 0], sizes_of(extents)), extents)
 
     def extents(self, slots: np.ndarray) -> np.ndarray:
@@ -190,7 +199,13 @@ class Pool(Column[Rows[Array], Staged, tuple[int, Rows[Array]]]):
         """The size of a new pool, when `items` items take `units` units."""
         # Finding the tail reads every span, so a pool of nearly empty rows gets extra room.
         least = min(items, self._shape[0]) // max(self.values[:1].nbytes, 1)
-        return max(math.ceil(units * self.growth), least, 1)
+        growth = self.growth
+        if self.part.most and items:
+            # A full pool gets no more spare room than compression has saved.
+            sizes = self.spans[:: len(self.spans) // 1024 + 1, :, 1]
+            gain = self.part.most * np.count_nonzero(sizes) / max(sizes.sum(), 1)
+            growth = min(growth, max(gain, _LEAST_GROWTH) * max(self._shape[0] / items, 1))
+        return max(math.ceil(units * growth), least, 1)
 
     def _renew(self, size: int) -> Array:
         shape = (size, *self.part.shape)

@@ -71,7 +71,8 @@ def version_of(content: Json, arrays: Container[str]) -> int:
     """The oldest format version that can hold this."""
     storage = content.get("storage", {})
     newer = any("branches" in e or e["kind"] == "object" for e in storage.get("entries") or ())
-    newer |= "late" in storage
+    newer |= "late" in storage or "compress" in storage
+    newer |= any(type(stack) is list for _, stack in storage.get("frame_stack", ()))
     return 2 if newer or "objects" in storage or "numbers" in arrays else content.get("version", 1)
 
 
@@ -124,7 +125,7 @@ def distrusted() -> Iterator[None]:
     try:
         yield
     except Error as error:
-        if isinstance(error, (OSError, MemoryError)):
+        if isinstance(error, (OSError, MemoryError, ImportError)):
             raise
         raise ValueError(str(error).splitlines()[0].rstrip(".")) from error
 

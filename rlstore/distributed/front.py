@@ -42,6 +42,7 @@ from rlstore.schema.keys import Key
 from rlstore.schema.parts import Payload, select
 from rlstore.schema.tree import Known
 from rlstore.storage.base import infer_schema
+from rlstore.storage.repeats import Repeats
 
 _NAP = 0.005
 
@@ -73,7 +74,8 @@ class Front:
         self.single = needs_one_shard(described, len(fleet))
         self.linked = bool(described["storage"]["linked"])
         self.rules = Rules.restore(described["storage"])
-        self._infer = partial(infer_schema, self.rules, self.linked, None)
+        repeats = Repeats.restore(described["storage"])
+        self._infer = partial(infer_schema, self.rules, repeats, self.linked, None)
         self.offsets = np.concatenate([[0], self.sizes.cumsum()])
         self.turn = 0  # the shard that gets the next item without a stream
         self.entries: str | None = None

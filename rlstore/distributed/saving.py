@@ -119,7 +119,7 @@ def _load(front: Front, target: Path) -> None:
 
 def _check_fits(front: Front, saved: Json) -> None:
     """Each process that has the buffer relies on its arguments and entries staying the same."""
-    for name, ours in {"late": None, **front.described["storage"]}.items():
+    for name, ours in {"late": None, "compress": None, **front.described["storage"]}.items():
         if name not in LOCAL and json.dumps(saved.get(name)) != json.dumps(ours):
             raise ArgumentError(
                 f"The saved storage has {name}={saved.get(name)}, but this one has {ours}. Nothing "

@@ -408,7 +408,8 @@ def _piece(core: Core, drawn: Drawn) -> Piece:
         lengths = np.bincount(info["episode"])
     if core.prioritized:
         starts = draw.info["index"].reshape(draw.shape[0], -1)
-        info["priority_weight"] = core.prioritized.tree.leaves[starts[:, 0]].repeat(starts.shape[1])
+        masses = core.prioritized.tree.leaves[starts[:, core.sampler.burn_in]]
+        info["priority_weight"] = masses.repeat(starts.shape[1])
     if drawn.bill:
         core.charge(drawn.bill)
     generations = None if drawn.generations is None else drawn.generations.ravel()

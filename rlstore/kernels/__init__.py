@@ -18,6 +18,7 @@ def started() -> bool:
 def __getattr__(name: str) -> ModuleType:
     if name not in (
         "bins",
+        "blocks",
         "chains",
         "gather",
         "groups",
@@ -26,6 +27,7 @@ def __getattr__(name: str) -> ModuleType:
         "planes",
         "roster",
         "scan",
+        "stacks",
         "sumtree",
     ):
         raise AttributeError(name)

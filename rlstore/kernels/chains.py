@@ -100,13 +100,13 @@ def episodes(links: np.ndarray, first: int, new: int, out: np.ndarray) -> int:
 
 
 @compiled
-def follow(after: np.ndarray, starts: np.ndarray, out: np.ndarray) -> None:
-    """Fill row i of `out` with the slots of the steps from `starts[i]` on, then with -1."""
+def follow(after: np.ndarray, starts: np.ndarray, column: int, out: np.ndarray) -> None:
+    """Fill row i of `out` from `column` on with the slots from `starts[i]` on, then with -1."""
     for i in range(len(starts)):
-        out[i, 0] = starts[i]
+        out[i, column] = starts[i]
         for step in range(0, min(out.shape[1], 64), 8):  # most chains run straight on
             prefetch(after, starts[i] + step)
-    for step in range(1, out.shape[1]):  # across the batch, so that cache misses overlap
+    for step in range(column + 1, out.shape[1]):  # across the batch, so that cache misses overlap
         for i in range(len(starts)):
             slot = out[i, step - 1]
             if slot >= 0 and after[slot] > 0:
@@ -114,6 +114,17 @@ def follow(after: np.ndarray, starts: np.ndarray, out: np.ndarray) -> None:
                 out[i, step] = slot - len(after) if slot >= len(after) else slot
             else:
                 out[i, step] = -1
+
+
+@compiled
+def precede(links: np.ndarray, first: int, column: int, out: np.ndarray) -> None:
+    """Fill each row of `out` before `column` with the stored steps that lead up to it, or -1."""
+    capacity, oldest = len(links), first % len(links)
+    for step in range(column - 1, -1, -1):
+        for i in range(len(out)):
+            slot, out[i, step] = out[i, step + 1], -1
+            if slot >= 0 and 0 < links[slot, 0] <= _before(slot, oldest, capacity):
+                out[i, step] = _before(slot, links[slot, 0], capacity)
 
 
 @compiled

@@ -33,13 +33,17 @@ class Chains:
     """The successor of each stored step, for following episodes forward.
 
     `after[slot]` is how many items later the step's successor came, or 0 if it has none. `links`
-    returns the storage's column of links, and is called only while there are items.
+    returns the storage's column of links, and is called only while there are items. `prefix` sets
+    the arrays of these chains apart from those of others in `memory`.
     """
 
-    def __init__(self, ring: Ring, memory: Memory, links: Callable[[], np.ndarray]) -> None:
+    def __init__(
+        self, ring: Ring, memory: Memory, links: Callable[[], np.ndarray], prefix: str = ""
+    ) -> None:
         self.ring, self.links = ring, links
-        self._after = memory.block("after", (ring.capacity,), torch.int64)
-        self._state = memory.block("chains", (3,), torch.int64).data
+        self._after = memory.block(f"{prefix}after", (ring.capacity,), torch.int64)
+        self._state = memory.block(f"{prefix}chains", (3,), torch.int64).data
+        self.derived: list[Chains] = []  # whose links are made from these, and are forgotten too
 
     def catch_up(self, react: Callable[[Change], None] | None = None) -> None:
         """Take note of the writes since the last call, and tell `react` of them.
@@ -64,7 +68,8 @@ class Chains:
         state[_FIRST], state[_NEXT], state[_SOUND] = first, stop, 1
 
     def forget(self) -> None:
-        self._state[_SOUND] = 0
+        for chains in (self, *self.derived):
+            chains._state[_SOUND] = 0
 
     def windows(self, new: range, steps: int, reach: np.ndarray) -> np.ndarray:
         """The slots at which a window starts that ends `steps` links later, at a `new` step.
@@ -80,10 +85,15 @@ class Chains:
         slots, links = np.empty(len(new), np.int64), self.links() if new else _NO_LINKS
         return slots[: kernels.chains.episodes(links, self.ring.first, new.start, slots)]
 
-    def follow(self, starts: np.ndarray, length: int) -> np.ndarray:
-        """The slots of `length` steps from each of `starts`, with -1 past the end of a chain."""
+    def follow(self, starts: np.ndarray, length: int, before: int = 0) -> np.ndarray:
+        """The slots of `length` steps around each of `starts`, with -1 past the ends of a chain.
+
+        So many of the steps come `before` the start.
+        """
         slots = np.empty((len(starts), length), np.int64)
-        kernels.chains.follow(self._after, starts, slots)
+        kernels.chains.follow(self._after, starts, before, slots)
+        if before:
+            kernels.chains.precede(self.links(), self.ring.first, before, slots)
         return slots
 
     def ahead(self, starts: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:

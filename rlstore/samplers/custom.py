@@ -59,7 +59,10 @@ class Items:
         schema, parts = contents.schema.only((name,))
         wanted = np.arange(len(self)) if positions is None else _checked(positions, len(self))
         require(contents, chosen := self._slots_at(wanted.ravel()), [name])
-        if name not in schema.fields or schema.fields[name].spec.kind not in ("dense", "text"):
+        if name not in schema.fields or schema.fields[name].spec.plain.kind not in (
+            "dense",
+            "text",
+        ):
             raise DtypeError(
                 f"A sampler can read one entry with one shape, or text, but {show(name)} is "
                 "neither.\nStore what it needs, such as a length, under a key of its own."
@@ -72,7 +75,7 @@ class Items:
                 Output(torch.device("cpu")),
             )
             return np.array(entry.tolist(), object).reshape(wanted.shape)
-        part = contents.read_fixed(parts[0], chosen)
+        part = contents.read_dense(name, chosen)
         values = on_host(part if field.dtype in NATIVE else to_tensor(part, field.dtype).float())
         return values.reshape((*wanted.shape, *values.shape[1:]))
 

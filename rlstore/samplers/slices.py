@@ -1,4 +1,4 @@
-"""Sampling of consecutive steps of one episode."""
+"""Sampling of consecutive steps of one stream."""
 
 from collections.abc import Callable
 
@@ -11,6 +11,7 @@ from rlstore.disk.streams import Source
 from rlstore.errors import ArgumentError
 from rlstore.samplers.base import Binding, Draw
 from rlstore.samplers.chains import Change
+from rlstore.samplers.joins import across_episodes
 from rlstore.samplers.priorities import VANISHED, Prioritized
 from rlstore.samplers.random import Random
 from rlstore.samplers.windows import STREAM_HINT, WindowSampler
@@ -27,14 +28,32 @@ class SliceSampler(WindowSampler):
         slice_len: the number of consecutive steps.
         strict_length: if False, an episode of which fewer steps are stored is a window too. It is
             padded at the end with zeros and index -1, and `"step_mask"` marks the real steps.
+        burn_in: so many of the `slice_len` steps come before the window, to warm up a recurrent
+            state. Where too few are stored, the slice is padded at the start.
+        cross_episodes: go on from a step that is done to the first of its stream's next episode.
     """
 
     name = "SliceSampler"
+    _burn_in, _crosses = 0, False  # for a sampler that 0.1 pickled
 
-    def __init__(self, *, slice_len: int, strict_length: bool = True) -> None:
+    def __init__(
+        self,
+        *,
+        slice_len: int,
+        strict_length: bool = True,
+        burn_in: int = 0,
+        cross_episodes: bool = False,
+    ) -> None:
         self._slice_len = whole("slice_len", slice_len, 1, MAX_SLICE)
         self._strict = flag("strict_length", strict_length)
-        if not strict_length:
+        self._burn_in = whole("burn_in", burn_in, 0)
+        self._crosses = flag("cross_episodes", cross_episodes)
+        if self._burn_in >= self._slice_len:
+            raise ArgumentError(
+                f"slice_len counts the burn-in too, so burn_in={burn_in} leaves none of its "
+                f"{slice_len} steps to learn from. Pass slice_len={burn_in + slice_len}."
+            )
+        if self._burn_in or not strict_length:
             self.adds = (*self.adds, "step_mask")
 
     @property
@@ -42,11 +61,23 @@ class SliceSampler(WindowSampler):
         return self._slice_len
 
     @property
+    def burn_in(self) -> int:  # type: ignore[override]
+        return self._burn_in
+
+    @property
+    def cross_episodes(self) -> bool:
+        return self._crosses
+
+    @property
+    def version(self) -> int:  # type: ignore[override]
+        return 2 if self._burn_in or self._crosses else 1
+
+    @property
     def window(self) -> int:  # type: ignore[override]
         return self._slice_len
 
     def check(self, capacity: int, batch_size: int | None, distinct: bool) -> None:
-        if self._strict and self._slice_len > capacity:
+        if self._strict and self._slice_len - self._burn_in > capacity:
             raise ArgumentError(
                 f"A storage of {capacity} items never holds a slice of {self._slice_len} steps. "
                 "Lower slice_len, or raise max_size."
@@ -54,40 +85,46 @@ class SliceSampler(WindowSampler):
 
     def bind(self, binding: Binding) -> None:
         self._reach = binding.memory.block("reach", (binding.slots.capacity,), torch.int64)
+        if self._crosses and binding.chains:
+            binding = binding._replace(chains=across_episodes(binding.chains, binding.memory))
         super().bind(binding)
 
     def _windows(self, change: Change) -> np.ndarray:
-        slots = self.chains.windows(change.new, self._slice_len - 1, self._reach)
+        slots = self.chains.windows(change.new, self._slice_len - self._burn_in - 1, self._reach)
         return slots if self._strict else np.concatenate([slots, change.heads % self.ring.capacity])
 
     def why_no_window(self) -> str:
+        run, steps = "stream" if self._crosses else "episode", self._slice_len - self._burn_in
         return (
-            f"No episode has {self._slice_len} consecutive steps stored: the longest has "
+            f"No {run} has {steps} consecutive steps stored: the longest has "
             f"{self.chains.longest()}.\nAdd more, lower slice_len, or pass strict_length=False. "
             + STREAM_HINT
         )
 
     def draw(self, count: int, random: Random) -> Draw:
         starts = self.tree.draw(random.host.random(count))
-        index = self.chains.follow(starts, self._slice_len)
+        index = self.chains.follow(starts, self._slice_len, self._burn_in)
         info, slots, padding = {"index": index}, index, None
-        if not self._strict:
+        if self._burn_in or not self._strict:
             info["step_mask"] = real = index >= 0
             if not real.all():
                 slots, padding = np.where(real, index, starts[:, None]), ~real.ravel()
         return Draw(slots.ravel(), index.shape, info, padding, [None, "time"])
 
     def arguments(self) -> Json:
-        return {"slice_len": self._slice_len, "strict_length": self._strict}
+        newer = {"burn_in": self._burn_in, "cross_episodes": self._crosses}
+        given = {name: value for name, value in newer.items() if value}
+        return {"slice_len": self._slice_len, "strict_length": self._strict, **given}
 
 
 class PrioritizedSliceSampler(Prioritized, SliceSampler):
     """A `SliceSampler` that draws windows by priority (Kapturowski et al., 2019).
 
-    A priority belongs to a window and is kept at its first step. The weight is constant along time.
+    A priority belongs to a window and is kept at its first step, which follows any burn-in. The
+    weight is constant along time.
 
     Args:
-        slice_len, strict_length: as for `SliceSampler`.
+        slice_len, strict_length, burn_in, cross_episodes: as for `SliceSampler`.
         alpha, beta, eps: as for `PrioritizedSampler`.
         reduction: how the errors of a window's real steps make its priority: `"max"`, `"mean"`, or
             a number η for η·max + (1−η)·mean.
@@ -104,9 +141,17 @@ class PrioritizedSliceSampler(Prioritized, SliceSampler):
         eps: float = 1e-8,
         reduction: str | float = "max",
         strict_length: bool = True,
+        burn_in: int = 0,
+        cross_episodes: bool = False,
     ) -> None:
         Prioritized.__init__(self, alpha, beta, eps, reduction)
-        SliceSampler.__init__(self, slice_len=slice_len, strict_length=strict_length)
+        SliceSampler.__init__(
+            self,
+            slice_len=slice_len,
+            strict_length=strict_length,
+            burn_in=burn_in,
+            cross_episodes=cross_episodes,
+        )
 
     def bind(self, binding: Binding) -> None:
         super().bind(binding)
@@ -142,7 +187,7 @@ class PrioritizedSliceSampler(Prioritized, SliceSampler):
         draw = SliceSampler.draw(self, count, random)
         info: dict[str, np.ndarray] = draw.info  # type: ignore[assignment]
         index = info["index"]
-        weights = self._weights(index[:, :1]).repeat(index.shape[1], 1)
+        weights = self._weights(index[:, self._burn_in, None]).repeat(index.shape[1], 1)
         generations = self.generations.of(index)
         info.update(priority_weight=weights, index_generation=generations)
         return draw

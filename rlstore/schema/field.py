@@ -2,8 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Hashable, Iterator
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +18,9 @@ from rlstore.schema.leaves import Branch, Leaf, TextEntry
 from rlstore.schema.notices import spoilt_by_float32, warn
 from rlstore.schema.parts import Part, PartData, Payload, Rows
 
+if TYPE_CHECKING:
+    from rlstore.schema.blocks import Unpacked
+
 
 class Spec(NamedTuple):
     """The description of one entry, the same in buffers, workspaces and collectors.
@@ -31,6 +34,7 @@ class Spec(NamedTuple):
     shape: tuple[int | None, ...]  # None where the size varies
     sparse_dim: int = 0
     branches: tuple[Branch, ...] = ()  # for `keep_batch_dims`: one for each TensorDict above it
+    stack: tuple[int, int] = (1, 0)  # for a kind that keeps frames apart: how many, and along what
 
     @classmethod
     def text(cls, key: Key) -> "Spec":
@@ -39,6 +43,13 @@ class Spec(NamedTuple):
     @property
     def is_numeric(self) -> bool:
         return self.kind not in ("text", "object")
+
+    @property
+    def plain(self) -> "Spec":
+        """The entry as its user sees it, whichever way its frames are stored."""
+        if self.kind not in ("stacked", "lz4"):
+            return self
+        return self._replace(kind="ragged" if self.varying else "dense", stack=(1, 0))
 
     @property
     def varying(self) -> tuple[int, ...]:
@@ -62,12 +73,15 @@ class Spec(NamedTuple):
 class Output:
     """Makes the tensors of one sample, on the storage's device. Subclasses move them to another."""
 
-    __slots__ = ("device", "offsets")
+    __slots__ = ("device", "offsets", "unpacked")
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         # Jagged entries with equal lengths must share one offsets object to be added.
         self.offsets: dict[bytes, tuple[Tensor, int, int]] = {}
+        self.unpacked: dict[
+            Hashable, Unpacked
+        ] = {}  # what compressed entries leave for their twins
 
     tensor = staticmethod(to_tensor)
 
@@ -153,6 +167,11 @@ class Field(ABC):
         `batch` is empty, and a fixed part has no batch dimension.
         """
         return None
+
+    def frames(self, part: PartData) -> PartData:
+        """The part of some stacks, with a row for each of their frames. It shares their memory."""
+        assert not isinstance(part, Rows)
+        return part.reshape(len(part) * part.shape[1], *part.shape[2:])
 
     def _array(self, values: Tensor, dtype: torch.dtype) -> Array:
         values = exact_cast(values.detach() if values.requires_grad else values, dtype)

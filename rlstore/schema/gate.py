@@ -14,6 +14,7 @@ from rlstore.schema.arrays import Array, dtype_name, torch_dtype
 from rlstore.schema.branches import branches_of, trimmed
 from rlstore.schema.cast import declare_dtypes
 from rlstore.schema.cells import NONE
+from rlstore.schema.compressed import CompressedField
 from rlstore.schema.dense import DenseField
 from rlstore.schema.field import Field, Output, Spec
 from rlstore.schema.keys import (
@@ -33,6 +34,7 @@ from rlstore.schema.leaves import Branch, Leaf, Whole, as_leaf
 from rlstore.schema.parts import Payload, Rows, with_extents_on_host
 from rlstore.schema.ragged import RaggedField
 from rlstore.schema.sparse import SparseField
+from rlstore.schema.stacks import StackedField
 from rlstore.schema.tensordicts import entries_of, new_tensordict
 from rlstore.schema.text import ObjectField, TextField
 from rlstore.schema.tree import Known, Nested, branches, flatten, is_absent, nest, numbered
@@ -42,6 +44,8 @@ KINDS: dict[str, type[Field]] = {
     "ragged": RaggedField,
     "sparse": SparseField,
     "text": TextField,
+    "stacked": StackedField,
+    "lz4": CompressedField,
     "object": ObjectField,
 }
 
@@ -360,6 +364,7 @@ class Schema:
                 "shape": list(spec.shape),
                 "sparse_dim": spec.sparse_dim,
                 "parts": list(self.positions[spec.key]),
+                **({} if spec == spec.plain else {"stack": list(spec.stack)}),
                 **({"branches": [[list(s), n] for s, n in spec.branches]} if spec.branches else {}),
             }
             for spec in self.specs
@@ -374,9 +379,10 @@ def restore_specs(described: Sequence[Mapping[str, Any]]) -> list[Spec]:
         dtype = torch_dtype(getattr(torch, entry["dtype"], None))
         above = tuple(Branch(tuple(shape), count) for shape, count in entry.get("branches", ()))
         spec = Spec(key, entry["kind"], dtype, tuple(entry["shape"]), entry["sparse_dim"], above)
-        sizes = [size for size in (*spec.shape, spec.sparse_dim) if size is not None]
+        spec = spec._replace(stack=tuple(entry.get("stack", spec.stack)))
+        sizes = [size for size in (*spec.shape, spec.sparse_dim, *spec.stack) if size is not None]
         sizes += [size for shape, count in above for size in (*shape, count)]
-        fixed = spec.kind == "dense" or not spec.is_numeric
+        fixed = spec.plain.kind == "dense" or not spec.is_numeric
         varies = not fixed and (spec.kind == "ragged" or bool(spec.varying))
         if (
             any(type(size) is not int or not 0 <= size < 2**63 for size in sizes)

@@ -27,6 +27,9 @@ class Part(NamedTuple):
     dtype: torch.dtype
     rank: int = 0  # the number of extents that a pooled row has; 0 for a fixed part
     on_host: bool = False  # stays in host memory when the storage is on a device
+    most: int = (
+        0  # if a pooled row is made of compressed frames of one size: the units of one at worst
+    )
 
 
 _Values = TypeVar("_Values", bound=Array, covariant=True)

@@ -46,10 +46,11 @@ class Storage:
 
     def __init__(self, max_size: int, rules: Rules, repeats: Repeats) -> None:
         self._max_size = whole("max_size", max_size, 1, MAX_SIZE)
+        repeats.check_late(rules.late)
         self.slots: Slots = Ring(self._max_size)
         self.memory = Memory()
         self.contents: Contents | None = None
-        self.linked = bool(repeats)
+        self.linked = repeats.linked
         # Loading replaces the rules in force with the saved ones. `_declared` keeps what the user
         # asked for, to check later loads against.
         self._rules, self._repeats = self._declared = rules, repeats
@@ -76,6 +77,11 @@ class Storage:
         """The column of links, of a linked storage that has been written to."""
         assert self.contents and self.contents.linker
         return self.contents.linker.table()
+
+    @property
+    def compresses(self) -> bool:
+        """Whether `compress=` is in force."""
+        return bool(self._repeats.compress.values)
 
     def __len__(self) -> int:
         return len(self.slots)
@@ -117,7 +123,7 @@ class Storage:
 
     def infer(self, leaves: Leaves) -> Schema:
         """The schema that a first write of `leaves` would fix."""
-        return infer_schema(self._rules, self.linked, self.memory.device, leaves)
+        return infer_schema(self._rules, self._repeats, self.linked, self.memory.device, leaves)
 
     def write(
         self,
@@ -295,11 +301,9 @@ class Storage:
                 "rlstore.load(path, max_size=...)."
             )
         saved, (rules, repeats) = Repeats.restore(described), self._declared
-        if repeats and repeats.describe() != saved.describe():
-            raise ArgumentError(
-                f"The saved storage has {saved.describe()}. Leave dedupe= and frame_stack= out, or "
-                "give the ones that it was written with."
-            )
+        repeats.check_saved(saved)
+        if saved.compress.values and self.memory.device is not None:
+            raise not_on_a_device(self.device)
         if rules.late and rules.late.keys != (late := Rules.restore(described).late).keys:
             raise ArgumentError(
                 f"The saved storage has late=[{late.listed(late.all)}]. Leave late= out, or give "
@@ -386,10 +390,20 @@ class Storage:
         self.slots = Ring(self.max_size)
 
 
-def infer_schema(rules: Rules, linked: bool, device: torch.device | None, leaves: Leaves) -> Schema:
+def infer_schema(
+    rules: Rules, repeats: Repeats, linked: bool, device: torch.device | None, leaves: Leaves
+) -> Schema:
     """The schema that a first write of `leaves` fixes."""
     specs = rules.infer(leaves)
-    return schema_for(rules, trimmed(matched(specs)) if linked else specs, device)
+    repeats.check_first(specs)
+    return schema_for(rules, repeats.stored(trimmed(matched(specs)) if linked else specs), device)
+
+
+def not_on_a_device(device: torch.device) -> ArgumentError:
+    return ArgumentError(
+        f"LZ4 runs on the CPU, so a storage on {device} can't hold compressed entries.\nKeep the "
+        f'storage on the CPU and pass ReplayBuffer(device="{device}"), or leave compress= out.'
+    )
 
 
 def _blank(column: Column, part: Part, count: int) -> None:

@@ -15,13 +15,15 @@ from rlstore.columns.column import Column, Readable
 from rlstore.columns.filling import Filling
 from rlstore.columns.frames import FramePool, Side
 from rlstore.columns.table import Table
+from rlstore.devices import CPU
 from rlstore.disk.streams import Source
 from rlstore.errors import UnsupportedError
 from rlstore.kernels import fused
 from rlstore.memory.base import Memory
-from rlstore.schema.arrays import Array, to_tensor
+from rlstore.schema.arrays import Array, to_numpy, to_tensor
+from rlstore.schema.field import Output
 from rlstore.schema.gate import Schema
-from rlstore.schema.keys import show
+from rlstore.schema.keys import Key, show
 from rlstore.schema.parts import (
     Part,
     PartData,
@@ -77,9 +79,8 @@ class Contents:
         for key, twin, depth in groups:
             alone = [(position,) for position in schema.positions[key]]
             for shared in links.twins(schema, [key]) if twin else alone:
-                pool = FramePool(
-                    memory, str(shared[0]), capacity, parts[shared[0]], len(shared), depth
-                )
+                layout = parts[shared[0]], len(shared), depth, schema.fields[key].frames
+                pool = FramePool(memory, str(shared[0]), capacity, *layout)
                 self._frames.append((shared, pool))
                 for side, position in enumerate(shared):
                     sides[position], self.owners[position] = Side(pool, side), pool
@@ -169,6 +170,14 @@ class Contents:
     def read_fixed(self, position: int, slots: Index) -> Array:
         """`read`, for only the part at `position`, whose rows have one shape."""
         return self._transfer((position,)).gather(slots)[0]  # type: ignore[return-value]
+
+    def read_dense(self, key: Key, slots: np.ndarray) -> Array:
+        """The values at `slots` of an entry that its user sees as dense, however it is stored."""
+        field, parts = self.schema.fields[key], self.read_parts(self.schema.positions[key], slots)
+        if field.spec.kind == "dense":
+            return parts[0]  # type: ignore[return-value]
+        values = field.decode(iter(parts), torch.Size([len(slots)]), Output(CPU))
+        return values if self.memory.device else to_numpy(values)  # type: ignore[arg-type,return-value]
 
     def use(self, slots: Slots) -> None:
         """Take up `slots`, which hold the same items. `takes_one` says whether `put` can serve."""

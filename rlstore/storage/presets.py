@@ -16,14 +16,14 @@ from rlstore.kernels import fused
 from rlstore.memory.base import DeviceMemory, Memory
 from rlstore.schema.gate import Rules
 from rlstore.schema.parts import Part
-from rlstore.storage.base import Storage
+from rlstore.storage.base import Storage, not_on_a_device
 from rlstore.storage.repeats import Repeats
 from rlstore.system import require_posix
 
 NestedKey = str | tuple[str, ...]
 # A Mapping's key type is invariant, so `NestedKey` there would refuse a dict[str, ...].
 DtypesByKey = Mapping[Any, torch.dtype | DTypeLike]
-DepthsByKey = Mapping[Any, int]
+StacksByKey = Mapping[Any, int | tuple[int, int]]
 RaggedKeys = Collection[NestedKey] | Mapping[Any, int | tuple[int, ...]]
 
 
@@ -37,6 +37,7 @@ class ListStorage(Storage):
             it holds any value that JSON can, or bytes.
         late: keys that a write may leave out, and that `update` brings afterwards.
         keep_batch_dims: a TensorDict within an item comes back with its own batch dimensions.
+        compress: keys to store compressed with LZ4, which is lossless.
     """
 
     name = "ListStorage"
@@ -48,10 +49,11 @@ class ListStorage(Storage):
         ragged: RaggedKeys | None = None,
         dtypes: DtypesByKey | None = None,
         late: Collection[NestedKey] | None = None,
+        compress: Collection[NestedKey] | None = None,
         keep_batch_dims: bool = False,
     ) -> None:
         super().__init__(
-            max_size, Rules(ragged, dtypes, keep_batch_dims, late), Repeats(None, None)
+            max_size, Rules(ragged, dtypes, keep_batch_dims, late), Repeats(None, None, compress)
         )
 
     def check_free(self, shared: bool) -> None:
@@ -81,7 +83,10 @@ class LazyTensorStorage(Storage):
         late: keys that a write may leave out, and that `update` brings afterwards.
         keep_batch_dims: a TensorDict within an item comes back with its own batch dimensions.
         dedupe: keys to store once for both the root and "next".
-        frame_stack: keys that are stacks of so many frames, each of which is stored once.
+        frame_stack: keys that are stacks of frames, each of which is stored once. A key has the
+            size of its dimension 0, or `(frames, dimension)`: `(4, -1)` for frames stacked last,
+            and `(3, 0)` for three RGB frames joined as `[9, H, W]`.
+        compress: keys to store compressed with LZ4, which is lossless. The device must be the CPU.
     """
 
     name = "LazyTensorStorage"
@@ -95,14 +100,19 @@ class LazyTensorStorage(Storage):
         dtypes: DtypesByKey | None = None,
         late: Collection[NestedKey] | None = None,
         dedupe: Collection[NestedKey] | None = None,
-        frame_stack: DepthsByKey | None = None,
+        frame_stack: StacksByKey | None = None,
+        compress: Collection[NestedKey] | None = None,
         keep_batch_dims: bool = False,
     ) -> None:
         super().__init__(
-            max_size, Rules(ragged, dtypes, keep_batch_dims, late), Repeats(dedupe, frame_stack)
+            max_size,
+            Rules(ragged, dtypes, keep_batch_dims, late),
+            Repeats(dedupe, frame_stack, compress),
         )
         place = as_device(device)
-        if place != CPU or fused.interpreted():
+        if self.compresses and place != CPU:
+            raise not_on_a_device(place)
+        if place != CPU or (fused.interpreted() and not self.compresses):
             self.memory = DeviceMemory(place)
 
 
@@ -114,7 +124,8 @@ class LazyMemmapStorage(Storage):
         scratch_dir: a folder that keeps the items even if the process is killed. Without one, the
             file is in the temporary folder, has no name, and is gone when the process ends.
         resume: go on with the items that `scratch_dir` holds, if any.
-        ragged, dtypes, late, keep_batch_dims, dedupe, frame_stack: as for `LazyTensorStorage`.
+        ragged, dtypes, late, keep_batch_dims, dedupe, frame_stack, compress: as for
+            `LazyTensorStorage`.
     """
 
     name = "LazyMemmapStorage"
@@ -129,11 +140,14 @@ class LazyMemmapStorage(Storage):
         dtypes: DtypesByKey | None = None,
         late: Collection[NestedKey] | None = None,
         dedupe: Collection[NestedKey] | None = None,
-        frame_stack: DepthsByKey | None = None,
+        frame_stack: StacksByKey | None = None,
+        compress: Collection[NestedKey] | None = None,
         keep_batch_dims: bool = False,
     ) -> None:
         super().__init__(
-            max_size, Rules(ragged, dtypes, keep_batch_dims, late), Repeats(dedupe, frame_stack)
+            max_size,
+            Rules(ragged, dtypes, keep_batch_dims, late),
+            Repeats(dedupe, frame_stack, compress),
         )
         require_posix(
             "A LazyMemmapStorage",

@@ -12,12 +12,12 @@ import torch
 from rlstore import kernels
 from rlstore.columns.column import Column
 from rlstore.columns.table import as_table
+from rlstore.jobs import Job, spread
 from rlstore.kernels.rows import as_bytes
 from rlstore.memory.base import Memory
 from rlstore.schema.parts import PartData, Payload, on_host
 from rlstore.slots.base import NO_SLOTS
 from rlstore.transfer.base import NO_NOTE, C, Note, StagedRows, Transfer
-from rlstore.transfer.threads import Job, spread
 
 LARGE = 2 << 20  # bytes from which waking a thread pays
 HUGE = 8 << 20  # bytes from which a batch is written past the cache

@@ -41,7 +41,16 @@ def sampler(kind):
 
 
 def buffer(kind="tensor", draws="random", size=10, **options):
-    names = ("ragged", "dtypes", "late", "dedupe", "frame_stack", "scratch_dir", "resume")
+    names = (
+        "ragged",
+        "dtypes",
+        "late",
+        "dedupe",
+        "frame_stack",
+        "compress",
+        "scratch_dir",
+        "resume",
+    )
     ours = {name: options.pop(name) for name in names if name in options}
     return rlstore.ReplayBuffer(
         storage=storage(kind, size, **ours), sampler=sampler(draws), **options

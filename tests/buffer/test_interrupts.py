@@ -17,8 +17,8 @@ from tensordict.utils import is_non_tensor
 
 import rlstore
 from rlstore import errors, threads
+from rlstore import jobs as copies
 from rlstore.disk import checksums
-from rlstore.transfer import threads as copies
 from tests.buffer.support import buffer, item
 from tests.fused.support import card
 from tests.interrupts import PACKAGE, POINTS, Interrupt, sweep

@@ -1,4 +1,4 @@
-"""Runs large copies on as many threads as torch may use.
+"""Runs large copies, and compression, on as many threads as torch may use.
 
 Torch's own threads can't serve: in a forked child, their OpenMP runtime waits for ever.
 """

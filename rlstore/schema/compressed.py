@@ -1,0 +1,119 @@
+"""Entries that are stored as LZ4 blocks."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlstore import kernels
+from rlstore.errors import DiskError
+from rlstore.schema import blocks
+from rlstore.schema.arrays import numpy_dtype
+from rlstore.schema.dense import DenseField
+from rlstore.schema.field import Field, Output, Spec
+from rlstore.schema.keys import Key, show, twin_of
+from rlstore.schema.leaves import Leaf, TextEntry
+from rlstore.schema.parts import Part, PartData, Payload, Rows, on_host, sizes_of
+from rlstore.schema.ragged import RaggedField
+from rlstore.schema.stacks import StackedField
+
+
+class CompressedField(Field):
+    """A dense or ragged entry whose bytes are stored as LZ4 blocks, in host memory.
+
+    Its first part is a pool of the blocks. Each frame of a stack has blocks of its own, so that a
+    storage can share them between steps. A ragged entry's second part has the extents of its rows.
+    """
+
+    def __init__(self, spec: Spec, device: torch.device | None) -> None:
+        super().__init__(spec, device)
+        blocks.library("block")
+        rank, self._frames = len(spec.varying), spec.stack[0]
+        if device is not None or (rank and spec.stack != (1, 0)):
+            raise ValueError(f"{show(spec.key)} can't be stored compressed")
+        if self._frames > 1:
+            self._inner: Field = StackedField(spec, None)
+        else:
+            self._inner = (RaggedField if rank else DenseField)(spec.plain, None)
+        self._shape, self._native = self._inner.parts[0].shape, numpy_dtype(spec.dtype)
+        self._bytes = math.prod(self._shape) * spec.dtype.itemsize  # of an item, or a ragged unit
+        if rank:
+            self.parts = (Part((), torch.uint8, 1), Part((rank,), torch.int64))
+        else:
+            most = blocks.most_bytes(self._bytes // self._frames)
+            self.parts = (Part((), torch.uint8, 1, most=most),)
+
+    @classmethod
+    def infer(cls, key: Key, leaf: Leaf, dims: tuple[int, ...] | None) -> Spec:
+        return (DenseField if dims is None else RaggedField).infer(key, leaf, dims)
+
+    def encode(self, leaf: Leaf, payload: Payload) -> None:
+        self._inner.encode(leaf, payload)
+        if isinstance(part := payload.pop(), Rows):
+            extents = on_host(part.extents)
+            data, sizes = blocks.packed(_flat(on_host(part.values)), self._lengths(extents))
+            payload += Rows(data, sizes[:, None]), extents
+        else:
+            payload.append(self._packed(on_host(part), len(part)))
+
+    def as_it_is(self, value: object, batch: tuple[int, ...]) -> Rows | None:
+        if self.spec.varying or (values := self._inner.as_it_is(value, batch)) is None:
+            return None
+        return self._packed(np.asarray(values, self._native), math.prod(batch))
+
+    def _packed(self, values: np.ndarray, count: int) -> Rows[np.ndarray]:
+        lengths = np.full(count * self._frames, self._bytes // self._frames)
+        data, sizes = blocks.packed(_flat(values), lengths)
+        return Rows(data, sizes.reshape(count, self._frames).sum(1, keepdims=True))
+
+    def _lengths(self, extents: np.ndarray) -> np.ndarray:
+        return sizes_of(extents) * self._bytes
+
+    def frames(self, part: PartData) -> PartData:
+        data, sizes = _rows(part)
+        try:
+            table = blocks.table_of(data, sizes, np.full(len(sizes), self._bytes), self._frames)
+        except blocks.Damaged:
+            raise self._damaged() from None
+        stored = table[:, kernels.blocks.SIZE] + kernels.blocks.HEADER
+        each = -(-self._bytes // self._frames // kernels.blocks.BLOCK)
+        return Rows(data, stored.reshape(-1, each).sum(1, keepdims=True))
+
+    def decode(
+        self, parts: Iterator[PartData], batch: torch.Size, output: Output
+    ) -> Tensor | TextEntry:
+        (data, sizes), key = _rows(next(parts)), self.spec.key
+        extents: np.ndarray | None = next(parts) if self.spec.varying else None  # type: ignore[assignment]
+        lengths = np.full(len(sizes), self._bytes) if extents is None else self._lengths(extents)
+        # An entry and its twin have most frames in common. Only what was unpacked from these same
+        # `parts` is sure to be unchanged.
+        twin = output.unpacked.pop((parts, twin_of(key)), None)
+        try:
+            if extents is not None and not np.array_equal(sizes > 0, lengths != 0):
+                raise blocks.Damaged
+            found = blocks.unpacked(data, sizes, lengths, self._frames, twin)
+        except blocks.Damaged:
+            raise self._damaged() from None
+        output.unpacked[parts, key] = found
+        count = len(sizes) if extents is None else int(sizes_of(extents).sum())
+        values = found.values.view(self._native).reshape(count, *self._shape)
+        part = values if extents is None else Rows(values, extents)
+        return self._inner.decode(iter([part]), batch, output)
+
+    def _damaged(self) -> DiskError:
+        return DiskError(
+            f"A compressed frame of {show(self.spec.key)} is damaged, so it can't be read.\n"
+            "Restore the buffer from a checkpoint. keys= and get() still read the other entries."
+        )
+
+
+def _flat(values: np.ndarray) -> np.ndarray:
+    return np.require(values, requirements="CW").reshape(-1).view(np.uint8)
+
+
+def _rows(part: PartData) -> tuple[np.ndarray, np.ndarray]:
+    """The bytes of a pooled part, and the size of each row."""
+    assert isinstance(part, Rows)
+    return _flat(on_host(part.values)), np.array(part.extents[:, 0])
