@@ -173,7 +173,7 @@ class _Episodes:
         if contents is None or not len(contents.slots):
             raise EmptyError("The buffer is empty. Nothing was written.")
         self._contents = contents
-        self._specs = specs = _exported(contents.schema.specs, excluded)
+        self._specs = specs = _exported([s.plain for s in contents.schema.specs], excluded)
         self.slots = whole_episodes(contents)
         for key, spec in specs.items():
             if spec.kind == "text":
@@ -198,7 +198,7 @@ class _Episodes:
             parts = self._contents.read_parts(schema.positions[key], slots)
             texts = schema.fields[key].decode(iter(parts), torch.Size([len(slots)]), Output(CPU))
             return texts.tolist()
-        return on_host(self._contents.read_fixed(schema.positions[key][0], slots))
+        return on_host(self._contents.read_dense(key, slots))
 
     def _states(self, key: Key, slots: np.ndarray) -> spaces.Values:
         """`_values`, followed by the last step's next one if the key has that."""

@@ -54,16 +54,21 @@ def _put_number(data: np.ndarray, at: int, width: int, number: int) -> None:
 
 
 @compiled
-def split(data: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """The table of `data`, which has frames of these `lengths`, before it is compressed."""
-    table = np.empty((((lengths + BLOCK - 1) // BLOCK).sum(), 5), np.int64)
+def _put_row(row: np.ndarray, values: tuple[int, int, int, int, int]) -> None:
+    for i in range(5):  # assigning a whole row takes Numba a second to compile
+        row[i] = values[i]
+
+
+@compiled
+def split(data: np.ndarray, lengths: np.ndarray, table: np.ndarray) -> None:
+    """Fill the `table` of `data`, which has frames of these `lengths`, before it is compressed."""
     block, at, scratch = 0, 0, np.empty(BLOCK, np.uint8)
     for length in lengths:
         for done in range(0, length, BLOCK):
             size = min(length - done, BLOCK)
-            table[block] = at, size, at, size, _copy_body(scratch, 0, data, at, size, size)
+            total = _copy_body(scratch, np.int64(0), data, at, size, size)
+            _put_row(table[block], (at, size, at, size, total))
             block, at = block + 1, at + size
-    return table
 
 
 @compiled
@@ -79,12 +84,14 @@ def seal(
 
     `spans` has the start and size of each block's LZ4 in `bodies`; a size of 0 keeps its bytes.
     """
-    kept = np.where(spans[:, 1] > 0, spans[:, 1], table[:, SIZE])
-    out, block, to = np.empty(kept.sum() + HEADER * len(table), np.uint8), 0, 0
+    stored = 0
+    for block in range(len(table)):
+        stored += HEADER + (spans[block, 1] or table[block, SIZE])
+    out, block, to = np.empty(stored, np.uint8), 0, 0
     for frame in range(len(lengths)):
         start = to
         for _ in range(0, lengths[frame], BLOCK):
-            size, length = kept[block], table[block, LENGTH]
+            size, length = spans[block, 1] or table[block, SIZE], table[block, LENGTH]
             source, at = (bodies, spans[block, 0]) if size < length else (data, table[block, AT])
             total = _copy_body(out, to + HEADER, source, at, size, length)
             _put_number(out, to, 4, size | length << 16)
@@ -111,7 +118,7 @@ def find(data: np.ndarray, sizes: np.ndarray, lengths: np.ndarray, table: np.nda
             size, length = _number(data, at, 2), _number(data, at + 2, 2)
             if not 0 < size <= length <= BLOCK:
                 return -1
-            table[block] = at + HEADER, size, to, length, _number(data, at + 4, 8)
+            _put_row(table[block], (at + HEADER, size, to, length, _number(data, at + 4, 8)))
             block, at, to = block + 1, at + HEADER + size, to + length
         if at != stop or (to != end and sizes[row]):
             return -1
@@ -127,7 +134,8 @@ def match(
 
     Blocks that aren't compressed are only matched if `raw_too`.
     """
-    found, cells = np.full(len(table), -1), np.full(2 * len(theirs) + 1, -1)
+    found, cells = np.empty(len(table), np.int64), np.empty(2 * len(theirs) + 1, np.int64)
+    found[:], cells[:] = -1, -1
     for block in range(len(theirs) - 1, -1, -1):
         cells[_cell(cells, theirs, theirs[block, SUM])] = block
     for block in range(len(table)):
@@ -153,8 +161,10 @@ def open_blocks(data: np.ndarray, table: np.ndarray, out: np.ndarray) -> tuple[n
 
     Return the others as they would lie in an LZ4 frame, and their length; or -1 if one is damaged.
     """
-    packed = table[:, SIZE] < table[:, LENGTH]
-    stream, end, expected = np.empty((packed * (4 + table[:, SIZE])).sum(), np.uint8), 0, 0
+    room = 0
+    for _, size, _, length, _ in table:
+        room += 4 + size if size < length else 0
+    stream, end, expected = np.empty(room, np.uint8), 0, 0
     for at, size, to, length, total in table:
         target, start = (out, to) if size == length else (stream, end + 4)
         if _copy_body(target, start, data, at, size, length) != total:

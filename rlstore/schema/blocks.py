@@ -46,7 +46,8 @@ def most_bytes(length: int) -> int:
 def packed(data: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The blocks of `data`, which has frames of these `lengths`, and the size of each frame's."""
     loops, compress = kernels.blocks, library("block").compress
-    table = loops.split(data, lengths)
+    table = np.empty((-(-lengths // loops.BLOCK).sum(), 5), np.int64)
+    loops.split(data, lengths, table)
     source = loops.match(data, table, data, table, True)
     every = np.arange(len(table))
     source = np.where(source < 0, every, source)
