@@ -11,6 +11,8 @@ TYPE_CHECKING = False  # type checkers take this as True; `typing` is slow to im
 if TYPE_CHECKING:
     from rlstore import datasets, distributed, errors, losses, ragged, returns, tokens
     from rlstore import sb3 as sb3
+    from rlstore.buffer.hindsight import Hindsight
+    from rlstore.buffer.mixture import Mixture
     from rlstore.buffer.presets import TensorDictPrioritizedReplayBuffer, TensorDictReplayBuffer
     from rlstore.buffer.replay import ReplayBuffer
     from rlstore.collect.collector import Collector, rollout
@@ -41,9 +43,11 @@ _HOMES = {
     "FifoSampler": "samplers.fifo",
     "GAE": "returns.gae",
     "GroupSampler": "samplers.groups",
+    "Hindsight": "buffer.hindsight",
     "LazyMemmapStorage": "storage.presets",
     "LazyTensorStorage": "storage.presets",
     "ListStorage": "storage.presets",
+    "Mixture": "buffer.mixture",
     "PrioritizedSampler": "samplers.prioritized",
     "PrioritizedSliceSampler": "samplers.slices",
     "Ragged": "ragged.tensor",
@@ -68,9 +72,11 @@ __all__ = [
     "Error",
     "FifoSampler",
     "GroupSampler",
+    "Hindsight",
     "LazyMemmapStorage",
     "LazyTensorStorage",
     "ListStorage",
+    "Mixture",
     "PrioritizedSampler",
     "PrioritizedSliceSampler",
     "Ragged",

@@ -21,6 +21,7 @@ def load(
     device: torch.device | str | int | None = None,
     max_size: int | None = None,
     sampler: object = None,
+    hindsight: object = None,
 ) -> Any:
     """A copy of the `Workspace` or `ReplayBuffer` saved at `path`, or of a `scratch_dir`'s items.
 
@@ -32,6 +33,7 @@ def load(
         max_size: the size of the buffer's storage. If the items don't fit, its eviction rule says
             which are kept.
         sampler: draw with this one. A `Sampler` of your own is code, and must be given again.
+        hindsight: the buffer's `Hindsight`, which is code too. False leaves a saved one out.
     """
     place = None if device is None else as_device(device)
     if transform is not None and not callable(transform):
@@ -44,6 +46,7 @@ def load(
         "scratch_dir": scratch_dir,
         "max_size": size,
         "sampler": sampler,
+        "hindsight": hindsight,
     }
 
     def opened(source: checkpoint.Checkpoint) -> object:

@@ -89,6 +89,8 @@ def assign(core: Core, index: object, data: object) -> None:
     ignored = core.intake.added(contents.schema) if contents else core.intake.reserved
     leaves = inputs.replacements(data, slots.shape, ignored, core.storage.known())
     if contents is not None and slots.size:
+        for stage in core.intake.stages:
+            stage.check_update(data, contents.schema)
         schema = contents.schema.including(leaves)
         store(core, slots.ravel(), schema, None, schema.encode(leaves))
 

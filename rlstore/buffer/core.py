@@ -11,7 +11,7 @@ from rlstore.atomic import always, publish
 from rlstore.buffer import inputs
 from rlstore.buffer.intake import Checked, Intake, unlinkable
 from rlstore.buffer.options import Options
-from rlstore.buffer.stages import Extras, Request
+from rlstore.buffer.stages import Extras, Request, keys_left
 from rlstore.disk.streams import Arrays
 from rlstore.errors import CapacityError, StateError
 from rlstore.kernels.fused import capturing
@@ -74,6 +74,7 @@ class Drawn(NamedTuple):
     extras: Extras | None = None  # what the read stages found; None for items as they are stored
     generations: Array | None = None
     bill: Bill | None = None
+    stored: Schema | None = None  # that of all keys, which the read stages need
 
 
 class Core:
@@ -413,10 +414,12 @@ class Core:
         schema, parts = chosen or (contents.schema, None)
         extras: Extras = {}
         if self._stages:
-            request = Request(schema, draw.slots, draw.padding)
+            request = Request(schema, draw, self.random, draw.slots)
             for stage in self._stages:
                 extras |= stage.read(contents, self.chains, request)
-            payload = contents.read(request.slots, request.next_slots, request.padding, parts)
+            if taken := self.intake.taken:
+                parts = contents.schema.only(keys_left(schema, taken))[1]
+            payload = contents.read(request.slots, request.next_slots, draw.padding, parts)
         else:
             payload = contents.read(draw.slots, None, draw.padding, parts)
         generations = bill = None
@@ -424,7 +427,7 @@ class Core:
             generations = self.generations.of(draw.info["index"])
         if self.options.max_uses and chosen is None:
             bill = Bill(draw.slots.copy(), self.slots.numbers(draw.slots), self.epoch[0])  # type: ignore[arg-type,union-attr]
-        return Drawn(schema, payload, draw, extras, generations, bill)
+        return Drawn(schema, payload, draw, extras, generations, bill, contents.schema)
 
     # The end.
 

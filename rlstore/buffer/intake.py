@@ -21,7 +21,25 @@ from rlstore.schema.parts import Payload
 from rlstore.schema.tree import Known
 from rlstore.storage.eviction import RULES
 
-STAGES: list[Callable[[Options], Stage | None]] = [NStep.asked_for]
+
+def _time_offsets(options: Options) -> Stage | None:
+    if not options.time_offsets:
+        return None
+    from rlstore.buffer.offsets import TimeOffsets
+
+    return TimeOffsets(options)
+
+
+def _hindsight(options: Options) -> Stage | None:
+    if options.hindsight is None:
+        return None
+    from rlstore.buffer.hindsight import Relabelling
+
+    return Relabelling(options)
+
+
+# In the order in which they run: hindsight changes the entries that time offsets have read.
+STAGES: list[Callable[[Options], Stage | None]] = [NStep.asked_for, _time_offsets, _hindsight]
 
 
 def stages_for(options: Options) -> list[Stage]:
@@ -44,6 +62,9 @@ class Intake:
 
     def __init__(self, options: Options, sampler: BaseSampler) -> None:
         self.stages = stages_for(options)
+        for stage in self.stages:
+            stage.check_sampler(sampler)
+        self.taken = sum((stage.takes for stage in self.stages), ())
         self.rule = sampler.eviction(RULES[options.eviction](options.priority_key))
         self.reserved = sum((stage.adds for stage in self.stages), sampler.adds)
         self.linked = sampler.linked or any(stage.linked for stage in self.stages)
@@ -87,8 +108,9 @@ class Intake:
         """Refuse items that were written for a buffer with other needs."""
         if self.linked and not linked:
             raise ArgumentError(
-                "These items were written without links, which slices, episodes and n_step need. "
-                "To link them, pass what rlstore.load(path) returns to this buffer's extend()."
+                "These items were written without links, which slices, episodes, n_step, "
+                "time_offsets and hindsight need. To link them, pass what rlstore.load(path) "
+                "returns to this buffer's extend()."
             )
         self.check_links(linked)
         self.check_late(schema.late, linked)
@@ -157,6 +179,6 @@ class Intake:
 def unlinkable(what: str) -> ArgumentError:
     return ArgumentError(
         f"{what} would take steps out of the middle of their episodes, and this buffer links its "
-        "steps, for slices, episodes, n_step, dedupe or frame_stack.\nLeave one of the two out, or "
-        "store each whole episode as one item, with add()."
+        "steps, for slices, episodes, n_step, time_offsets, hindsight, dedupe or frame_stack.\n"
+        "Leave one of the two out, or store each whole episode as one item, with add()."
     )

@@ -9,15 +9,14 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from rlstore.buffer.options import Options
-from rlstore.buffer.stages import Extras, Info, Request, Stage
+from rlstore.buffer.stages import Extras, Found, Info, Request, Stage
 from rlstore.errors import ArgumentError, DtypeError, EntryError
 from rlstore.samplers.chains import Chains
 from rlstore.schema.arrays import Array, to_numpy, to_tensor
-from rlstore.schema.field import Output
 from rlstore.schema.gate import Schema
 from rlstore.schema.keys import show
 from rlstore.schema.parts import beside, on_host
-from rlstore.schema.tensordicts import put_entries
+from rlstore.schema.tensordicts import put_at
 from rlstore.storage.contents import Contents
 
 REWARD = ("next", "reward")
@@ -80,8 +79,8 @@ class NStep(Stage):
             chains.catch_up()
             chain, steps = chains.ahead(request.slots, self.n)
             request.next_slots = chain[-1]
-        if request.padding is not None:
-            steps[request.padding] = 0
+        if request.draw.padding is not None:
+            steps[request.draw.padding] = 0
         if request.next_slots is not None and REWARD in request.schema.fields:
             sums = self._sum(contents.read_fixed(position, chain.ravel()), dtype, steps)
             sums = (
@@ -90,21 +89,13 @@ class NStep(Stage):
             extras[SUMS] = sums.reshape(len(steps), *shape)
         return extras | {STEPS: steps.repeat(math.prod(shape)).reshape(len(steps), *shape)}
 
-    def finish(
-        self,
-        batch: TensorDict,
-        extras: Extras,
-        schema: Schema,
-        shape: tuple[int, ...],
-        output: Output,
-    ) -> Info:
-        size = (*shape, *extras[STEPS].shape[1:])
-        if SUMS in extras:
-            sums = output.tensor(
-                extras[SUMS].reshape(size), summed_dtype(schema.fields[REWARD].dtype)
-            )
-            put_entries(batch.get("next"), {"reward": sums})
-        return {STEPS: output.later(extras[STEPS].reshape(size))}
+    def finish(self, batch: TensorDict, found: Found) -> Info:
+        steps, output = found.array(STEPS), found.output
+        size = (*found.draw.shape, *steps.shape[1:])
+        if SUMS in found.extras:
+            dtype = summed_dtype(found.schema.fields[REWARD].dtype)
+            put_at(batch, REWARD, output.tensor(found.array(SUMS).reshape(size), dtype))
+        return {STEPS: output.later(steps.reshape(size))}
 
     def on_card(self, contents: Contents) -> Stage | None:
         from rlstore.buffer.card import CardNStep

@@ -2,8 +2,8 @@
 
 import warnings
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, fields
-from typing import Any
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -14,7 +14,11 @@ from rlstore.errors import ArgumentError
 from rlstore.schema.keys import Key, as_key
 from rlstore.storage.eviction import RULES
 
+if TYPE_CHECKING:
+    from rlstore.buffer.hindsight import Hindsight
+
 Transform = Callable[[Any], Any]
+Offsets = tuple[int, ...]
 
 MAX_BATCH = 2**31
 MAX_PREFETCH = 1024
@@ -24,7 +28,7 @@ MAX_USES = 2**62
 
 @dataclass
 class Options:
-    """The arguments of `ReplayBuffer` that are plain values, checked. A checkpoint holds them."""
+    """The arguments of `ReplayBuffer` beside its parts, checked. A checkpoint holds the values."""
 
     batch_size: int | None
     device: Any
@@ -37,6 +41,8 @@ class Options:
     samples_per_insert: float | None
     eviction: str = "oldest"
     max_uses: int | None = None
+    time_offsets: Any = None  # None, or once it is checked a `dict[Key, Offsets]`
+    hindsight: "Hindsight | None" = None
 
     def __post_init__(self) -> None:
         if self.batch_size is not None:
@@ -63,6 +69,14 @@ class Options:
             self.max_uses = whole("max_uses", self.max_uses, 1, MAX_USES)
         if self.samples_per_insert is not None:
             self._check_ratio()
+        if self.time_offsets is not None:
+            from rlstore.buffer.offsets import checked_offsets
+
+            self.time_offsets = checked_offsets(self.time_offsets, self.n_step) or None
+        if self.hindsight is not None:
+            from rlstore.buffer.hindsight import check_hindsight
+
+            check_hindsight(self.hindsight, self.n_step)
 
     def _check_ratio(self) -> None:
         self.samples_per_insert = real("samples_per_insert", self.samples_per_insert, 0, 1e12)
@@ -93,9 +107,18 @@ class Options:
     def describe(self) -> Json:
         """The options as JSON values. Those that format 1 lacks are left out at their defaults."""
         device = None if self.device is None else str(self.device)
-        described = {**asdict(self), "device": device, "priority_key": list(self.priority_key)}
+        described = {**vars(self), "device": device, "priority_key": list(self.priority_key)}
+        if offsets := self.time_offsets:
+            described["time_offsets"] = [[list(key), list(own)] for key, own in offsets.items()]
+        if self.hindsight:
+            described["hindsight"] = self.hindsight._describe()
         defaults = {field.name: field.default for field in fields(self)}
         return {name: value for name, value in described.items() if value != defaults[name]}
+
+
+def saved_offsets(described: Json) -> dict[Key, list[int]] | None:
+    """The argument `time_offsets` of the options that `Options.describe` has `described`."""
+    return {tuple(key): offsets for key, offsets in described.get("time_offsets", ())} or None
 
 
 def _key(key: object) -> Key:

@@ -10,7 +10,7 @@ from torch import Tensor
 from rlstore.buffer.core import Drawn
 from rlstore.buffer.intake import stages_for
 from rlstore.buffer.options import Options, Transform
-from rlstore.buffer.stages import Info
+from rlstore.buffer.stages import Found, Info, keys_left
 from rlstore.devices import CPU
 from rlstore.errors import ArgumentError
 from rlstore.kernels.rows import upload
@@ -35,6 +35,7 @@ class Finisher:
         if transform is not None and not callable(transform):
             raise ArgumentError(f"transform must be callable, but is {transform!r}.")
         self.transform, self._stages = transform, stages_for(options)
+        self._taken = sum((stage.takes for stage in self._stages), ())
         self._device = options.device or home or CPU
         self._pin = options.pin_memory and torch.cuda.is_available()
         self._plain = home is None and self._device == CPU and not self._pin
@@ -59,20 +60,27 @@ class Finisher:
 
     def items(self, drawn: Drawn, ahead: bool = False) -> tuple[object, Info]:
         """The items and what the sampler says of them. `ahead` is set on the prefetch thread."""
-        schema, payload, draw, extras, generations, _ = drawn
+        schema, payload, draw, extras, generations, _, stored = drawn
         output = Output(CPU) if self._plain else self._placed(ahead)
         shape = torch.Size(draw.shape)
+        branches = schema.branches
+        if self._taken and extras is not None:
+            schema = schema.only(keys_left(schema, self._taken))[0]
+            # A stage may give an entry a dimension before those that the groups above it kept.
+            above = {key[:depth] for key in self._taken for depth in range(len(key))}
+            branches = {key: branch for key, branch in branches.items() if key not in above}
         batch = schema.decode(payload, shape, output, draw.names)
         info = {name: output.later(array) for name, array in draw.info.items()}
-        if extras is not None:
+        if self._stages and extras is not None:
+            found = Found(extras, drawn.schema, stored or schema, draw, output)
             for stage in self._stages:
-                info |= stage.finish(batch, extras, schema, draw.shape, output)
+                info |= stage.finish(batch, found)
         if type(batch) is TensorDict:
             put_entries(batch, info)
         if generations is not None:  # not in the batch, where a stored key may have that name
             info["index_generation"] = output.later(generations)
         output.finish()
-        return with_batch_dims(batch, schema.branches) if schema.branches else batch, info
+        return with_batch_dims(batch, branches) if branches else batch, info
 
     def sample(self, drawn: Drawn, ahead: bool = False) -> tuple[object, Info]:
         batch, info = self.items(drawn, ahead)

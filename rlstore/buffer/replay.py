@@ -2,11 +2,11 @@
 
 import os
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 import torch
@@ -34,6 +34,9 @@ from rlstore.schema.table import Line, as_html, as_text
 from rlstore.schema.tree import Known
 from rlstore.storage.base import Storage
 
+if TYPE_CHECKING:
+    from rlstore.buffer.hindsight import Hindsight
+
 T = TypeVar("T")
 Path = str | os.PathLike[str]
 
@@ -60,6 +63,9 @@ class ReplayBuffer:
             those with the lowest `priority_key` entry, `"reservoir"` keeps a uniform sample of all
             that was written, and with `"wait"` the writer waits for room.
         max_uses: an item leaves once it has been sampled so many times.
+        time_offsets: each named entry gains a dimension after the batch's, with its values at
+            these offsets from the drawn step. `"is_pad"` marks those beyond the episode.
+        hindsight: a `Hindsight`, which gives sampled steps goals that their episodes reached.
     """
 
     def __init__(
@@ -80,6 +86,8 @@ class ReplayBuffer:
         samples_per_insert: float | None = None,
         eviction: str = "oldest",
         max_uses: int | None = None,
+        time_offsets: Mapping[Any, Iterable[int]] | None = None,
+        hindsight: "Hindsight | None" = None,
     ) -> None:
         options = Options(
             batch_size=batch_size,
@@ -93,6 +101,8 @@ class ReplayBuffer:
             samples_per_insert=samples_per_insert,
             eviction=eviction,
             max_uses=max_uses,
+            time_offsets=time_offsets,
+            hindsight=hindsight,
         )
         checked = assembly.check_parts(storage, sampler, options)
         finisher = Finisher(options, None if shared else storage.memory.device, transform)
@@ -376,7 +386,11 @@ class ReplayBuffer:
         buffer, arguments = cls.__new__(cls), saving.arguments_for(source, changes)
         own_sampler = changes.sampler is not None
         try:
-            with nullcontext() if own_sampler or changes.max_size else distrusted():
+            with (
+                nullcontext()
+                if own_sampler or changes.max_size or changes.hindsight
+                else distrusted()
+            ):
                 ReplayBuffer.__init__(buffer, **arguments)
             buffer._guard.run(saving.fill, buffer._core, source, own_sampler, writes=True)
         except BaseException:
@@ -390,7 +404,7 @@ class ReplayBuffer:
                 "A shared buffer goes to another process only through multiprocessing: as the "
                 "argument of a Process, say. To keep a copy, use save() or state_dict()."
             )
-        parts = (type(self), self.state_dict(), self._finisher.transform, *_own_sampler(self))
+        parts = (type(self), self.state_dict(), *_code(self))
         return _copied, parts, _extra_attributes(self)
 
     def __init_subclass__(cls, **kwargs: object) -> None:
@@ -440,20 +454,20 @@ def _extra_attributes(buffer: ReplayBuffer) -> dict[str, object]:
     return {name: value for name, value in vars(buffer).items() if name not in _OWN}
 
 
-def _own_sampler(buffer: ReplayBuffer) -> list[Sampler]:
-    """The buffer's sampler if it is a user's, which a state dict doesn't hold."""
-    return [buffer.sampler] if isinstance(buffer.sampler, Sampler) else []
+_CODE = "transform", "sampler", "hindsight"
 
 
-def _copied(
-    cls: type[ReplayBuffer],
-    state: object,
-    transform: Transform | None,
-    sampler: Sampler | None = None,
-) -> ReplayBuffer:
+def _code(buffer: ReplayBuffer) -> list[object]:
+    """The arguments in `_CODE`, which a state dict doesn't hold. The last two may be left out."""
+    sampler = buffer.sampler if isinstance(buffer.sampler, Sampler) else None
+    code = [buffer._finisher.transform, sampler, buffer._options.hindsight]
+    return code[:1] if sampler is None and code[2] is None else code
+
+
+def _copied(cls: type[ReplayBuffer], state: object, *code: object) -> ReplayBuffer:
     from rlstore.buffer.saving import state_source
 
-    return cls._open(state_source(state), transform=transform, sampler=sampler)
+    return cls._open(state_source(state), **dict(zip(_CODE, code, strict=False)))
 
 
 def _for_process(
@@ -465,24 +479,14 @@ def _for_process(
     cls, guard, transform = type(buffer), buffer._guard, buffer._finisher.transform
     if buffer._options.shared:
         return _received, (cls, assembly.handle(guard), transform), _extra_attributes(buffer)
-    parts = (
-        cls,
-        buffer._export(as_source),
-        guard.run(guard.next_birth),
-        transform,
-        *_own_sampler(buffer),
-    )
+    parts = cls, buffer._export(as_source), guard.run(guard.next_birth), *_code(buffer)
     return _received_copy, parts, _extra_attributes(buffer)
 
 
 def _received_copy(
-    cls: type[ReplayBuffer],
-    source: Source,
-    birth: Birth,
-    transform: Transform | None,
-    sampler: Sampler | None = None,
+    cls: type[ReplayBuffer], source: Source, birth: Birth, *code: object
 ) -> ReplayBuffer:
-    buffer = cls._open(source, transform=transform, sampler=sampler)
+    buffer = cls._open(source, **dict(zip(_CODE, code, strict=False)))
     buffer._guard.arrive(birth)
     return buffer
 

@@ -12,7 +12,7 @@ import torch
 from rlstore.arguments import real
 from rlstore.atomic import always
 from rlstore.buffer.core import Core
-from rlstore.buffer.options import Transform
+from rlstore.buffer.options import Transform, saved_offsets
 from rlstore.buffer.resizing import copy_into
 from rlstore.devices import CPU, saved_device
 from rlstore.disk.manifest import LIVE, VERSION, Json, distrusted, version_of
@@ -63,7 +63,13 @@ def export(core: Core, transformed: bool, sink: Callable[[Json, dict[str, Chunke
         "random": core.random.state(),
         "balance": core.balance[0],
     }
-    if not core.intake.in_turn or core.sampler.name not in SAMPLERS or core.sampler.version > 1:
+    staged = core.options.time_offsets or core.options.hindsight
+    if (
+        staged
+        or not core.intake.in_turn
+        or core.sampler.name not in SAMPLERS
+        or core.sampler.version > 1
+    ):
         content["version"] = 2
     if core.prioritized and core.prioritized.annealed:
         content["annealed"] = True
@@ -188,26 +194,38 @@ class Changes(NamedTuple):
     device: torch.device | None = None
     max_size: int | None = None
     sampler: object = None
+    hindsight: object = None  # False leaves a saved one out
 
 
 def arguments_for(source: Source, changes: Changes) -> dict[str, Any]:
     """The arguments of a `ReplayBuffer` that can be filled from `source`."""
-    content, (transform, _, device, _, sampler) = _content(source), changes
+    content, (transform, _, device, _, sampler, hindsight) = _content(source), changes
     arguments = {"transform": transform, "device": device, "sampler": sampler}
     if source.kind != LIVE:
         options = content["options"]
         arguments = {
             **options,
             "priority_key": tuple(options["priority_key"]),
+            "time_offsets": saved_offsets(options),
             "device": device or (options["device"] and saved_device(options["device"])),
             "transform": transform,
             "sampler": saved_sampler(content) if sampler is None else sampler,
         }
+        if "hindsight" in options and hindsight is None:
+            saved = ", ".join(
+                f"{name}={options['hindsight'][name]!r}" for name in ("strategy", "share")
+            )
+            raise ArgumentError(
+                "This buffer had a Hindsight, whose reward_fn is code and wasn't saved. Pass "
+                f"load(path, hindsight=Hindsight(reward_fn, {saved})), or hindsight=False to "
+                "sample the steps as they are stored."
+            )
         if content["transform"] and transform is None:
             warnings.warn(
                 "This buffer had a transform, which is code and wasn't saved. Pass it to load().",
                 stacklevel=5,
             )
+    arguments["hindsight"] = None if hindsight is False else hindsight
     # The saved stream of numbers replaces this one, except in processes that join later.
     seed = zlib.crc32(repr(content.get("random")).encode())
     arguments["generator"] = torch.Generator().manual_seed(seed)

@@ -1,32 +1,87 @@
 """Read stages: what a batch gets beyond the rows of its items."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
+import torch
 from tensordict import TensorDict
 from torch import Tensor
 
+from rlstore.samplers.base import BaseSampler, Draw
 from rlstore.samplers.chains import Chains
+from rlstore.samplers.random import Random
 from rlstore.schema.arrays import Array
 from rlstore.schema.field import Output
 from rlstore.schema.gate import Schema
+from rlstore.schema.keys import Key, is_under
+from rlstore.schema.parts import PartData
+from rlstore.schema.tensordicts import entry_at
 from rlstore.storage.contents import Contents
 from rlstore.transfer.base import Index
 
 Info = dict[str, Tensor]
-Extras = dict[str, Array]
-"""Arrays with a row for each step of a batch. Ray's shards send them along with the items."""
+Extras = dict[str, PartData]
+"""What the stages have read, by name. Each has the same number of rows for every step of a batch.
+
+Ray's shards send them along with the items.
+"""
 
 
 @dataclass(slots=True)
 class Request:
-    """The rows that a batch is about to read. A stage may change them."""
+    """The rows that a batch is about to read. A stage may change `slots` and `next_slots`."""
 
     schema: Schema  # of the keys that are read
+    draw: Draw
+    random: Random
     slots: Index
-    padding: np.ndarray | None
     next_slots: Index | None = None  # for the entries under "next", if they differ
+
+
+def read_entries(
+    contents: Contents,
+    name: str,
+    keys: tuple[Key, ...],
+    slots: np.ndarray,
+    padding: np.ndarray | None = None,
+) -> Extras:
+    """The entries `keys` of the items at `slots`, as extras that `Found.entry` decodes."""
+    positions = contents.schema.only(keys)[1]
+    payload = contents.read(slots, None, padding, positions)
+    return {f"{name}.{position}": part for position, part in zip(positions, payload, strict=True)}
+
+
+@dataclass(slots=True)
+class Found:
+    """What the stages have read for a batch, and all that they need to make tensors of it."""
+
+    extras: Mapping[str, PartData]
+    schema: Schema  # of the keys that are read
+    stored: Schema  # of all keys
+    draw: Draw
+    output: Output
+
+    def array(self, name: str) -> Array:
+        """The extra `name`, whose rows have one shape."""
+        return self.extras[name]  # type: ignore[return-value]
+
+    def entry(self, name: str, key: Key, more: tuple[int, ...] = ()) -> Any:
+        """An entry that `read_entries` has read, with the batch's dimensions and then `more`.
+
+        A group has those of its entries that are in `schema`.
+        """
+        shape, positions = torch.Size(self.draw.shape + more), self.stored.positions
+        if field := self.stored.fields.get(key):
+            parts = (self.extras[f"{name}.{position}"] for position in positions[key])
+            return field.decode(parts, shape, self.output)
+        group = self.schema.only((key,))[0]
+        payload = [self.extras[f"{name}.{p}"] for leaf in group.fields for p in positions[leaf]]
+        names = self.draw.names and self.draw.names + [None] * len(more)
+        return entry_at(group.decode(payload, shape, self.output, names), key)
 
 
 class Stage(ABC):
@@ -36,8 +91,12 @@ class Stage(ABC):
     new stage is a subclass, and a function in `intake.STAGES` that makes it from the options.
     """
 
-    adds: tuple[str, ...] = ()  # the keys that `finish` returns
+    adds: tuple[str, ...] = ()  # the keys that `finish` gives a batch
+    takes: tuple[Key, ...] = ()  # the entries that this reads and decodes in the buffer's place
     linked = False  # whether it follows the links between steps
+
+    def check_sampler(self, sampler: BaseSampler) -> None:  # noqa: B027
+        """Refuse a sampler whose batches this can't work on."""
 
     def check(self, schema: Schema) -> None:  # noqa: B027
         """Refuse items that this can't work on."""
@@ -50,16 +109,15 @@ class Stage(ABC):
         """Read what `finish` will need."""
 
     @abstractmethod
-    def finish(
-        self,
-        batch: TensorDict,
-        extras: Extras,
-        schema: Schema,
-        shape: tuple[int, ...],
-        output: Output,
-    ) -> Info:
-        """Change the decoded `batch`, which has `schema` and `shape`, and return what it gains."""
+    def finish(self, batch: TensorDict, found: Found) -> Info:
+        """Change the decoded `batch`, and return what both it and the sample's info gain."""
 
     def on_card(self, contents: Contents) -> "Stage | None":
         """A twin that can `read` slots that only the card knows, if there is one."""
         return None
+
+
+@lru_cache(maxsize=256)
+def keys_left(schema: Schema, taken: tuple[Key, ...]) -> tuple[Key, ...]:
+    """The keys of `schema` that the buffer reads itself, when its stages have `taken` these."""
+    return tuple(key for key in schema.fields if not any(is_under(key, top) for top in taken))

@@ -17,7 +17,7 @@ from rlstore.buffer import inputs
 from rlstore.buffer.addressed import labels, nothing
 from rlstore.buffer.core import Drawn, Want
 from rlstore.buffer.guard import CLOSED
-from rlstore.buffer.options import Options, Transform, seed_from
+from rlstore.buffer.options import Options, Transform, saved_offsets, seed_from
 from rlstore.buffer.output import Finisher
 from rlstore.buffer.replay import Path, ReplayBuffer
 from rlstore.buffer.updates import entries_to_update
@@ -100,6 +100,9 @@ class RayReplayBuffer:
             own.priority_key = tuple(theirs["priority_key"])
             own.n_step, own.gamma = theirs["n_step"], theirs["gamma"]
             own.eviction, own.max_uses = theirs.get("eviction", "oldest"), theirs.get("max_uses")
+            own = replace(own, time_offsets=saved_offsets(theirs))
+            if "hindsight" in theirs:  # its functions are called where the batch is finished
+                own.hindsight = actors.unpickled(fleet.ask("hindsight", {0: ()})[0])
             _check_single(described[0], shards, own)
             sampler = actors.unpickled(fleet.ask("sampler", {0: ()})[0])()
             if own.max_uses:
@@ -109,6 +112,7 @@ class RayReplayBuffer:
 
     def _start(self, front: Front, finisher: Finisher, cleanup: ExitStack) -> None:
         self._front, self._finisher, self._receiver = front, finisher, Receiver(front, finisher)
+        self._options = front.options
         cleanup.callback(self._receiver.close)
         self._process = os.getpid()
         self._close = weakref.finalize(self, _clean_up, cleanup.pop_all(), self._process)

@@ -12,7 +12,7 @@ from rlstore.distributed.messages import Piece
 from rlstore.kernels.rows import take_spans
 from rlstore.samplers.base import Draw
 from rlstore.schema.keys import Key
-from rlstore.schema.parts import PartData, Rows, sizes_of, starts_of, unit_index
+from rlstore.schema.parts import Rows, sizes_of, starts_of, unit_index
 
 
 def merged(
@@ -36,12 +36,18 @@ def merged(
             lengths[draws] = piece.lengths[: len(draws)]  # type: ignore[index]
         places = [unit_index(starts_of(lengths)[draws], lengths[draws]) for draws in places]
     total = sum(map(len, places))
+    steps = len(used[0].info["index"])
 
-    def join(parts: Any) -> PartData:
-        return (_join_rows if isinstance(parts[0], Rows) else _join)(parts, places, total)
+    def join(parts: Any) -> Any:
+        pooled = isinstance(parts[0], Rows)
+        each = len(parts[0].extents if pooled else parts[0]) // steps  # an extra may have several
+        spread = places
+        if each > 1:
+            spread = [(rows[:, None] * each + np.arange(each)).ravel() for rows in places]
+        return (_join_rows if pooled else _join)(parts, spread, total * each)
 
-    def join_each(named: list[Any]) -> dict[str, np.ndarray]:
-        return {name: _join([each[name] for each in named], places, total) for name in named[0]}
+    def join_each(named: list[Any]) -> dict[str, Any]:
+        return {name: join([each[name] for each in named]) for name in named[0]}
 
     payload = [join(parts) for parts in zip(*(piece.payload for piece in used), strict=True)]
     info = join_each([piece.info for piece in used])
@@ -65,11 +71,12 @@ def merged(
     extras: Extras | None = None
     generations = None
     if used[0].extras is not None:
-        extras = {**join_each([piece.extras for piece in used])}
+        extras = join_each([piece.extras for piece in used])
     if used[0].generations is not None:
         found = [np.asarray(piece.generations) for piece in used]
         generations = _join(found, places, total).reshape(shape)
-    return Drawn(schema, payload, Draw(slots, shape, info, None, names), extras, generations)
+    draw = Draw(slots, shape, info, None, names)
+    return Drawn(schema, payload, draw, extras, generations, None, front.schema())
 
 
 def _own(array: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ from rlstore.schema.arrays import Array
 from rlstore.schema.gate import Rules, Schema, restore_specs
 from rlstore.schema.growing import schema_for
 from rlstore.schema.late import Late
-from rlstore.schema.parts import Payload, Rows
+from rlstore.schema.parts import PartData, Payload, Rows
 
 
 class Status(NamedTuple):
@@ -32,13 +32,14 @@ class Piece(NamedTuple):
     payload: Payload
     info: Mapping[str, Array]  # with the shard's own slots, and masses in place of weights
     lengths: np.ndarray | None = None  # the rows of each draw, if it has several
-    extras: Mapping[str, Array] | None = None  # what the read stages found
+    extras: Mapping[str, PartData] | None = None  # what the read stages found
     generations: Array | None = None
 
     @property
     def draw_bytes(self) -> float:
         """The mean size of a draw."""
-        return nbytes_of([*self.payload, *self.info.values()]) / self.draws
+        extras = (self.extras or {}).values()
+        return nbytes_of([*self.payload, *self.info.values(), *extras]) / self.draws
 
     @property
     def draws(self) -> int:

@@ -133,6 +133,9 @@ class Shard:
     def sampler(self, core: Core) -> bytes:
         return actors.pickled(core.sampler.recipe(), "The sampler")
 
+    def hindsight(self, core: Core) -> bytes:
+        return actors.pickled(core.options.hindsight, "The Hindsight")
+
     def nbytes(self, core: Core) -> int:
         return core.nbytes()
 

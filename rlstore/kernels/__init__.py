@@ -29,6 +29,7 @@ def __getattr__(name: str) -> ModuleType:
         "scan",
         "stacks",
         "sumtree",
+        "walks",
     ):
         raise AttributeError(name)
     # Numba makes so many objects as it starts that the garbage collector would walk all of

@@ -1,6 +1,7 @@
 """The way forward from each step, worked out from the stored links to predecessors."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +28,12 @@ def changed(before: range, now: range) -> tuple[range, range]:
     """The numbers of the items that are gone, and of those that are new."""
     gone = range(before.start, min(now.start, before.stop))
     return gone, range(max(before.stop, now.start), now.stop)
+
+
+@lru_cache(maxsize=64)
+def _by_size(offsets: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+    """The offsets as an array, and the order that sorts them by their size."""
+    return np.array(offsets, np.int64), np.abs(offsets).argsort()
 
 
 class Chains:
@@ -101,6 +108,28 @@ class Chains:
         slots, counts = np.empty((length, len(starts)), np.int64), np.empty(len(starts), np.int64)
         kernels.chains.look_ahead(self._after, starts, slots, counts)
         return slots, counts
+
+    def around(self, starts: np.ndarray, offsets: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+        """`[n, len(offsets)]`: the slots so many links from `starts`, and which fell short.
+
+        A negative offset leads back. A walk stops at the edge of what is stored of its episode.
+        """
+        shape = len(starts), len(offsets)
+        slots, beyond = np.empty(shape, np.int64), np.empty(shape, bool)
+        kernels.walks.around(*self._ways(), starts.copy(), *_by_size(offsets), slots, beyond)
+        return slots, beyond
+
+    def pick(
+        self, starts: np.ndarray, chosen: np.ndarray, uniforms: np.ndarray, from_start: bool
+    ) -> np.ndarray:
+        """A step of the episode of each `chosen` start, as `kernels.walks.pick` finds it."""
+        kernels.walks.pick(*self._ways(), slots := starts.copy(), chosen, uniforms, from_start)
+        return slots
+
+    def _ways(self) -> tuple[np.ndarray, np.ndarray, int]:
+        """The first arguments of the loops in `kernels.walks`, brought up to date."""
+        self.catch_up()
+        return self.links(), self._after, self.ring.first % self.ring.capacity
 
     def lengths(self, starts: np.ndarray) -> np.ndarray:
         """The number of steps from each of `starts` to the end of its chain."""

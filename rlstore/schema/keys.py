@@ -26,6 +26,11 @@ def as_key(key: object) -> Key:
     return path
 
 
+def is_under(key: Key, group: Key) -> bool:
+    """Whether `key` is `group`, or lies beneath it."""
+    return key[: len(group)] == group
+
+
 def show(key: Key) -> str:
     """The key as a user would type it."""
     if not key:

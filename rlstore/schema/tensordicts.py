@@ -1,6 +1,7 @@
 """Fast construction of TensorDicts. All private tensordict calls are here."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -31,6 +32,22 @@ def entries_of(data: TensorDictBase) -> Mapping[str, object]:
 def put_entries(data: TensorDict, entries: Mapping[str, object]) -> None:
     """Set entries of a TensorDict from `new_tensordict`, again without checking them."""
     data._tensordict.update(entries)
+
+
+def entry_at(data: TensorDict, key: tuple[str, ...]) -> Any:
+    """The entry at a path in a TensorDict from `new_tensordict`."""
+    for name in key:
+        data = data._tensordict[name]
+    return data
+
+
+def put_at(data: TensorDict, key: tuple[str, ...], entry: object) -> None:
+    """`put_entries`, for one entry at a path. Missing groups on the way are made."""
+    for name in key[:-1]:
+        if name not in data._tensordict:
+            data._tensordict[name] = tensordict_like(data, {})
+        data = data._tensordict[name]
+    data._tensordict[key[-1]] = entry
 
 
 def time_dim_of(data: TensorDictBase) -> int | None:

@@ -49,8 +49,9 @@ class Basis:
         self.flags = [p for key in _FLAGS if (p := _scalar(schema, key)) is not None]
         if not self.flags:
             raise EntryError(
-                'Slices, episodes, n_step, dedupe and frame_stack need ("next", "done") to see '
-                "where episodes end, and the item has none. Nothing was written.\n"
+                "Slices, episodes, n_step, time_offsets, hindsight, dedupe and frame_stack need "
+                '("next", "done") to see where episodes end, and the item has none. '
+                "Nothing was written.\n"
                 'Add it, or ("next", "terminated") and ("next", "truncated").'
             )
         self.stream, self.is_init = _scalar(schema, ("stream",)), _scalar(schema, ("is_init",))

@@ -177,7 +177,9 @@ class Machine(RuleBasedStateMachine):
         else:
             drawn = many["index"].view(400, -1)
         assert {tuple(window.tolist()) for window in drawn} == windows
-        batch = self.rb.sample(2)
+        self.check(self.rb.sample(2))
+
+    def check(self, batch):
         for slot, found in zip(
             batch["index"].ravel().tolist(), items_of(batch, ADDED), strict=True
         ):

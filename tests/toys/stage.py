@@ -13,5 +13,5 @@ class Age(Stage):
         (own,), (first,) = (contents.read_parts(ids, slots) for slots in (request.slots, oldest))
         return {"ages": own - first}
 
-    def finish(self, batch, extras, schema, shape, output):
-        return {"age": output.later(extras["ages"].reshape(shape))}
+    def finish(self, batch, found):
+        return {"age": found.output.later(found.array("ages").reshape(found.draw.shape))}
