@@ -182,9 +182,9 @@ class Actor:
                 'Wrap it: TensorDictModule(network, in_keys=["observation"], out_keys=["action"]).'
             ) from error
         leaves: dict[Key, object] = {}
-        _take_apart(data, (), leaves)
+        _take_apart(data, (), self._batch[0], leaves)
         if result is not data and result is not None:
-            _take_apart(_checked(result), (), leaves)
+            _take_apart(_checked(result), (), self._batch[0], leaves)
         return leaves
 
     def restart(self, starts: Array) -> None:
@@ -283,17 +283,17 @@ def _checked(result: object) -> object:
     )
 
 
-def _take_apart(data: object, prefix: Key, leaves: dict[Key, object]) -> None:
+def _take_apart(data: object, prefix: Key, count: int, leaves: dict[Key, object]) -> None:
     """`flatten`, with a short cut for plain entries, and for dicts with nested keys."""
     if type(data) is not TensorDict and type(data) is not dict:
-        leaves.update(flatten(data, 1, prefix))
+        leaves.update(flatten(data, 1, prefix, size=count))
         return
     for name, value in (data if type(data) is dict else entries_of(data)).items():
         key = (*prefix, name) if type(name) is str else (*prefix, *as_key(name))
         if isinstance(value, Tensor):
             leaves[key] = value
         else:
-            _take_apart(value, key, leaves)
+            _take_apart(value, key, count, leaves)
 
 
 def _is_log_prob(key: Key) -> bool:

@@ -114,3 +114,16 @@ def test_a_workspace_and_a_collector_agree():
     rb.extend(steps)
     rb.extend({"observation": blackjack(3)})
     assert rb[2:]["observation", "0"].tolist() == blackjack(3)[0].tolist()
+
+
+def test_a_policy_may_write_fields_rows_messages_and_none():
+    pytest.importorskip("gymnasium")
+    state, chats = torch.rand(3, 4), [[{"role": "user"}], [], ["a", "b"]]
+
+    def policy(step):
+        more = {"state": (state, -state), "rows": state.unbind(), "chat": chats, "gone": None}
+        return {"action": torch.zeros(3, dtype=torch.int64), **more}
+
+    ws = rlstore.rollout("CartPole-v1", 2, policy, num_envs=3)
+    assert torch.equal(ws["state", "1"][1], -state) and torch.equal(ws.get("rows", 1)[2], state[2])
+    assert ws["chat"] == [chats] * 2 and "gone" not in ws
