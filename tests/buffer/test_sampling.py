@@ -269,7 +269,7 @@ def test_nonsense_arguments_are_refused_and_leave_the_storage_free(options):
     "make",
     [
         lambda: rlstore.ListStorage(0),
-        lambda: rlstore.LazyTensorStorage(1e3),
+        lambda: rlstore.LazyTensorStorage(1.5),
         lambda: rlstore.LazyTensorStorage(4, ragged="nodes"),
         lambda: rlstore.LazyTensorStorage(4, ragged={"nodes": -1}),
         lambda: rlstore.LazyTensorStorage(4, dtypes={"x": "big"}),

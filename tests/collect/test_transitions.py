@@ -132,6 +132,8 @@ def test_vector_wrappers_apply_to_final_observations_too(mode):
 @modes
 def test_resetting_one_environment_leaves_the_statistics_of_the_others(mode):
     env = wrappers.RecordEpisodeStatistics(counting_pair(mode))
+    if mode is AutoresetMode.SAME_STEP and gymnasium.__version__ < "1.2.2":
+        pytest.skip("this Gymnasium's wrapper miscounts under same-step autoreset")
     steps = rollout(env, 9, by_step)
     done = steps["next", "done"]
     assert list(env.length_queue) == steps["next", "step_count"][done].tolist()
