@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlstore.collect.recycling import Recycler
 from rlstore.collect.tracks import dense_variable, workspace_of
 from rlstore.disk.folder import disk_errors
 from rlstore.disk.streams import raw
 from rlstore.errors import EntryError
 from rlstore.schema.arrays import to_numpy, to_tensor
 from rlstore.schema.keys import Key, listed
+from rlstore.schema.recycling import Recycler
 from rlstore.system.files import write_at
 from rlstore.workspace.core import Workspace
 from rlstore.workspace.dense import Dense

@@ -9,7 +9,6 @@ from rlstore.collect.actor import Actor
 from rlstore.collect.driver import Driver, own
 from rlstore.collect.infos import is_shown
 from rlstore.collect.interfaces import BatchedEnv
-from rlstore.collect.recycling import Recycler
 from rlstore.collect.settings import Policy, Settings
 from rlstore.collect.tracks import (
     CUT,
@@ -23,6 +22,7 @@ from rlstore.collect.tracks import (
     under_next,
 )
 from rlstore.devices import CPU
+from rlstore.schema.recycling import Recycler
 from rlstore.schema.tree import nest
 from rlstore.workspace import selections
 from rlstore.workspace.core import Workspace

@@ -23,9 +23,9 @@ from rlstore import errors
 from rlstore.collect import launch
 from rlstore.collect.environments import too_few
 from rlstore.collect.handover import SharedFile, read
-from rlstore.collect.recycling import Recycler
 from rlstore.collect.settings import Policies, Settings, by_agent
 from rlstore.errors import ArgumentError, Error, StateError
+from rlstore.schema.recycling import Recycler
 from rlstore.system import require_posix
 from rlstore.system.files import nameless_file
 from rlstore.workspace.core import Workspace

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from rlstore.collect.bundles import Bundle, named, packed
 from rlstore.collect.dtypes import Dtypes, dtype_of
-from rlstore.collect.recycling import Recycler
 from rlstore.errors import CapacityError, Error, ShapeError
 from rlstore.schema.arrays import NATIVE
 from rlstore.schema.cast import exact_cast
 from rlstore.schema.field import Spec
 from rlstore.schema.keys import Key, listed, show
 from rlstore.schema.leaves import Leaf, cast_leaf
+from rlstore.schema.recycling import Recycler
 from rlstore.workspace.core import Workspace
 from rlstore.workspace.layouts import variable_of
 from rlstore.workspace.snapshot import Snapshot

@@ -78,14 +78,10 @@ def table_of(data: np.ndarray, sizes: np.ndarray, lengths: np.ndarray, frames: i
 
 
 def unpacked(
-    data: np.ndarray, sizes: np.ndarray, lengths: np.ndarray, frames: int, twin: Unpacked | None
+    data: np.ndarray, table: np.ndarray, out: np.ndarray, twin: Unpacked | None
 ) -> Unpacked:
-    """Undo `packed`, for rows as in `table_of`. An empty row gives zeros.
-
-    Blocks that `twin` has too are copied from it.
-    """
-    loops, table = kernels.blocks, table_of(data, sizes, lengths, frames)
-    out = (np.empty if sizes.all() else np.zeros)(lengths.sum(), np.uint8)
+    """Undo `packed`, into `out`. Blocks that `twin` has too are copied from it."""
+    loops = kernels.blocks
     earlier = loops.match(data, table, data, table, False)
     earlier[earlier == np.arange(len(table))] = -1
     new = earlier < 0

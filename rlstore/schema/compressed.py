@@ -17,7 +17,10 @@ from rlstore.schema.keys import Key, show, twin_of
 from rlstore.schema.leaves import Leaf, TextEntry
 from rlstore.schema.parts import Part, PartData, Payload, Rows, on_host, sizes_of
 from rlstore.schema.ragged import RaggedField
+from rlstore.schema.recycling import Recycler
 from rlstore.schema.stacks import StackedField
+
+_MOST_KEPT = 64 << 20  # bytes of a batch up to which its memory is kept for the next
 
 
 class CompressedField(Field):
@@ -30,6 +33,7 @@ class CompressedField(Field):
     def __init__(self, spec: Spec, device: torch.device | None) -> None:
         super().__init__(spec, device)
         blocks.library("block")
+        self._recycler = Recycler()
         rank, self._frames = len(spec.varying), spec.stack[0]
         if device is not None or (rank and spec.stack != (1, 0)):
             raise ValueError(f"{show(spec.key)} can't be stored compressed")
@@ -93,7 +97,8 @@ class CompressedField(Field):
         try:
             if extents is not None and not np.array_equal(sizes > 0, lengths != 0):
                 raise blocks.Damaged
-            found = blocks.unpacked(data, sizes, lengths, self._frames, twin)
+            table = blocks.table_of(data, sizes, lengths, self._frames)
+            found = blocks.unpacked(data, table, self._room(sizes, int(lengths.sum())), twin)
         except blocks.Damaged:
             raise self._damaged() from None
         output.unpacked[parts, key] = found
@@ -101,6 +106,13 @@ class CompressedField(Field):
         values = found.values.view(self._native).reshape(count, *self._shape)
         part = values if extents is None else Rows(values, extents)
         return self._inner.decode(iter([part]), batch, output)
+
+    def _room(self, sizes: np.ndarray, nbytes: int) -> np.ndarray:
+        """Memory for rows of these stored `sizes`. Those that are empty are padding: zeros."""
+        if not sizes.all():
+            return np.zeros(nbytes, np.uint8)
+        recycler = self._recycler if nbytes <= _MOST_KEPT else Recycler()
+        return recycler.empty((), (nbytes,), np.dtype(np.uint8))
 
     def _damaged(self) -> DiskError:
         return DiskError(

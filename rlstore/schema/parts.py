@@ -12,8 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlstore import kernels
 from rlstore.kernels import fused
-from rlstore.kernels.rows import put_rows, take_rows, upload, uploads
+from rlstore.kernels.rows import put_rows, take_rows, take_spans, upload, uploads
 from rlstore.schema.arrays import NATIVE, Array, ArrayT, numpy_dtype, to_numpy, to_tensor
 
 _RUN_BYTES = 1 << 19  # so that a copy stays in the processor's cache
@@ -144,8 +145,10 @@ def select(part: PartData, index: np.ndarray) -> PartData:
     if not isinstance(part, Rows):
         return take_rows(part, beside(index, part))
     sizes = sizes_of(part.extents)
-    units = unit_index(starts_of(sizes)[index], sizes[index])
-    return Rows(select(part.values, units), part.extents[index])
+    values, spans = part.values, (starts_of(sizes)[index], sizes[index])
+    if type(values) is np.ndarray and values.flags.carray and kernels.started():
+        return Rows(take_spans(values, *spans), part.extents[index])
+    return Rows(select(values, unit_index(*spans)), part.extents[index])
 
 
 def runs_of(count: int, like: PartData) -> list[slice]:
@@ -191,6 +194,9 @@ def same_rows(a: PartData, b: PartData) -> np.ndarray:
     """For each i, whether row i of `a` and row i of `b` have the same shape and bytes."""
     if type(a) is np.ndarray and a.nbytes <= _SMALL and a.tobytes() == b.tobytes():  # type: ignore[union-attr]
         return np.ones(len(a), bool)
+    on_the_host = type(a) is Rows and type(a.values) is np.ndarray
+    if on_the_host and all(x.tobytes() == y.tobytes() for x, y in zip(a, b, strict=True)):
+        return np.ones(len(a[1]), bool)
     flags, answer = compared(a, b)
     return answer(on_host(flags))
 

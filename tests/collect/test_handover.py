@@ -7,7 +7,7 @@ import torch
 
 from rlstore import Workspace, errors
 from rlstore.collect.handover import SharedFile, read, write
-from rlstore.collect.recycling import Recycler
+from rlstore.schema.recycling import Recycler
 from rlstore.system.files import nameless_file
 from tests.collect.support import contents
 

@@ -19,7 +19,6 @@ from rlstore.collect.interfaces import (
     is_native,
     single_action_space,
 )
-from rlstore.collect.recycling import Recycler
 from rlstore.collect.settings import Policy, Settings
 from rlstore.collect.tensors.actions import Actions
 from rlstore.collect.tensors.alarms import Alarms
@@ -31,6 +30,7 @@ from rlstore.collect.tracks import SIGNALS, STREAM, Tracks, reserved_keys, under
 from rlstore.devices import CPU
 from rlstore.errors import ShapeError, UnsupportedError
 from rlstore.schema.field import Spec
+from rlstore.schema.recycling import Recycler
 from rlstore.workspace.core import Workspace
 
 
