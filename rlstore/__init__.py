@@ -11,6 +11,7 @@ TYPE_CHECKING = False  # type checkers take this as True; `typing` is slow to im
 if TYPE_CHECKING:
     from rlstore import datasets, distributed, errors, losses, ragged, returns, tokens
     from rlstore import sb3 as sb3
+    from rlstore import torchrl as torchrl
     from rlstore.buffer.hindsight import Hindsight
     from rlstore.buffer.mixture import Mixture
     from rlstore.buffer.presets import TensorDictPrioritizedReplayBuffer, TensorDictReplayBuffer

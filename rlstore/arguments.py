@@ -1,10 +1,15 @@
 """Checks of plain arguments, so that every constructor refuses nonsense in the same words."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import wraps
 from numbers import Integral, Real
+from typing import ParamSpec, TypeVar
 
 from rlstore.errors import ArgumentError
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 def whole(name: str, value: object, low: int = 1, high: int | None = None) -> int:
@@ -40,3 +45,23 @@ def one_of(name: str, value: object, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ArgumentError(f"{name} must be one of {list(choices)}, but is {value!r:.80}.")
     return value
+
+
+def only_in_torchrl(names: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Have a function refuse these keywords with an error that says where they are taken."""
+    refused = frozenset(names.split())
+
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        @wraps(function)
+        def checked(*args: P.args, **kwargs: P.kwargs) -> T:
+            if given := [f"{name}=" for name in kwargs if name in refused]:
+                raise ArgumentError(
+                    f"{function.__qualname__.removesuffix('.__init__')} doesn't take TorchRL's "
+                    f"{', '.join(given)}. Import the class from rlstore.torchrl, where it has "
+                    "TorchRL's arguments and meanings."
+                )
+            return function(*args, **kwargs)
+
+        return checked
+
+    return decorate

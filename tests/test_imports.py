@@ -33,7 +33,7 @@ LINES = [
 
 # A module may import from its own line and from those below it.
 LAYERS = [
-    ["distributed", "datasets", "cli", "__main__", "loading", "sb3"],
+    ["distributed", "datasets", "cli", "__main__", "loading", "sb3", "torchrl"],
     ["collect", "losses", "tokens"],
     ["buffer"],
     ["storage", "samplers", "workspace", "returns"],

@@ -36,7 +36,7 @@ def placed(
         return None
     if sampler.name in plain:
         return plain[sampler.name](sampler, board), twins
-    if not isinstance(sampler, (SliceSampler, PrioritizedSampler)):
+    if not (isinstance(sampler, SliceSampler) or sampler.name == PrioritizedSampler.name):
         return None
     if isinstance(sampler, SliceSampler) and (sampler.burn_in or sampler.cross_episodes):
         return None
@@ -45,6 +45,7 @@ def placed(
     if isinstance(sampler, SliceSampler):
         assert isinstance(linker, CardLinker)
         return CardSlices(sampler, board, linker.links, linker.after), twins
+    assert isinstance(sampler, PrioritizedSampler)
     return CardPrioritized(sampler, board), twins
 
 

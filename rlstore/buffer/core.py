@@ -264,6 +264,7 @@ class Core:
     def changing(self, slots: np.ndarray, change: Callable[[], T]) -> T:
         """Call `change`, which alters or frees `slots`, and let the eviction rule follow it."""
         known = self.rule.forget()
+        self.sampler.rewritten()
         result = change()
         if known and self.storage.contents:
             self.rule.follow(self.storage.contents, slots)

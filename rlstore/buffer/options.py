@@ -50,7 +50,7 @@ class Options:
         if self.device is not None:
             self.device = as_device(self.device)
         if flag("pin_memory", self.pin_memory) and not torch.cuda.is_available():
-            warnings.warn("pin_memory=True does nothing without a CUDA device.", stacklevel=4)
+            warnings.warn("pin_memory=True does nothing without a CUDA device.", stacklevel=5)
         if self.prefetch is not None:
             self.prefetch = whole("prefetch", self.prefetch, 0, MAX_PREFETCH)
         self.priority_key = _key(self.priority_key)

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlstore.arguments import flag, real
-from rlstore.buffer import addressed, annealing, assembly, forking, inputs
+from rlstore.arguments import flag, only_in_torchrl, real
+from rlstore.buffer import addressed, annealing, assembly, forking, inputs, transforms
 from rlstore.buffer.ahead import encoded_ahead
 from rlstore.buffer.children import Birth
 from rlstore.buffer.core import Core, Drawn, Want
@@ -66,8 +66,14 @@ class ReplayBuffer:
         time_offsets: each named entry gains a dimension after the batch's, with its values at
             these offsets from the drawn step. `"is_pad"` marks those beyond the episode.
         hindsight: a `Hindsight`, which gives sampled steps goals that their episodes reached.
+        compilable: keep `torch.compile` from tracing into `add`, `extend` and `sample`.
     """
 
+    _runs_inverses = False  # whether the inverse of a TorchRL transform acts on writes
+
+    @only_in_torchrl(
+        "writer collate_fn dim_extend transform_factory consume_after_n_samples delayed_init"
+    )
     def __init__(
         self,
         *,
@@ -88,6 +94,7 @@ class ReplayBuffer:
         max_uses: int | None = None,
         time_offsets: Mapping[Any, Iterable[int]] | None = None,
         hindsight: "Hindsight | None" = None,
+        compilable: bool | None = None,
     ) -> None:
         options = Options(
             batch_size=batch_size,
@@ -106,7 +113,11 @@ class ReplayBuffer:
         )
         checked = assembly.check_parts(storage, sampler, options)
         finisher = Finisher(options, None if shared else storage.memory.device, transform)
+        if transform is not None and not self._runs_inverses:
+            transforms.warn_of_inverse(transform)
         self._start(assembly.join(storage, checked, options, seed_from(generator)), finisher)
+        for name in _UNTRACED if compilable else ():
+            setattr(self, name, torch.compiler.disable(getattr(self, name)))
 
     def _start(self, guard: Guard, finisher: Finisher) -> None:
         self._guard, self._core, self._finisher = guard, guard.core, finisher
@@ -137,6 +148,22 @@ class ReplayBuffer:
     def nbytes(self) -> int:
         """The bytes held by the storage and the sampler, slack included."""
         return self._guard.run(self._core.nbytes)
+
+    @property
+    def write_count(self) -> int:
+        """How many items have been written since the buffer was emptied, kept or not."""
+        return self._guard.run(lambda: self._core.slots.written)
+
+    @only_in_torchrl("invert")
+    def append_transform(self, transform: Transform) -> Self:
+        """Have `transform` called on each sample, after any other. Return the buffer."""
+        transforms.warn_of_inverse(transform)
+        return self._insert(None, transform)
+
+    def _insert(self, position: int | None, transform: Transform) -> Self:
+        chain = transforms.inserted(self._finisher.transform, position, transform)
+        self._prefetcher.paused(setattr, self._finisher, "transform", chain)
+        return self
 
     def __len__(self) -> int:
         return self._guard.run(self._core.size)
@@ -439,6 +466,7 @@ class ReplayBuffer:
             return f"{type(self).__name__}: {error}", []
 
 
+_UNTRACED = {"add", "extend", "sample"}
 _OWN = {"_guard", "_core", "_finisher", "_options", "_prefetcher", "_pacer", "_direct", "_paced"}
 
 
@@ -451,7 +479,7 @@ def _with_generations(
 
 def _extra_attributes(buffer: ReplayBuffer) -> dict[str, object]:
     """The attributes that a subclass has added."""
-    return {name: value for name, value in vars(buffer).items() if name not in _OWN}
+    return {name: value for name, value in vars(buffer).items() if name not in _OWN | _UNTRACED}
 
 
 _CODE = "transform", "sampler", "hindsight"

@@ -170,6 +170,9 @@ class BaseSampler(Drawer):
     def release(self, slots: np.ndarray) -> None:
         """The items in these slots have left, and no write has replaced them."""
 
+    def rewritten(self) -> None:
+        """Entries of stored items are about to change."""
+
     def reset(self) -> None:
         """Forget everything: the storage was emptied."""
         self.end_pass()

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from rlstore.arguments import flag, whole
+from rlstore.arguments import flag, only_in_torchrl, whole
 from rlstore.disk.manifest import Json
 from rlstore.disk.streams import Source
 from rlstore.errors import ArgumentError
@@ -18,6 +18,9 @@ from rlstore.samplers.windows import STREAM_HINT, WindowSampler
 from rlstore.slots.base import Slots
 
 MAX_SLICE = 10_000_000
+_TORCHRL = """num_slices traj_key end_key end_keys truncated_key init_key cache_values compile span
+    use_gpu pad_output output_layout slice_end_key time_dim_name replacement max_capacity dtype
+    max_priority_within_buffer"""
 _UNSET = -1.0
 
 
@@ -36,6 +39,7 @@ class SliceSampler(WindowSampler):
     name = "SliceSampler"
     _burn_in, _crosses = 0, False  # for a sampler that 0.1 pickled
 
+    @only_in_torchrl(_TORCHRL)
     def __init__(
         self,
         *,
@@ -132,6 +136,7 @@ class PrioritizedSliceSampler(Prioritized, SliceSampler):
 
     name = "PrioritizedSliceSampler"
 
+    @only_in_torchrl(_TORCHRL)
     def __init__(
         self,
         *,

@@ -344,8 +344,11 @@ def _from_list(elements: Sequence[object], ndim: int) -> Leaf:
         return Leaf([cell for leaf in texts for cell in leaf.cells], batch)
     if len(kinds) > 1 and kinds != {"dense", "ragged"}:
         found = {leaf.what for leaf in leaves}
-        fix = "\nPut a number, such as 0 or NaN, in place of None." if "None" in found else ""
-        raise DtypeError(f"mixes {' and '.join(sorted(found))} values.{fix}")
+        fix = "Put a number, such as 0 or NaN, in place of None. " * ("None" in found)
+        raise DtypeError(
+            f"mixes {' and '.join(sorted(found))} values.\n{fix}To keep plain Python values of "
+            "any kind, pass dtypes={key: object}. The key of a bare value is ()."
+        )
     python, carried = all(leaf.python for leaf in known), any(leaf.carried for leaf in known)
     leaves = _alike(leaves, known)
     if kinds == {"dense"}:

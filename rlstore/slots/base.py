@@ -33,6 +33,7 @@ class Placement(NamedTuple):
     slots: np.ndarray  # those that aren't -1
     in_a_row: bool  # whether the last items are kept, in consecutive slots
     freed: np.ndarray = NO_SLOTS  # further slots of a roster whose items leave with this write
+    base: int = 0  # what `BASE` becomes, if a ring skips numbers for this write
 
     @property
     def stop(self) -> int:
@@ -47,7 +48,7 @@ class Slots(ABC):
     |---|---|
     | `FIRST` | a number below which no item is stored |
     | `NEXT` | the number of the next item. The store that raises it completes a write |
-    | `BASE` | what `NEXT` was when the storage was last emptied |
+    | `BASE` | what `NEXT` was when the storage was last emptied, plus the numbers skipped since |
     | `TRIED`, `FAILED` | the counts of links |
     | `LOADS` | how often the items were replaced with saved ones |
     | `LISTED` | what `NEXT` was when a ring became a roster |
@@ -69,6 +70,11 @@ class Slots(ABC):
     @property
     def next(self) -> int:
         return self.state[NEXT]
+
+    @property
+    def written(self) -> int:
+        """How many items have been offered since the storage was last emptied."""
+        return self.state[NEXT] - self.state[BASE]
 
     @property
     def departed(self) -> int:

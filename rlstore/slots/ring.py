@@ -88,7 +88,9 @@ class Ring(Slots):
         if not dropped:
             return Placement(number, offered, offered, True)
         offered[:dropped] = -1
-        return Placement(self.number_for(count), offered, offered[dropped:], True)
+        first = self.number_for(count)
+        base = self.state[BASE] + first - number
+        return Placement(first, offered, offered[dropped:], True, base=base)
 
     def displaced(self, placement: Placement) -> tuple[Stored, Runs]:
         leaving = max(len(self) + len(placement.slots) - self.capacity, 0)
@@ -98,6 +100,7 @@ class Ring(Slots):
         count = len(placement.slots)
         if count < len(placement.offered):
             self._skip_to(placement.stop - count)
+            self.state[BASE] = placement.base
         self.evict(count)
 
     def evict(self, count: int) -> int:

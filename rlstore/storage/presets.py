@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from numpy.typing import DTypeLike
 
-from rlstore.arguments import flag
+from rlstore.arguments import flag, only_in_torchrl
 from rlstore.columns.column import Column
 from rlstore.columns.lists import ListPool, ListTable
 from rlstore.devices import CPU, as_device
@@ -38,6 +38,8 @@ class ListStorage(Storage):
         late: keys that a write may leave out, and that `update` brings afterwards.
         keep_batch_dims: a TensorDict within an item comes back with its own batch dimensions.
         compress: keys to store compressed with LZ4, which is lossless.
+        device: can only be the CPU.
+        compilable: TorchRL's switch. It changes nothing in a storage.
     """
 
     name = "ListStorage"
@@ -51,7 +53,10 @@ class ListStorage(Storage):
         late: Collection[NestedKey] | None = None,
         compress: Collection[NestedKey] | None = None,
         keep_batch_dims: bool = False,
+        device: torch.device | str | None = "cpu",
+        compilable: bool = False,
     ) -> None:
+        _check_on_host(self.name, device)
         super().__init__(
             max_size, Rules(ragged, dtypes, keep_batch_dims, late), Repeats(None, None, compress)
         )
@@ -87,10 +92,12 @@ class LazyTensorStorage(Storage):
             size of its dimension 0, or `(frames, dimension)`: `(4, -1)` for frames stacked last,
             and `(3, 0)` for three RGB frames joined as `[9, H, W]`.
         compress: keys to store compressed with LZ4, which is lossless. The device must be the CPU.
+        compilable: as for `ListStorage`.
     """
 
     name = "LazyTensorStorage"
 
+    @only_in_torchrl("ndim consolidated shared_init cleanup_memmap")
     def __init__(
         self,
         max_size: int,
@@ -103,6 +110,7 @@ class LazyTensorStorage(Storage):
         frame_stack: StacksByKey | None = None,
         compress: Collection[NestedKey] | None = None,
         keep_batch_dims: bool = False,
+        compilable: bool = False,
     ) -> None:
         super().__init__(
             max_size,
@@ -126,10 +134,13 @@ class LazyMemmapStorage(Storage):
         resume: go on with the items that `scratch_dir` holds, if any.
         ragged, dtypes, late, keep_batch_dims, dedupe, frame_stack, compress: as for
             `LazyTensorStorage`.
+        device, compilable: as for `ListStorage`.
     """
 
     name = "LazyMemmapStorage"
+    scratch_dir: str | None = None
 
+    @only_in_torchrl("ndim existsok shared_init auto_cleanup")
     def __init__(
         self,
         max_size: int,
@@ -143,7 +154,10 @@ class LazyMemmapStorage(Storage):
         frame_stack: StacksByKey | None = None,
         compress: Collection[NestedKey] | None = None,
         keep_batch_dims: bool = False,
+        device: torch.device | str | None = "cpu",
+        compilable: bool = False,
     ) -> None:
+        _check_on_host(self.name, device)
         super().__init__(
             max_size,
             Rules(ragged, dtypes, keep_batch_dims, late),
@@ -169,7 +183,7 @@ class LazyMemmapStorage(Storage):
         from rlstore.memory.live import LiveFolder
 
         path = as_path("scratch_dir", scratch_dir)
-        self.memory = LiveFolder.open(path, resume)
+        self.scratch_dir, self.memory = str(path), LiveFolder.open(path, resume)
         try:
             with malformed(str(path / NAME)):
                 if self.memory.document is not None:
@@ -179,3 +193,11 @@ class LazyMemmapStorage(Storage):
         except BaseException:
             self.release()
             raise
+
+
+def _check_on_host(storage: str, device: torch.device | str | None) -> None:
+    if device is not None and str(device).partition(":")[0] != "cpu":
+        raise ArgumentError(
+            f"A {storage} is in host memory, so its device can't be {device!r}. To have samples "
+            "sent there, pass ReplayBuffer(device=...)."
+        )

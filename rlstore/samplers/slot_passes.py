@@ -1,0 +1,58 @@
+"""The `SamplerWithoutReplacement` of `rlstore.torchrl`, whose passes are over slots."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import numpy as np
+
+from rlstore.atomic import publish
+from rlstore.disk.streams import Chunked, Source
+from rlstore.samplers.base import Draw, NoBatch
+from rlstore.samplers.passes import SamplerWithoutReplacement
+from rlstore.samplers.random import Random
+from rlstore.slots.base import Slots
+
+
+class SlotPasses(SamplerWithoutReplacement):
+    """Goes through the slots in use, in passes, and gives whichever item each now holds.
+
+    A pass starts again when the number of items changes.
+
+    Args:
+        drop_last: skip the last batch of a pass if it is short.
+        shuffle: if False, go from the lowest slot to the highest.
+    """
+
+    name, takes_late = "SlotPasses", False
+
+    def _begin(
+        self, generator: np.random.Generator, state: Mapping[str, object], number: int
+    ) -> None:
+        places, generator.bit_generator.state = np.sort(self.slots.by_age()), state
+        if self._shuffle:
+            generator.shuffle(places)
+        self._follow(places, places, -1)
+        self.passes = number
+
+    def draw(self, count: int, random: Random) -> Draw | NoBatch:
+        slots = self._places[self.position : self.position + count].copy()
+        if len(self._places) != len(self.slots) or not self.slots.holds(slots).all():
+            publish(self._begin, random.host, random.host.bit_generator.state, self.passes)
+            slots = self._places[:count].copy()
+        if len(slots) < (count if self._drop_last else 1):
+            return NoBatch.END
+        self.position += len(slots)
+        return Draw(slots, slots.shape, {"index": slots})
+
+    def export(self) -> dict[str, Chunked]:
+        return {"pass": Chunked.of(np.append(self._places, self.position))}
+
+    def read(self, source: Source, slots: Slots) -> Callable[[], None]:
+        saved = source.read("pass", (None,), np.int64)
+        if not len(saved) or saved.min() < 0 or saved[:-1].max(initial=0) >= slots.capacity:
+            raise ValueError("its pass names slots that it doesn't have")
+        return partial(self._resume, saved[:-1], int(saved[-1]))
+
+    def _resume(self, places: np.ndarray, position: int) -> None:
+        self._follow(places, places, -1)
+        self.position = position
