@@ -26,11 +26,11 @@ from rlstore.losses import ClipPPOLoss
 class Flags:
     seed: int = 0
     out: Path | None = None  # by default runs/mappo-SEED
-    steps: int = 120_000  # of the environments, in each of which all three agents act
+    steps: int = 48_000  # of the environments, in each of which all three agents act
     stop_at: float | None = None  # end once the curve reaches this return
-    evaluate_every: int = 20_000
-    episodes: int = 40  # for each point of the curve
-    final_episodes: int = 200
+    evaluate_every: int = 8_000
+    episodes: int = 20  # for each point of the curve
+    final_episodes: int = 100
     num_envs: int = 32
     workers: int = 0  # processes to split the environments among
     horizon: int = 25  # steps of each environment in a batch

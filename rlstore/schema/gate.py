@@ -51,6 +51,8 @@ KINDS: dict[str, type[Field]] = {
 
 Leaves = dict[Key, Leaf]
 _MOST_SUBSETS = 256
+# A 0.1 collector didn't write these. A buffer that it began takes later steps without them.
+_LIFE_TOTALS = (("next", "agents", "step_count"), ("next", "agents", "episode_reward"))
 
 
 def read_leaves(
@@ -337,6 +339,8 @@ class Schema:
     def _check_keys(self, keys: Collection[Key], texts: Collection[Key] = ()) -> None:
         missing = [key for key in self.fields if key not in keys]
         new = [key for key in keys if key not in self.fields]
+        if ("next", "agents", "reward") in self.fields:
+            new = [key for key in new if key not in _LIFE_TOTALS]
         faults = [f"lacks {listed(missing)}"] if missing else []
         faults += [f"has the new key {listed(new)}"] if new else []
         if faults:

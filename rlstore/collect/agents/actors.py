@@ -16,7 +16,7 @@ from rlstore.collect.agents.groups import AGENT_ID, Agent, Group, own_streams
 from rlstore.collect.bundles import Bundle, SpaceLeaf, named
 from rlstore.collect.dtypes import Dtypes, dtype_of
 from rlstore.collect.masks import MASK
-from rlstore.collect.settings import State
+from rlstore.collect.settings import Policy, State
 from rlstore.collect.tracks import reserved_keys
 from rlstore.errors import EntryError, Error, ShapeError
 from rlstore.ragged.jagged import make_jagged, values_on
@@ -47,18 +47,26 @@ def _hand_out(agents: Sequence[Agent], key: Key, state: Tensor) -> None:
 class GroupActor(Actor):
     """The policy of one group. It is called like that of one agent, with a row for each agent.
 
-    `shared` describes what it is given of the environment, after the agents' views and ids.
+    `shared` describes what it is given of the environment, after the agents' views.
     """
 
     def __init__(self, group: Group, shared: list[Spec], initial: State, dtypes: Dtypes) -> None:
-        specs = [*group.shown_specs, AGENT_ID, *shared]
+        specs = [*group.shown_specs, *shared, AGENT_ID]
+        self._all_specs = [*group.specs, *shared, AGENT_ID]
         leaves = [SpaceLeaf(spec) for spec in group.actions.specs]  # the group checks the limits
-        reserved = reserved_keys([*group.specs, AGENT_ID, *shared])
+        reserved = reserved_keys(self._all_specs)
         super().__init__(specs, leaves, reserved, np.zeros(0, np.int64), initial, dtypes)
-        self._inputs = [
+        self._offered = [
             (spec, dtype and dtype_of(spec._replace(key=under_group(group.name, spec.key)), dtypes))
             for spec, dtype in self._inputs
         ]
+
+    def use(self, policy: Policy | None, device: torch.device) -> None:
+        super().use(policy, device)
+        read = self._shortcut.in_keys if self._shortcut else self._given
+        self._inputs = [(spec, dtype) for spec, dtype in self._offered if spec.key in read]
+        self._read_at = [self._all_specs.index(spec) for spec, _ in self._inputs]
+        self._wants_ids = AGENT_ID.key in read
 
     @property
     def has_acted(self) -> bool:
@@ -69,21 +77,25 @@ class GroupActor(Actor):
     ) -> tuple[list[Bundle], Leaves]:
         """The agents' actions, and a copy of all else that the policy wrote."""
         count = len(agents)
-        self._batch = torch.Size([count])
+        if count != self._batch[0]:
+            self._batch, self._is_init = torch.Size([count]), np.zeros(count, np.bool_)
         if self._wants_stream:
             self._streams = own_streams(agents)
-        is_init = np.array([not agent.steps for agent in agents])
+        if self._wants_init:
+            self._is_init[:] = [not agent.steps for agent in agents]
+        if self._wants_ids:
+            inputs = [*inputs, np.array([agent.id for agent in agents], np.int64)]
         for key, initial in self._initial.items():
             self._state[key] = _stacked(agents, key, initial)
-        actions, written = self.act(inputs, is_init, replaced)
+        actions, written = self.act([inputs[i] for i in self._read_at], self._is_init, replaced)
         for key, state in self._state.items():
             _hand_out(agents, key, state)
         return actions, {key: _copied(key, value, count) for key, value in written.items()}
 
     def rehearse(self, stream: int) -> Leaves:
         """What the policy writes for a stand-in, to learn its keys before any agent has come."""
-        inputs = [SpaceLeaf(spec).blank(1) for spec, _ in self._inputs]
-        for (spec, _), bundle in zip(self._inputs, inputs, strict=True):
+        inputs = [SpaceLeaf(spec).blank(1) for spec in self._all_specs]
+        for spec, bundle in zip(self._all_specs, inputs, strict=True):
             if MASK in spec.key:
                 bundle[:] = np.ones_like(bundle)
         return self.act_for([Agent(None, 0, 0, stream, None, 0)], inputs, False)[1]
@@ -119,6 +131,15 @@ class _Rows:
         self.lineup, self.device = lineup, device
         self._offsets = torch.as_tensor(np.cumsum([0, *lineup.counts]), device=device)
         self._span = min(lineup.counts), max(lineup.counts)
+        self._ids: tuple[Tensor, Tensor] | None = None
+
+    def ids(self, dtype: torch.dtype) -> Tensor:
+        """The agents' ids. A jagged tensor is slow to make, so one is filled again at each step."""
+        if self._ids is None:
+            values = torch.empty(len(self.lineup.ids), dtype=dtype, device=self.device)
+            self._ids = values, self.jagged(values)
+        self._ids[0].copy_(torch.from_numpy(self.lineup.ids))
+        return self._ids[1]
 
     def jagged(self, values: Tensor) -> Tensor:
         return make_jagged(values, self._offsets, 0, *self._span)
@@ -245,10 +266,10 @@ class TeamActor(Actor):
     def _read(self, observation: Sequence[Bundle | Tensor]) -> dict[Key, Any]:
         given = {}
         for rows, views, own in zip(self._rows, self._views, self._own, strict=True):
-            for (key, dtype), bundle in zip(own, (*views, rows.lineup.ids), strict=True):
-                if self._shortcut is None or key in self._shortcut.in_keys:
-                    values = torch.from_numpy(np.array(bundle))
-                    given[key] = rows.jagged(values.to(self._device, dtype))
+            for (key, dtype), bundle in zip(own[:-1], views, strict=True):
+                values = torch.from_numpy(np.array(bundle))
+                given[key] = rows.jagged(values.to(self._device, dtype))
+            given[own[-1][0]] = rows.ids(own[-1][1])
         for key, (number, initial) in self._followed.items():
             rows = self._rows[number]
             given[key] = rows.jagged(_stacked(rows.lineup.agents, key, initial.to(self._device)))

@@ -105,12 +105,13 @@ class AgentLoop(ABC):
     ) -> int:
         """Have a group's agents choose their actions, and return the first one's row in its tables.
 
-        `inputs` is what they are shown, their ids, and the global state of each.
+        `inputs` is their views, and then the global state of each.
         """
         group, actor = self._groups[number], self._actors.get(number)
         if actor is not None:
             actions, written = actor.act_for(agents, inputs, random)
-            self._written[number].note(written, len(agents))
+            if written:
+                self._written[number].note(written, len(agents))
         if actor is None or random:
             actions = group.draw(agents)
         else:

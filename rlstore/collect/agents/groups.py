@@ -53,6 +53,7 @@ class Group:
         self.actions = layout_of(env.action_space(first), ("action",))
         # Each distinct action space, since agents may differ in how many actions they have.
         self._ranges: list[tuple[spaces.Space, Layout, set[Hashable]]] = []
+        self._discrete = True  # whether every agent has a Discrete space
         self.keep_info({})
 
     def keep_info(self, defaults: Mapping[Key, object]) -> None:
@@ -61,6 +62,7 @@ class Group:
         self.shown_specs = [spec for spec in self.specs if is_shown(spec)]
 
     def admit(self, name: Hashable, space: spaces.Space) -> None:
+        self._discrete &= isinstance(space, spaces.Discrete)
         if not any(space == other for other, _, _ in self._ranges):
             self._ranges.append((space, layout_of(space, ("action",)), set()))
         next(names for other, _, names in self._ranges if space == other).add(name)
@@ -94,6 +96,12 @@ class Group:
 
     def assign(self, actions: list[Bundle], agents: "Sequence[Agent]") -> None:
         """Give each agent its row of a policy's actions."""
+        if self._discrete:  # the usual case, in a third of the time
+            for agent, action in zip(agents, actions[0], strict=True):
+                if not agent.low <= action < agent.high:
+                    self._check_limits(actions, agents)
+                agent.action = action
+            return
         self._check_limits(actions, agents)
         for agent, action in zip(agents, self.actions.scatter(iter(actions)), strict=True):
             agent.action = action
@@ -188,6 +196,8 @@ class Agent:
         self.name, self.id, self.group, self.stream = name, number, group, stream
         self._space, self._seed = space, seed
         self._sampler: spaces.Space | None = None
+        if isinstance(space, spaces.Discrete):
+            self.low, self.high = int(space.start), int(space.start + space.n)
         self.forget()
 
     def forget(self) -> None:
@@ -204,10 +214,23 @@ class Agent:
         mask = mask_in(self.seen, self.info)
         if mask is None or not self._masks:
             self.action = self._sampler.sample()
+        elif len(legal := self._legal_choices(mask)):
+            self.action = legal[int(self._sampler.np_random.random() * len(legal))]
         else:
             partly_free = isinstance(self._space, (spaces.Dict, spaces.Tuple))
             self.action = self._masks.sample(mask, self._sampler.sample() if partly_free else None)
         return self.action
+
+    def _legal_choices(self, mask: object) -> np.ndarray | tuple[()]:
+        """Those of a Discrete action with a plain mask, the usual case. None of any other."""
+        space = self._space
+        if (
+            isinstance(space, spaces.Discrete)
+            and type(mask) is np.ndarray
+            and mask.shape == (space.n,)
+        ):
+            return (mask > 0).nonzero()[0] + space.start
+        return ()
 
     def earn(self, reward: object, terminated: object, truncated: object) -> "Outcome":
         """Complete a step of its life."""

@@ -177,7 +177,7 @@ class ParallelLoop(AgentLoop):
                 record.counts.append(lineup.counts)
             states.add(self._global, len(teams))
             if self._joint is None:
-                self._act_by_group(shown, t < random_steps)
+                self._act_by_group(t < random_steps)
             elif written := self._act_jointly(self._joint, shown, t < random_steps):
                 outputs[t] = nest(written)
                 if not t:  # later steps are held to this one
@@ -211,13 +211,12 @@ class ParallelLoop(AgentLoop):
         leaves = {key: x.snapshot().leaf for key, x in outputs._variables.by_key.items()}
         return finished(ours, written_by_groups | leaves, self._settings.dtypes)
 
-    def _act_by_group(self, shown: Sequence[list[Bundle]], random: bool) -> None:
-        for number, (lineup, bundles) in enumerate(zip(self._lineups, shown, strict=True)):
+    def _act_by_group(self, random: bool) -> None:
+        for number, (lineup, inputs) in enumerate(zip(self._lineups, self._views, strict=True)):
             if lineup.agents:
-                inputs = [*bundles, lineup.ids]
                 if self._global and number in self._actors:
                     owners = np.arange(len(self._teams)).repeat(lineup.counts)
-                    inputs += rows_of(self._global, owners)
+                    inputs = inputs + rows_of(self._global, owners)
                 self._act(number, lineup.agents, inputs, random)
 
     def _act_jointly(self, actor: TeamActor, shown: Sequence[list[Bundle]], random: bool) -> dict:

@@ -105,16 +105,11 @@ class TurnLoop(AgentLoop):
                 group.keep_info({**self._settings.info, (MASK,): default})
 
     def run(self, steps: int, random_steps: int, acts: bool) -> Workspace:
-        games, rounds = self._games, 0
+        complete, rounds = [game.complete for game in self._games], 0
         # Each round completes one move of each game, on average, so few are left over.
-        while any(len(game.complete) < steps for game in games):
+        while min(map(len, complete)) < steps:
             for number, playing, movers, bundles, view in self._turns:
-                inputs = bundles
-                if number in self._actors:
-                    split = len(bundles) - len(self._state_specs)
-                    ids = np.array([agent.id for agent in movers], np.int64)
-                    inputs = [*self._groups[number].shown(bundles[:split]), ids, *bundles[split:]]
-                action = self._act(number, movers, inputs, rounds < random_steps)
+                action = self._act(number, movers, bundles, rounds < random_steps)
                 for i, game in enumerate(playing):
                     agent = game.mover
                     game.open[agent.name] = Move(agent, game.time, view + i, action + i)

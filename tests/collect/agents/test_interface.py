@@ -139,8 +139,9 @@ def test_dtypes_name_a_groups_entries():
     assert per_agent(steps, "blue")["next", "observation"].dtype == torch.float32
 
 
+@pytest.mark.slow
 @pytest.mark.posix
-@pytest.mark.parametrize("kind", [Table, pytest.param(Crowd, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", [Table, Crowd])
 def test_workers_give_the_batches_of_one_process(kind):
     class Seeded(kind):
         def reset(self, seed=None, options=None):

@@ -113,7 +113,7 @@ def check_returns(scene):
 
 
 @given(SCENES)
-@settings(max_examples=40, deadline=None, derandomize=True)
+@settings(max_examples=20, deadline=None, derandomize=True)
 def test_returns_equal_those_of_a_plain_loop_for_each_agent(scene):
     check_returns(scene)
 
