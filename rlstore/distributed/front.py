@@ -40,9 +40,10 @@ from rlstore.samplers.groups import GroupSampler, too_few_groups
 from rlstore.samplers.random import Random
 from rlstore.samplers.slot_passes import SlotPasses
 from rlstore.samplers.trajectory_slices import TrajectorySampler
-from rlstore.schema.gate import Rules, Schema
+from rlstore.schema.gate import Schema
 from rlstore.schema.keys import Key
 from rlstore.schema.parts import Payload, select
+from rlstore.schema.rules import Rules
 from rlstore.schema.tree import Known
 from rlstore.storage.base import infer_schema
 from rlstore.storage.repeats import Repeats

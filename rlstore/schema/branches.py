@@ -19,14 +19,15 @@ def trimmed(specs: Sequence[Spec]) -> list[Spec]:
     A dimension is kept only if it has one size in every entry beneath. Python objects have no
     sizes, so they follow the numbers beside them.
     """
+    if not any(spec.branches for spec in specs):
+        return list(specs)
     sized = {key for spec in specs if spec.kind != "object" for key in _above(spec.key)}
     kept = {key: branch for key, branch in branches_of(specs).items() if key in sized}
     for spec in specs:
         for key in _above(spec.key):
             if key in kept and spec.kind != "object":
-                pairs = zip(
-                    kept[key].shape, spec.shape if spec.kind == "dense" else (), strict=False
-                )
+                fixed = not spec.varying and spec.kind != "sparse"
+                pairs = zip(kept[key].shape, spec.shape if fixed else (), strict=False)
                 shape = tuple(size for size, _ in takewhile(lambda p: p[0] == p[1], pairs))
                 if shape != kept[key].shape:
                     kept[key] = Branch(shape)

@@ -12,10 +12,11 @@ from rlstore.errors import EntryError
 from rlstore.schema.arrays import numpy_dtype
 from rlstore.schema.branches import trimmed
 from rlstore.schema.field import Spec
-from rlstore.schema.gate import Leaves, Rules, Schema, in_nested_order
+from rlstore.schema.gate import Leaves, Schema, in_nested_order
 from rlstore.schema.keys import Key, listed
 from rlstore.schema.late import ARRIVED
 from rlstore.schema.parts import Part, PartData, Payload, Rows
+from rlstore.schema.rules import Rules
 from rlstore.schema.tensordicts import entries_of
 from rlstore.schema.tree import Known
 

@@ -18,11 +18,11 @@ from rlstore.disk.streams import Chunked, Source
 from rlstore.errors import ArgumentError, StateError
 from rlstore.kernels import fused
 from rlstore.memory.base import Memory
-from rlstore.schema.branches import trimmed
-from rlstore.schema.gate import Leaves, Rules, Schema, restore_specs
+from rlstore.schema.gate import Leaves, Schema, restore_specs
 from rlstore.schema.growing import blank_rows, schema_for
 from rlstore.schema.late import ARRIVED, Late
 from rlstore.schema.parts import Part, Payload, Rows, all_on_host, runs_of
+from rlstore.schema.rules import Rules
 from rlstore.schema.tree import Known
 from rlstore.slots.base import LOADS, STATE_SIZE, Placement, Slots
 from rlstore.slots.ring import STREAM, Ring
@@ -396,7 +396,7 @@ def infer_schema(
     """The schema that a first write of `leaves` fixes."""
     specs = rules.infer(leaves)
     repeats.check_first(specs)
-    return schema_for(rules, repeats.stored(trimmed(matched(specs)) if linked else specs), device)
+    return schema_for(rules, repeats.stored(matched(specs) if linked else specs), device)
 
 
 def not_on_a_device(device: torch.device) -> ArgumentError:

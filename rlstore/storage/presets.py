@@ -14,8 +14,8 @@ from rlstore.devices import CPU, as_device
 from rlstore.errors import ArgumentError
 from rlstore.kernels import fused
 from rlstore.memory.base import DeviceMemory, Memory
-from rlstore.schema.gate import Rules
 from rlstore.schema.parts import Part
+from rlstore.schema.rules import Rules
 from rlstore.storage.base import Storage, not_on_a_device
 from rlstore.storage.repeats import Repeats
 from rlstore.system import require_posix

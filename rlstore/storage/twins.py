@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from rlstore.memory.base import DeviceMemory
-from rlstore.schema.gate import Rules, read_leaves
+from rlstore.schema.gate import read_leaves
+from rlstore.schema.rules import Rules
 from rlstore.storage.base import Storage
 from rlstore.storage.repeats import Repeats
 

@@ -176,7 +176,7 @@ def test_the_first_of_two_racing_writers_fixes_the_entries(sharded, monkeypatch)
     late, wrong = copy.deepcopy(rb), copy.deepcopy(rb)
     rb.add({"x": 1.5})
     for other in (late, wrong):  # they looked just before that write
-        monkeypatch.setattr(other._front, "schema", lambda: None)
+        monkeypatch.setattr(other._front, "schema", lambda front=other._front: front._schema)
     late.extend({"x": np.array([2, 3])})
     with pytest.raises(errors.EntryError, match='new key "y"'):
         wrong.add({"y": 1})

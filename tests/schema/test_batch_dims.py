@@ -141,3 +141,23 @@ def test_a_count_may_be_a_whole_float():
     for count in (1.5, float("nan"), float("inf"), True, "3", 0.0):
         with pytest.raises(errors.ArgumentError, match="max_size must be an integer"):
             rlstore.ListStorage(count)
+
+
+@pytest.mark.parametrize(
+    "options", [{"compress": ["agents"]}, {"frame_stack": {("agents", "obs"): (2, -1)}}]
+)
+def test_it_combines_with_other_layouts(options, tmp_path):
+    if "compress" in options:
+        pytest.importorskip("lz4")
+    data = team(4).set(("next", "done"), torch.ones(4, dtype=torch.bool))
+    for rb in copies(lambda rb: rb.extend(data), tmp_path, keep_batch_dims=True, **options):
+        assert torch.equal(rb[:]["agents"][:, 1]["obs"], data["agents", "obs"][:, 1])
+
+
+@pytest.mark.parametrize(("value", "batch"), [(torch.ones(4, 3), (4, 3)), (torch.ones(4), (4,))])
+def test_a_late_key_keeps_the_dimensions_that_it_has(value, batch, tmp_path):
+    def write(rb):
+        rb.update(rb.extend(team(4)), {("agents", "value"): value})
+
+    for rb in copies(write, tmp_path, keep_batch_dims=True, late=[("agents", "value")]):
+        assert rb[:]["agents"].shape == batch

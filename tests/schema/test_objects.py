@@ -216,3 +216,22 @@ def test_a_workspace_holds_them_too(tmp_path):
     assert list(rb[:]["chat"]) == [value for step in steps for value in step]
     with pytest.raises(errors.DtypeError, match='"x" is None'):
         ws[0] = {"x": [None, None]}
+
+
+@pytest.mark.parametrize("dtypes", [None, {"verdict": object}])
+def test_a_late_key_may_be_none_until_its_messages_come(dtypes, tmp_path):
+    def write(rb):
+        for _ in range(3):
+            rb.add({"chat": [ASK], "reward": None})
+        rb.update([0, 1], {"verdict": [[REPLY], []], "reward": [1, 0]})
+        rb.add({"chat": [], "reward": None})
+
+    for rb in copies(write, tmp_path, late=["reward", "verdict"], dtypes=dtypes):
+        assert rb.slots(lacks=["reward"]).tolist() == [2, 3]
+        assert list(rb[:2]["verdict"]) == [[REPLY], []]
+
+
+def test_a_late_key_that_is_declared_is_whole_from_its_first_value():
+    rb = buffer(late=["verdict"], dtypes={"verdict": object})
+    rb.update(rb.extend({"n": [1, 2]}), {"verdict": [{"a": 1}, {"b": 2}]})
+    assert list(rb[:]["verdict"]) == [{"a": 1}, {"b": 2}]
