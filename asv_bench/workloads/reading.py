@@ -59,7 +59,7 @@ def camera_steps() -> TensorDict:
     count = 4 * CAMERA_EPISODE
     image = torch.randint(256, (count, 3, 96, 96), dtype=torch.uint8)
     observed = TensorDict(image=image, state=torch.randn(count, 7), batch_size=[count])
-    return _steps(observed, 7, CAMERA_EPISODE)
+    return _steps(observed, 7, CAMERA_EPISODE).exclude(("next", "observation", "image"))
 
 
 def chunks(read: str, device: str = "cpu", batch: int = buffers.BATCH) -> Operation:

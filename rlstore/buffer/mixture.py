@@ -3,7 +3,8 @@
 import itertools
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
@@ -13,6 +14,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from rlstore.arguments import flag, real, whole
+from rlstore.atomic import publish
 from rlstore.buffer import inputs, shares
 from rlstore.buffer.core import uncapturable
 from rlstore.buffer.joining import Joiner
@@ -33,6 +35,7 @@ from rlstore.kernels.rows import upload
 from rlstore.samplers.episodes import EpisodeSampler
 from rlstore.samplers.priorities import Prioritized
 from rlstore.samplers.slices import SliceSampler
+from rlstore.samplers.trajectory_slices import TrajectorySampler
 from rlstore.schema.parts import all_on_host, on_host, starts_of, unit_index
 from rlstore.schema.tensordicts import entries_of, new_tensordict, put_entries
 
@@ -121,9 +124,8 @@ class Mixture:
             raise ArgumentError(
                 "The batch size is missing. Pass Mixture(batch_size=...), or sample(n)."
             )
-        return whole(
-            "batch_size", self._batch_size if batch_size is None else batch_size, 1, MAX_BATCH
-        )
+        given = self._batch_size if batch_size is None else batch_size
+        return whole("batch_size", given, 1, MAX_BATCH)
 
     def can_sample(self, batch_size: int | None = None) -> bool:
         """Whether `sample` would return a batch at once. Without any batch size, one of each."""
@@ -182,9 +184,7 @@ class Mixture:
             lengths, draws = None, _rows_of(batch, name)
             if self._episodes:
                 draws = len(lengths := np.bincount(on_host(batch["episode"])))
-            if not 0 < draws <= count or (
-                batch.ndim < 2 and isinstance(buffer.sampler, SliceSampler)
-            ):
+            if not 0 < draws <= count:
                 raise ShapeError(
                     f"The buffer {name!r} was asked for {count} items or slices, but its sample "
                     f"has batch size {tuple(batch.shape)}.\nHave it keep one row for each, and "
@@ -221,22 +221,21 @@ class Mixture:
         return batch, info | labels
 
     def _complete(self, pieces: list[_Piece]) -> None:
-        """Give the samples without priorities what those with priorities have."""
+        """If any sample has priorities, give all a weight and a generation."""
         groups = [entries_of(p.batch) for p in pieces if type(p.batch) is TensorDict]
         if not (any(self._prioritized) or any(WEIGHT in group for group in groups)):
             return
-        for source, batch, info, _ in pieces:
-            if self._prioritized[source]:
-                continue
-            if info is not None:
-                info.setdefault(WEIGHT, torch.ones_like(info["index"], dtype=torch.float32))
+        for _, batch, info, _ in pieces:
+            own = {} if info is None else info
+            like = own.get("index", batch)
+            if WEIGHT not in own:
+                own[WEIGHT] = torch.ones(like.shape, dtype=torch.float32, device=like.device)
             if type(batch) is TensorDict:
-                added = {WEIGHT: torch.ones(batch.shape, dtype=torch.float32, device=batch.device)}
-                if info is not None and any(self._prioritized):
-                    own = info[GENERATION]  # the batch may have an item's own dimensions too
-                    own = own.view(*own.shape, *[1] * (batch.ndim - own.ndim))
-                    added[GENERATION] = own.expand(batch.shape)
-                put_entries(batch, {**added, **entries_of(batch)})
+                names = {WEIGHT, GENERATION} if any(self._prioritized) else {WEIGHT}
+                for name in names - entries_of(batch).keys():
+                    # The batch may have an item's own dimensions too.
+                    values = own[name].view(*like.shape, *[1] * (batch.ndim - like.ndim))
+                    put_entries(batch, {name: values.expand(batch.shape)})
 
     # Priorities.
 
@@ -244,8 +243,10 @@ class Mixture:
         self, index: object, priority: object, generation: object = None, *, source: object
     ) -> None:
         """`ReplayBuffer.update_priority`, in the buffer that `source` names for each slot."""
-        for buffer, own, generations in self._addressed(index, generation, source):
-            buffer.update_priority(own, priority, generations)
+        _together(
+            partial(buffer.update_priority, own, priority, generations)
+            for buffer, own, generations in self._addressed(index, generation, source)
+        )
 
     def update_tensordict_priority(self, data: object) -> None:
         """`update_priority` from a sample to which the buffers' `priority_key` has been added."""
@@ -261,12 +262,17 @@ class Mixture:
                 raise EntryError(
                     f'The batch has no "{name}". Nothing was changed.\nKeep it from the sample.'
                 )
-        for buffer, own, generations in self._addressed(
-            data["index"], data[GENERATION], data[SOURCE]
-        ):
-            entries = {**entries_of(data), "index": own, GENERATION: generations}
-            names = data.names if any(data.names) else None
-            buffer.update_tensordict_priority(new_tensordict(entries, data.batch_size, None, names))
+        labels = data["index"], data[GENERATION], data[SOURCE]
+        names = data.names if any(data.names) else None
+
+        def addressed_to(index: np.ndarray, generation: np.ndarray | None) -> TensorDict:
+            entries = {**entries_of(data), "index": index, GENERATION: generation}
+            return new_tensordict(entries, data.batch_size, None, names)
+
+        _together(
+            partial(buffer.update_tensordict_priority, addressed_to(index, generation))
+            for buffer, index, generation in self._addressed(*labels)
+        )
 
     def _addressed(
         self, index: object, generation: object, source: object
@@ -294,11 +300,8 @@ class Mixture:
                 if generations is None:
                     yield buffer, np.where(own, slots, -1), None
                 else:  # slot -1 would be padding, whose errors aren't looked at
-                    yield (
-                        buffer,
-                        np.where(own, slots, slots.clip(max=0)),
-                        np.where(own, generations, -1),
-                    )
+                    elsewhere = slots.clip(max=0)
+                    yield buffer, np.where(own, slots, elsewhere), np.where(own, generations, -1)
 
     # Saving, and printing.
 
@@ -323,6 +326,15 @@ class Mixture:
         return f"{type(self).__name__}({dict(self.weights)}, batch_size={self._batch_size})"
 
 
+def _together(updates: Iterable[Callable[[], None]]) -> None:
+    """Make all the updates or none, also if interrupted. Each is atomic, and can be repeated."""
+    calls = list(updates)
+    if len(calls) == 1:
+        calls[0]()
+    else:
+        publish(lambda: [call() for call in calls])
+
+
 def _checked_buffers(buffers: object) -> dict[str, Buffer]:
     if not isinstance(buffers, Mapping) or not buffers:
         given = "an empty one" if isinstance(buffers, Mapping) else f"a {type(buffers).__name__}"
@@ -336,6 +348,11 @@ def _checked_buffers(buffers: object) -> dict[str, Buffer]:
                 f"{name!r} must be a ReplayBuffer or a RayReplayBuffer, but is a "
                 f"{type(buffer).__name__}. Give one Mixture all the buffers."
             )
+        if isinstance(buffer.sampler, TrajectorySampler):
+            raise ArgumentError(
+                f"The sampler of {name!r} counts steps, as TorchRL's does, so its slices would be "
+                "taken apart. Give it an rlstore.SliceSampler, which counts slices."
+            )
     (first, model), *others = buffers.items()
     for name, buffer in others:
         if _draws(buffer) != _draws(model):
@@ -348,7 +365,8 @@ def _checked_buffers(buffers: object) -> dict[str, Buffer]:
 
 def _draws(buffer: Buffer) -> str:
     if isinstance(sampler := buffer.sampler, SliceSampler):
-        return f"slices of {sampler.slice_len}"
+        burn_in = f" with a burn_in of {sampler.burn_in}" if sampler.burn_in else ""
+        return f"slices of {sampler.slice_len}{burn_in}"
     return "whole episodes" if isinstance(sampler, EpisodeSampler) else "items"
 
 

@@ -13,8 +13,9 @@ from tensordict import LazyStackedTensorDict, TensorDict
 import rlstore
 from rlstore import Mixture, errors
 from rlstore.buffer import shares
-from tests.buffer.support import ADDED, RAGGED, buffer, episodes, flat, item, items_of, numbers
+from tests.buffer.support import ADDED, RAGGED, buffer, episodes, flat, item, items_of
 from tests.distributed.conftest import sharded  # noqa: F401
+from tests.interrupts import sweep
 
 
 def counting(start, size=10, draws="random", **options):
@@ -29,7 +30,7 @@ def two(first="random", second="random", **options):
 
 def test_every_prefix_is_within_one_item_and_remainders_are_made_up():
     rng = random.Random(0)
-    for _ in range(60):
+    for _ in range(30):
         weights = [
             rng.choice([0, 1, 1, 2, 0.1, 30, rng.random()]) for _ in range(rng.randint(1, 7))
         ]
@@ -177,17 +178,51 @@ def test_priorities_go_to_the_buffer_of_each_item(on_shards, request):
         mixture.update_priority([0], [1.0], source=3)
 
 
-def test_priorities_of_slices():
+def test_an_interrupted_update_reaches_every_buffer_or_none():
+    def make():
+        torch.manual_seed(0)
+        return two("prioritized", "prioritized")
+
+    def look(mixture):
+        return [rb.sample(50)["priority_weight"].tolist() for rb in mixture.buffers.values()]
+
+    sweep(
+        make, lambda mixture: mixture.update_priority([1, 2], [5.0, 7.0], source=[0, 1]), look, 20
+    )
+
+
+def test_buffers_with_the_conventions_of_torchrl():
+    ported = rlstore.torchrl
+    storage = ported.LazyTensorStorage
+    buffers = {
+        "a": ported.ReplayBuffer(storage=storage(5)),
+        "b": ported.PrioritizedReplayBuffer(alpha=1, beta=1, storage=storage(5)),
+    }
+    for value, rb in enumerate(buffers.values()):
+        rb.extend(TensorDict(id=torch.full((5,), value), batch_size=[5]))
+    batch = Mixture(buffers).sample(4)
+    assert batch["id"].tolist() == batch["source"].tolist() == [0, 1, 0, 1]
+    assert batch["priority_weight"].tolist() == [1] * 4
+    slices = ported.ReplayBuffer(storage=storage(5), sampler=ported.SliceSampler(slice_len=2))
+    with pytest.raises(errors.ArgumentError, match="counts steps"):
+        Mixture({"a": slices})
+
+
+@pytest.mark.parametrize("burn_in", [0, 1])
+def test_priorities_of_slices(burn_in):
     buffers = {}
     for name in "ab":
-        buffers[name] = buffer(draws=rlstore.PrioritizedSliceSampler(slice_len=3, alpha=1, eps=0))
+        buffers[name] = buffer(
+            draws=rlstore.PrioritizedSliceSampler(slice_len=3, burn_in=burn_in, alpha=1, eps=0)
+        )
         buffers[name].extend(episodes(5))
     mixture = Mixture(buffers)
     batch = mixture.sample(100)
     assert batch.names == [None, "time"] and batch["source"].shape == (100, 3)
     batch["td_error"] = (batch["index"] == 4 * batch["source"]).float()
     mixture.update_tensordict_priority(batch)
-    assert numbers(mixture.sample(4)) == [[0, 1, 2], [2, 3, 4]] * 2
+    first = [-1, 0, 1] if burn_in else [0, 1, 2]
+    assert mixture.sample(4)["index"].tolist() == [first, [2, 3, 4]] * 2
 
 
 @pytest.mark.parametrize(

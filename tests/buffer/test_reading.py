@@ -4,6 +4,7 @@ import copy
 import json
 import multiprocessing
 import pickle
+from functools import partial
 
 import numpy as np
 import pytest
@@ -224,13 +225,14 @@ def test_the_reward_function_is_called_once_with_the_whole_batch_outside_the_loc
     calls = []
 
     def spy(achieved, goal):
-        calls.append((achieved.clone(), goal.clone(), len(rb)))
+        calls.append((achieved.clone(), goal.clone(), rb._guard.is_mine()))
         achieved.zero_(), goal.zero_()
         return np.arange(len(goal))[::-1].astype(np.float64)
 
     rb = filled(hindsight=Hindsight(spy))
     batch = rb.sample(10)
-    ((achieved, goal, _),) = calls
+    ((achieved, goal, locked),) = calls
+    assert not locked
     assert torch.equal(achieved, batch["next", *ACHIEVED]) and torch.equal(goal, batch[DESIRED])
     assert batch[REWARD].dtype is torch.float32
     assert batch[REWARD][:, 0].tolist() == [9 - i if g[0] >= 0 else 9 for i, g in enumerate(goal)]
@@ -327,6 +329,35 @@ def test_on_shards(sharded, draws):  # noqa: F811
         assert_both(each.sample(12))
     assert set(rb.sample(4, keys=["action"]).keys()) >= {"action", "is_pad"}
     assert rb.get(["action"])["action"].shape == (20,)
+
+
+@pytest.mark.parametrize("on_shards", [False, True])
+def test_goals_and_offsets_of_compressed_frames(on_shards, request):
+    pytest.importorskip("lz4")
+    steps = goal_steps()
+    for side in (side for one in steps for side in (one, one["next"])):
+        for name in ("achieved_goal", "desired_goal"):
+            side["observation"][name] = side["observation"][name].repeat(100, 1)
+    options = {
+        **BOTH,
+        "time_offsets": {"observation": [-1, 0]},
+        "hindsight": Hindsight(lambda a, g: distance(a[:, 0], g[:, 0]), "final", 1),
+        "compress": ["observation"],
+        "dedupe": [ACHIEVED],
+    }
+    make = request.getfixturevalue("sharded") if on_shards else partial(buffer, size=20)
+    (rb := make(**options)).extend(steps)
+    batch = rb.sample(12)
+    t, stream = batch["action"][:, None, None], batch["stream"][:, None, None]
+    assert (batch[ACHIEVED][..., 1] == (t + torch.tensor([[-1], [0]])).clamp(min=0)).all()
+    assert (batch[DESIRED][..., 0] == stream).all() and (batch[DESIRED][..., 1] == LENGTH).all()
+    assert torch.equal(batch[REWARD][:, 0], LENGTH - 1.0 - batch["action"])
+
+
+def test_terminated_fn_is_refused_where_done_marks_the_joins():
+    slices = rlstore.SliceSampler(slice_len=3, cross_episodes=True)
+    with pytest.raises(errors.ArgumentError, match="cross_episodes"):
+        buffer(draws=slices, hindsight=Hindsight(distance, terminated_fn=reached))
 
 
 def test_prefetch_gives_the_same_batches():

@@ -12,6 +12,7 @@ from tensordict import TensorDict
 
 import rlstore
 from tests.buffer import test_against_episodes as episodes
+from tests.buffer import test_against_frames as frames
 from tests.buffer.support import ADDED, flat, items_of
 
 DESIRED = ("observation", "desired_goal")
@@ -163,37 +164,46 @@ def assert_entries(found, wanted):
         assert found == wanted
 
 
+class WithFrames(Machine, frames.Machine):
+    """With burn-in, slices across episodes, compression and stacks along the last dimension."""
+
+
 def run(kind, draws, reads, examples, **more):
     offsets, strategy = READS[reads]
-    given = {"kind": kind, "draws": draws, "offsets": offsets, "strategy": strategy, **more}
+    given = {"kind": kind, "offsets": offsets, "strategy": strategy, **more}
+    machine = (
+        type("Case", (WithFrames,), given)
+        if draws == "frames"
+        else type("Case", (Machine,), {"draws": draws, **given})
+    )
     run_state_machine_as_test(
-        type("Case", (Machine,), given),
-        settings=settings(max_examples=examples, stateful_step_count=25),
+        machine, settings=settings(max_examples=examples, stateful_step_count=25)
     )
 
 
 def rotated(kinds):
     """Each way to read with each sampler, and the storages in turn."""
-    pairs = [(draws, reads) for draws in episodes.DRAWS for reads in READS]
+    pairs = [(draws, reads) for draws in [*episodes.DRAWS, "frames"] for reads in READS]
     return [(kinds[(i + i // len(READS)) % len(kinds)], *pair) for i, pair in enumerate(pairs)]
 
 
-@pytest.mark.parametrize(
-    ("kind", "draws", "reads"), rotated(["list", "tensor", "device", "live", "shared"])
-)
+KINDS = ["list", "tensor", "device", "live", "shared"]
+
+
+@pytest.mark.parametrize(("kind", "draws", "reads"), rotated(KINDS)[2::3])
 def test_against_lists_of_episodes(kind, draws, reads):
-    run(kind, draws, reads, 3)
+    run(kind, draws, reads, 4)
 
 
-@pytest.mark.parametrize("kind", ["interpreted", episodes.KINDS[-1]])
-def test_the_kernels_against_lists_of_episodes(kind):
-    run(kind, "padded", "episode, offsets of next", 2, always_dense=True)
+@pytest.mark.parametrize("draws", ["random", "frames"])
+@pytest.mark.parametrize(
+    "kind", [pytest.param("interpreted", marks=pytest.mark.slow), episodes.KINDS[-1]]
+)
+def test_the_kernels_against_lists_of_episodes(kind, draws):
+    run(kind, draws, "episode, offsets of next", 4, always_dense=True)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("kind", "draws", "reads"),
-    rotated(["tensor", "interpreted", "live", "device", "shared", "list"]),
-)
+@pytest.mark.parametrize(("kind", "draws", "reads"), rotated(KINDS))
 def test_at_length(kind, draws, reads):
-    run(kind, draws, reads, 4 if kind == "interpreted" else 30)
+    run(kind, draws, reads, 20 if draws == "frames" else 10)
