@@ -12,6 +12,7 @@ from rlstore.disk import checkpoint
 from rlstore.disk.folder import Folder, as_path, disk_errors
 from rlstore.disk.manifest import LIVE, NAME, UNFINISHED, Json, Manifest, malformed
 from rlstore.errors import DiskError, Error
+from rlstore.schema.late import Late
 from rlstore.schema.table import Line, as_text
 
 
@@ -83,8 +84,12 @@ def _buffer(folder: Folder, manifest: Manifest) -> tuple[str, list[Line]]:
     if sampler:
         arguments = ", ".join(f"{name}={value!r}" for name, value in sampler["arguments"].items())
         title += f", {sampler['type']}({arguments})"
+    entries = storage["entries"] or ()
+    late = Late([tuple(key) for key in storage.get("late", ())])
+    names = iter(late.columns(tuple(entry["key"]) for entry in entries for _ in entry["parts"]))
     lines = [
-        _line(entry, entry["shape"], entry["parts"], manifest) for entry in storage["entries"] or ()
+        _line(entry, entry["shape"], [next(names) for _ in entry["parts"]], manifest)
+        for entry in entries
     ]
     return _printable(title), lines
 
@@ -98,13 +103,12 @@ def _workspace(manifest: Manifest) -> tuple[str, list[Line]]:
         for dim in variable["dims"] or range(min(sparse_dim, 64)):
             shape.insert(dim, None)
         steps = max(steps, manifest.arrays[f"{i}.marks"].shape[0])
-        lines.append(_line(variable, shape, [i], manifest))
+        lines.append(_line(variable, shape, [str(i)], manifest))
     batch = variables[0]["batch"] if variables else 0
     return _printable(f"A workspace of {steps:,} steps, with batch size {batch}"), lines
 
 
-def _line(entry: Json, shape: list[int | None], parts: list[int], manifest: Manifest) -> Line:
-    prefixes = set(map(str, parts))
+def _line(entry: Json, shape: list[int | None], prefixes: list[str], manifest: Manifest) -> Line:
     arrays = [array for name, array in manifest.arrays.items() if name.split(".")[0] in prefixes]
     size = str(tuple(shape)).replace("None", "*") + (" sparse" if entry["kind"] == "sparse" else "")
     dtype = {"text": "str", "object": "object"}.get(entry["kind"]) or _printable(entry["dtype"])

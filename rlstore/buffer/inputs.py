@@ -12,9 +12,11 @@ from torch import Tensor
 
 from rlstore.errors import ArgumentError, DtypeError, EntryError, RangeError, ShapeError
 from rlstore.schema.arrays import Array
+from rlstore.schema.brought import evened
 from rlstore.schema.foreign import Stacked
 from rlstore.schema.gate import Leaves, read_leaves
 from rlstore.schema.keys import Key, as_key
+from rlstore.schema.late import Late
 from rlstore.schema.parts import all_on_host
 from rlstore.schema.tensordicts import time_dim_of
 from rlstore.schema.tree import Known
@@ -38,6 +40,7 @@ class Incoming(NamedTuple):
     streams: np.ndarray  # of each item, in the order of writing, for items that name none
     order: np.ndarray | None = None  # the row-major position of each; None if that is the order
     rollout: tuple[tuple[int, ...], int] | None = None  # the batch size of steps, and time's place
+    arrived: np.ndarray | None = None  # the bits of each item's late keys, if they differ
 
     def leaves(self, known: Callable[[], Known]) -> Leaves:
         if isinstance(self.source, Plain):
@@ -49,10 +52,12 @@ def one_item(item: object, known: Known) -> Incoming:
     return Incoming(_leaves(_single(item), 0, known), np.zeros(1, np.int64))
 
 
-def many_items(data: Any, known: Callable[[], Known] = lambda: None) -> Incoming:
+def many_items(
+    data: Any, known: Callable[[], Known] = lambda: None, late: Late | None = None
+) -> Incoming:
     """The items of an `extend`. Steps are written in order of time, and a column is a stream.
 
-    `known` gives the keys that the buffer holds.
+    `known` gives the keys that the buffer holds. A list's items may differ in `late` keys.
     """
     if type(data) is TensorDict and len(size := data.batch_size) == 1:  # the usual write
         return Incoming(Plain(data, (size[0],)), np.zeros(size[0], np.int64))
@@ -78,8 +83,10 @@ def many_items(data: Any, known: Callable[[], Known] = lambda: None) -> Incoming
     if time is None:
         if as_it_is:
             return Incoming(Plain(data, (len(data),)), np.zeros(len(data), np.int64))
+        data, arrived = evened(late, data) if late and type(data) is list else (data, None)
         leaves = _leaves(_stacked(data), 1, known())
-        return Incoming(leaves, np.zeros(next(iter(leaves.values())).batch[0], np.int64))
+        streams = np.zeros(next(iter(leaves.values())).batch[0], np.int64)
+        return Incoming(leaves, streams, arrived=arrived)
     shape = tuple(data.batch_size)
     count, steps = math.prod(shape), shape[time]
     if not count:

@@ -152,7 +152,7 @@ class Intake:
         known: Callable[[], Known],
     ) -> Checked:
         """Check a batch against `schema`, or before the first write the one that `infer` gives."""
-        source, streams, order, _ = items
+        source, streams, order, _, arrived = items
         if schema and type(source) is inputs.Plain and (payload := schema.encode_quickly(*source)):
             return self.checked(schema, payload, streams, order)
         leaves = items.leaves(known)
@@ -165,7 +165,10 @@ class Intake:
         if schema is None:
             self._check_schema(schema := infer(leaves))
         schema = schema.including(leaves)
-        return self.checked(schema, schema.encode(leaves), streams, order)
+        payload = schema.encode(leaves)
+        if arrived is not None:
+            payload[-1] = arrived & np.asarray(payload[-1])
+        return self.checked(schema, payload, streams, order)
 
     def checked(
         self, schema: Schema, payload: Payload, streams: np.ndarray, order: np.ndarray | None = None

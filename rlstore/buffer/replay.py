@@ -194,7 +194,7 @@ class ReplayBuffer:
         if isinstance(data, ReplayBuffer):
             items = data._items()
         else:
-            items = inputs.many_items(data, self._known)
+            items = inputs.many_items(data, self._known, self._core.storage.late)
         if return_generation is False and timeout is None and not self._paced:
             return torch.from_numpy(self._guard.run(self._core.extend, items, writes=True))
         found = self._write(

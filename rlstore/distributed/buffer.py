@@ -163,7 +163,8 @@ class RayReplayBuffer:
         self, data: object, *, return_generation: bool = False, timeout: float | None = None
     ) -> Any:
         """`ReplayBuffer.extend`. It returns once every shard has stored its part."""
-        items = inputs.many_items(data, self._enter().known)
+        front = self._enter()
+        items = inputs.many_items(data, front.known, front.rules.late)
         return self._write(items, return_generation, timeout)
 
     def _write(self, items: inputs.Incoming, generations: bool, timeout: float | None) -> Any:

@@ -1,23 +1,21 @@
 """The schema of items that have late keys. It gains the entries of each with its first value."""
 
 import math
-from collections import Counter
 from collections.abc import Collection, Sequence
 
 import numpy as np
 import torch
-from tensordict import TensorDict
 
 from rlstore.errors import EntryError
 from rlstore.schema.arrays import numpy_dtype
 from rlstore.schema.branches import trimmed
+from rlstore.schema.brought import value_at
 from rlstore.schema.field import Spec
 from rlstore.schema.gate import Leaves, Schema, in_nested_order
 from rlstore.schema.keys import Key, listed
 from rlstore.schema.late import ARRIVED
 from rlstore.schema.parts import Part, PartData, Payload, Rows
 from rlstore.schema.rules import Rules
-from rlstore.schema.tensordicts import entries_of
 from rlstore.schema.tree import Known
 
 
@@ -43,14 +41,7 @@ class GrowingSchema(Schema):
         self.late, self._bits = late, {key: late.bit(key) for key in self.fields}
         self.seen = sum(set(self._bits.values()))
         self.known = _merged(self.known, rules.known)
-        self.names, counts = [], Counter[int]()
-        for key, bit in self._bits.items():
-            for _ in self.positions[key]:
-                self.names.append(
-                    f"late{bit.bit_length()}-{counts[bit]}" if bit else f"{counts[0]}"
-                )
-                counts[bit] += 1
-        self.names.append(ARRIVED)
+        self.names = [*late.columns(k for k in self.fields for _ in self.positions[k]), ARRIVED]
         self.parts.append(Part((), torch.int64, on_host=True))
 
     def including(self, leaves: Leaves) -> Schema:
@@ -94,7 +85,8 @@ class GrowingSchema(Schema):
         return self._padded(bits, self._having(bits)[0].encode(leaves), math.prod(batch))
 
     def encode_quickly(self, data: object, batch: tuple[int, ...]) -> Payload | None:
-        bits = sum(1 << i for i, key in enumerate(self.late.keys) if _has(data, key)) & self.seen
+        values = (value_at(data, key) for key in self.late.keys)
+        bits = sum(1 << i for i, value in enumerate(values) if value is not None) & self.seen
         if (payload := self._having(bits)[0].encode_quickly(data, batch)) is None:
             return None
         payload = self._padded(bits, payload, math.prod(batch))
@@ -125,16 +117,6 @@ def blank_rows(part: Part, count: int) -> PartData:
     """`count` rows of `part` that are zeros, or empty if their size varies."""
     values = np.zeros((0 if part.rank else count, *part.shape), numpy_dtype(part.dtype))
     return Rows(values, np.zeros((count, part.rank), np.int64)) if part.rank else values
-
-
-def _has(data: object, key: Key) -> bool:
-    """Whether nested dicts or TensorDicts have `key`. Any other form is taken not to."""
-    for name in key:
-        entries = entries_of(data) if type(data) is TensorDict else data
-        if type(entries) is not dict or name not in entries:
-            return False
-        data = entries[name]
-    return data is not None
 
 
 def _merged(stored: Known, declared: Known) -> Known:

@@ -1,5 +1,6 @@
 """The `late=` argument: keys that a write may leave out, and that an update brings afterwards."""
 
+from collections import Counter
 from collections.abc import Iterable
 from itertools import pairwise
 
@@ -61,6 +62,14 @@ class Late:
                 )
             bits |= self.bit(key)
         return bits
+
+    def columns(self, leaves: Iterable[Key]) -> list[str]:
+        """The name of the column of each part of a schema, given the key of that part's entry."""
+        names, counts = [], Counter[int]()
+        for bit in map(self.bit, leaves):
+            names.append(f"late{bit.bit_length()}-{counts[bit]}" if bit else f"{counts[0]}")
+            counts[bit] += 1
+        return names
 
     def listed(self, bits: int) -> str:
         """The keys that `bits` stands for, as a user would type them."""

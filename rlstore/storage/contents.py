@@ -80,7 +80,7 @@ class Contents:
             alone = [(position,) for position in schema.positions[key]]
             for shared in links.twins(schema, [key]) if twin else alone:
                 layout = parts[shared[0]], len(shared), depth, schema.fields[key].frames
-                pool = FramePool(memory, str(shared[0]), capacity, *layout)
+                pool = FramePool(memory, names[shared[0]], capacity, *layout)
                 self._frames.append((shared, pool))
                 for side, position in enumerate(shared):
                     sides[position], self.owners[position] = Side(pool, side), pool

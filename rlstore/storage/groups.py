@@ -192,7 +192,7 @@ class WholeGroups(Eviction):
         spec = schema.fields[self.key].spec
         single = spec.kind == "dense" and math.prod(spec.unit) == 1
         whole = not (spec.dtype.is_floating_point or spec.dtype.is_complex)
-        if spec.kind != "text" and not (single and whole):
+        if spec.is_numeric and not (single and whole):
             raise DtypeError(
                 f"A GroupSampler needs one integer or string for each item, but {show(self.key)} "
                 f"is {spec.kind} {dtype_name(spec.dtype)} {spec.shape_text}. Nothing was written."

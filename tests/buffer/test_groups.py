@@ -38,6 +38,14 @@ def test_groups_form_in_order_of_arrival(kind, name):
     assert rb.sample(1)["id"].tolist() == [[4, 7, 8]] and ids(rb) == [5]
 
 
+def test_names_that_are_stored_as_objects():
+    rb = queue(members=2, dtypes={"group": str})
+    rb.extend(members(["a", "b", "a"]))
+    assert rb.sample(1)["id"].tolist() == [[0, 2]]
+    with pytest.raises(errors.EmptyError, match="group 'b' has 1"):
+        rb.sample(1)
+
+
 def test_a_timeout_names_what_is_missing():
     rb = queue(late=["reward"])
     rb.extend(members(["a", "b", "a", "c", "c", "c"]))

@@ -3,13 +3,14 @@
 import json
 import multiprocessing
 import pickle
+import re
 
 import pytest
 import torch
 from tensordict import TensorDict
 
 import rlstore
-from rlstore import errors
+from rlstore import cli, errors
 from tests.buffer.support import RAGGED, assert_frequencies, assert_whole, buffer, item
 
 LATE = {"late": ["reward", "log_prob"], "ragged": ["tokens", "log_prob"]}
@@ -121,6 +122,29 @@ def test_none_is_not_a_value_and_objects_can_be_late():
     assert rb.slots(lacks=["reward"]).tolist() == [0, 2]
     rb.update([1], {"critique": [critique := {"fine": True, "notes": ["short"]}]})
     assert rb.sample(1)["critique"] == [critique]
+
+
+def test_the_items_of_a_list_may_have_different_ones(kind):
+    rb = buffer(kind, late=["reward", ("next", "value")], ragged=[("next", "value")])
+    items = [{"id": 0}, {"id": 1, "reward": 0.5}, {"id": 2, "reward": None}, {"id": 3}]
+    items[2]["next"] = {"value": torch.ones(3)}
+    rb.extend(items)
+    assert rb.slots(has=["reward"]).tolist() == [1] and items[0] == {"id": 0}
+    assert rb.slots(has=[("next", "value")]).tolist() == [2]
+    assert rb.get(["reward"], 1)["reward"] == 0.5 and not rb.can_sample()
+
+
+def test_columns_keep_their_names_as_a_key_comes_before_them(tmp_path, capsys):
+    pytest.importorskip("lz4")
+    storage = rlstore.LazyMemmapStorage(4, late=[("a", "late")], compress=["pixels"])
+    rb = rlstore.ReplayBuffer(storage=storage)
+    pixels = torch.arange(128, dtype=torch.uint8).view(2, 64)
+    rb.extend({"a": {"first": [1, 2]}, "pixels": pixels})
+    rb.update([0, 1], {("a", "late"): torch.ones(2, 100)})
+    rb.save(tmp_path)
+    assert torch.equal(rlstore.load(tmp_path)[:]["pixels"], pixels)
+    cli.main(["info", str(tmp_path)])
+    assert re.search(r'"late"\) .* 800\n', capsys.readouterr().out)
 
 
 def test_nested_keys_and_no_twin():
