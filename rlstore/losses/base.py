@@ -15,7 +15,7 @@ from rlstore.losses.networks import is_made_by
 from rlstore.losses.targets import hold_statistics, pairs_of
 from rlstore.returns.history import OF_THE_STEP
 from rlstore.schema.keys import as_key, show
-from rlstore.schema.tensordicts import new_tensordict
+from rlstore.schema.tensordicts import new_tensordict, put_entries
 
 Terms = dict[str, Tensor]
 
@@ -110,8 +110,8 @@ class OffPolicyLoss(Loss):
 
     def _delayed(self, name: str) -> Any:
         """The target of the network `name`, or that network itself if it has none."""
-        target = getattr(self, f"target_{name}")
-        return getattr(self, name) if target is None else target
+        target = self._modules.get(f"target_{name}")
+        return self._modules[name] if target is None else target
 
     def _distance(self, value: Tensor, target: Tensor) -> Tensor:
         """For each step, and for each critic if `value` has a dimension of them."""
@@ -125,5 +125,9 @@ class OffPolicyLoss(Loss):
         error = (value.detach() - target).abs_()
         if error.ndim > target.ndim:
             error = error.amax(0)
-        data.set(self.priority_key, batch.real(error))
+        error, key = batch.real(error), self.priority_key
+        if type(data) is TensorDict and len(key) == 1 and data.device in (None, error.device):
+            put_entries(data, {key[0]: error})  # it has the batch's shape
+        else:
+            data.set(key, error)
         return self._result(terms)

@@ -58,7 +58,10 @@ class States:
         """The entry, or None."""
         entry = self.data
         for name in (*self.prefix, key) if type(key) is str else (*self.prefix, *key):
-            if type(entry) is not TensorDict and not isinstance(entry, TensorDictBase):
+            kind = type(entry)  # asking an abstract class about its instances is slow
+            if kind is not TensorDict and (
+                entry is None or kind is Tensor or not isinstance(entry, TensorDictBase)
+            ):
                 return None
             entry = entries_of(entry).get(name)
         return entry

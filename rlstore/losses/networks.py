@@ -91,7 +91,8 @@ def plain_distribution(
         path_of(argument)[-1]: written[key]
         for argument, key in zip(head.dist_keys, head.in_keys, strict=True)
     }
-    return head.distribution_class(**parameters, **head.distribution_kwargs), head._out_keys[0]
+    distribution = head.distribution_class(**parameters, **head.distribution_kwargs)
+    return distribution, head.dist_sample_keys[0]
 
 
 @contextmanager

@@ -50,6 +50,7 @@ class ClipPPOLoss(ActorCriticLoss):
         self.clip_epsilon = real("clip_epsilon", clip_epsilon, 0, 0.999)
         self.normalize_advantage = flag("normalize_advantage", normalize_advantage)
         self._log_prob_keys = list(getattr(actor_network, "log_prob_keys", ["action_log_prob"]))
+        self._log_prob_key = self._log_prob_keys[0]  # all that a pickle of 0.1 has
 
     def forward(self, data: TensorDictBase) -> TensorDict:
         batch, advantage = self._open(data)
@@ -90,9 +91,9 @@ class ClipPPOLoss(ActorCriticLoss):
 
     def _stored_keys(self, batch: Batch, policy: Policy) -> Sequence[NestedKey]:
         """Where log π_old is: as the actor declares, beside each part, or summed in one entry."""
+        if ("action",) in policy.parts and len(policy.parts) == 1:
+            return [self._log_prob_key]
         declared = self._log_prob_keys
-        if list(policy.parts) == [("action",)]:
-            return declared[:1]
         beside = [(*key[:-1], f"{key[-1]}_log_prob") for key in policy.parts]
         if len(set(declared)) < len(declared):  # each head has overwritten the one before
             declared = beside

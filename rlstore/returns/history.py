@@ -7,9 +7,10 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from rlstore.errors import ArgumentError, ShapeError
+from rlstore.ragged.operations import describe, is_dense
 from rlstore.ragged.tensor import Ragged
 from rlstore.returns.checks import as_flags
-from rlstore.schema.keys import as_key
+from rlstore.schema.keys import as_key, show
 from rlstore.schema.tensordicts import time_dim_of
 
 NestedKey = str | tuple[str, ...]
@@ -93,12 +94,14 @@ def _along(index: Tensor, dim: int) -> tuple[Tensor, ...]:
 
 def _flags(data: TensorDictBase, key: NestedKey) -> Tensor:
     flags = data.get(key)
-    if not isinstance(flags, Tensor) or flags.numel() != data.numel() or flags.is_nested:
+    name = show(as_key(key))
+    if not is_dense(flags) or flags.numel() != data.numel():
+        found = f"has shape {tuple(flags.shape)}" if is_dense(flags) else f"is {describe(flags)}"
         raise ShapeError(
-            f"{key!r} must have one flag for each step of the batch size "
-            f"{tuple(data.batch_size)}, but has shape {tuple(flags.shape)}."
+            f"{name} must have one flag for each step of the batch size {tuple(data.batch_size)}, "
+            f'but {found}. Otherwise, store the ("next", "is_init") that the network should get.'
         )
-    return as_flags(repr(key), flags.reshape(data.batch_size))
+    return as_flags(name, flags.reshape(data.batch_size))
 
 
 def _time_of(data: TensorDictBase, starts: Tensor) -> int:

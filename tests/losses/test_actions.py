@@ -257,3 +257,20 @@ def test_a_masked_policy_on_padded_slices(name):
     loss = build(name, [actor, networks(name)[1]])
     wanted = outcome(loss, data[real])
     assert_close(outcome(loss, data.set("step_mask", real)), wanted)
+
+
+def test_a_composite_action_from_padded_slices_and_with_one_summed_log_probability():
+    actor = composite({"move": move_of, "fire": Categorical}, (2, 3))
+    sampler = rlstore.SliceSampler(slice_len=5, strict_length=False)
+    buffer = rlstore.ReplayBuffer(storage=rlstore.LazyTensorStorage(10), sampler=sampler)
+    buffer.extend(collected(BOTH, actor))
+    data, loss = buffer.sample(4), losses.ClipPPOLoss(actor)
+    real = data[data["step_mask"].reshape(4, 5)]
+    assert len(real) == 12
+    assert_close(outcome(loss, data), outcome(loss, real))
+    assert_close(losses.ClipPPOLoss(actor[-1])(data), loss(real))  # from the stored "params"
+    parts = [real.pop(("action", f"{name}_log_prob")) for name in ("move", "fire")]
+    with pytest.raises(errors.EntryError, match="move_log_prob.*return_log_prob=True"):
+        loss(real)
+    real["action_log_prob"] = parts[0].sum(-1) + parts[1]
+    assert_close(outcome(loss, data), outcome(loss, real))

@@ -385,3 +385,49 @@ def test_torchrls_recurrent_module():
     following["is_init"] = torch.zeros_like(data["is_init"])
     with warnings.catch_warnings(action="ignore"):
         assert_close(next_values(critic, data), critic(following)["state_value"])
+
+
+def test_torchrls_shared_operators_and_its_recurrent_mode():
+    modules = pytest.importorskip("torchrl.modules")
+    both = modules.ActorValueOperator(
+        TensorDictModule(convolution(), ["observation"], ["hidden"]),
+        modules.ProbabilisticActor(
+            TensorDictModule(nn.Linear(OBS, ACT), ["hidden"], ["logits"]),
+            ["logits"],
+            distribution_class=torch.distributions.Categorical,
+            return_log_prob=True,
+        ),
+        modules.ValueOperator(nn.Linear(OBS, 1), ["hidden"]),
+    )
+    loss = losses.ClipPPOLoss(both.get_policy_operator(), both.get_value_operator())
+    data = observed("ppo", (2, 3), (1, 5, 5)).set("action", torch.randint(ACT, (2, 3)))
+    assert_close(outcome(loss, data), outcome(loss, data.reshape(-1)))
+
+    memory = modules.LSTMModule(OBS, OBS, in_key="observation", out_key="observation")
+    critic = TensorDictSequential(memory, observing(1, ["state_value"]))
+    data = episodes("dqn", 1, (None, "time"))[0]
+    for key in memory.in_keys[1:3]:
+        data[key] = data["next", key] = torch.zeros(3, 6, 1, OBS)
+    goes_on = ~data["next", "done"][:, :-1]
+    with modules.set_recurrent_mode(True):
+        found, wanted = next_values(critic, data), critic(data.clone())["state_value"]
+    assert_close(found[:, :-1][goes_on], wanted[:, 1:][goes_on])
+
+
+def test_streams_laid_end_to_end_with_a_nested_observation():
+    critic, (data, remembered) = observing(1, ["state_value"]), episodes("dqn", 1, (None, "time"))
+    data["is_init"][:, 0] = True
+    data["next", "done"][:, -1] = remembered["next", "done"][:, -1] = True
+    data["stream"] = torch.arange(3)[:, None].expand(3, 6)
+    for states in (data, data["next"]):
+        states["state"] = {"x": states.pop("observation")}
+    first = TensorDictModule(Memory(0), [("state", "x"), "is_init"], ["observation"])
+    found = next_values(TensorDictSequential(first, critic), data.reshape(-1))
+    assert_close(found.view(3, 6, 1), next_values(critic, remembered))
+
+
+@pytest.mark.slow
+def test_a_network_that_reads_is_init_compiles():
+    loss = build("dqn", [with_memory(networks("dqn")[0], 1)])
+    with torch._functorch.config.patch(donated_buffer=False):
+        check_compiled(loss, episodes("dqn", 1, (None, "time"))[0], "aot_eager", seeds=[0])
