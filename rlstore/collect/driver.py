@@ -10,6 +10,7 @@ from gymnasium.vector.utils import batch_space
 
 from rlstore.collect.bundles import Bundle, patched, rows_of
 from rlstore.collect.finals import (
+    FINAL_NAMES,
     CopyFinal,
     Witness,
     changes_observations,
@@ -21,7 +22,7 @@ from rlstore.collect.finals import (
     same,
     warn_of_stand_in,
 )
-from rlstore.collect.infos import Infos
+from rlstore.collect.infos import Infos, mentions
 from rlstore.collect.interfaces import (
     BatchedEnv,
     attribute,
@@ -42,8 +43,8 @@ from rlstore.collect.tensors.observations import device_of
 from rlstore.errors import UnsupportedError
 from rlstore.schema.keys import Key
 
-Outcome = tuple[list[Bundle], np.ndarray, np.ndarray, np.ndarray]
-"""The true next observation followed by the kept info, the reward, `terminated` and `truncated`."""
+Outcome = tuple[list[Bundle], np.ndarray, np.ndarray, np.ndarray, np.ndarray]
+"""The true next observation followed by the kept info, the reward, and the three flags."""
 
 
 class Driver:
@@ -114,21 +115,21 @@ class Driver:
     def random_action(self, observation: list[Bundle]) -> list[Bundle]:
         """A sample of the action space, among what a mask in `observation` or the info allows."""
         action = self.actions.read(self._sampler.sample(), self.count)
-        if self._masks and self._observed:
+        if self._observed and self._masks:
             self._masks.obey(action, {key: observation[i] for key, i in self._observed.items()})
-        elif self._masks:
+        elif self._infos.may_have(MASK) and self._masks:
             self._masks.obey_singles(action, self._infos.current((MASK,)))
         return action
 
     def step(self, action: list[Bundle]) -> Outcome:
         """What it returns may change at the next call to the environment."""
-        seen, *signals, info = self._env.step(self.actions.build(iter(action)))
-        reward, terminated, truncated = self._signals.read(*signals)
+        seen, reward, terminated, truncated, info = self._env.step(self.actions.build(iter(action)))
+        reward, terminated, truncated = self._signals.read(reward, terminated, truncated)
         arrived = self.observations.read(seen, self.count)
-        ended = np.count_nonzero(done := terminated | truncated)
+        done = terminated | truncated
         self._infos.stepped(info)
         self._restarted = None
-        if self.idles and ended:
+        if self.idles and np.count_nonzero(done):
             self._check_next_step(info, done, arrived)
         if self._same_step:
             self._restarted = done, arrived
@@ -136,7 +137,7 @@ class Driver:
                 info = {}
             if (before := self._before) is not None:
                 self._before = own(arrived)
-            if ended:
+            if np.count_nonzero(done):
                 ends, known = own(arrived), done
                 if before is not None:
                     known = done & _has_final(info, seen)
@@ -144,11 +145,11 @@ class Driver:
                 if len(rows := np.flatnonzero(known)):
                     patched(ends, rows, self._finals(info, rows, arrived))
                 arrived = ends
-        elif ended and not self.idles:
+        elif not self.idles and mentions(info, FINAL_NAMES):
             arrived = self._own_finals(info, done, arrived)
         if self._infos.specs:
             arrived = arrived + self._infos.after_step(done)
-        return arrived, reward, terminated, truncated
+        return arrived, reward, terminated, truncated, done
 
     def restart(self, arrived: list[Bundle], done: np.ndarray) -> list[Bundle]:
         """`arrived`, with the first observation of a new episode where `done`."""
@@ -163,7 +164,7 @@ class Driver:
             fresh = self.observations.read(seen, len(rows) if alone else self.count)
             patched(following, rows, fresh if alone else rows_of(fresh, rows))
             self._infos.restarted(rows, info, alone)
-        return following + self._infos.before_step()
+        return following + self._infos.before_step() if self._infos.specs else following
 
     def _check_next_step(
         self, info: Container[str], done: np.ndarray, arrived: list[Bundle]

@@ -11,8 +11,7 @@ import gymnasium
 from gymnasium.envs import registration
 from gymnasium.vector import VectorEnv
 
-from rlstore.collect.infos import merge_any_infos
-from rlstore.collect.interfaces import BatchedEnv, attribute, is_batched, is_native
+from rlstore.collect.interfaces import BatchedEnv, attribute, is_batched
 from rlstore.collect.serial import Serial
 from rlstore.errors import ArgumentError
 
@@ -111,8 +110,6 @@ def open_vector(
                 f"num_envs asks for {count} environments here, but the vector environment has "
                 f"{width}.\nLeave num_envs out."
             )
-        if not is_native(first):
-            merge_any_infos(first.unwrapped, cleanup)
         return first, True
     if isinstance(first, gymnasium.Env) and (width := attribute(first, "num_envs", 1)) != 1:
         advice = f"If it steps its {width} environments at once, give it a single_action_space."

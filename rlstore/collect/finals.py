@@ -16,7 +16,7 @@ from rlstore.collect.spaces import Layout, layout_of
 from rlstore.errors import ArgumentError, UnsupportedError
 
 # Since Gymnasium 1.0, before it, and in Stable-Baselines3.
-_NAMES = ("final_obs", "final_observation", "terminal_observation")
+FINAL_NAMES = ("final_obs", "final_observation", "terminal_observation")
 # Gymnasium's wrappers that only pass on what they are given.
 _TRANSPARENT = (gymnasium.wrappers.OrderEnforcing, gymnasium.wrappers.PassiveEnvChecker)
 _OBSERVING = (gymnasium.ObservationWrapper, gymnasium.vector.VectorObservationWrapper)
@@ -26,7 +26,7 @@ def finals_in(info: object) -> tuple[Any, Any]:
     """The final observations in a step's info, and the mask of their rows. Either may be None."""
     if isinstance(info, list):
         return [finals_in(single)[0] for single in info], None
-    for name in _NAMES:
+    for name in FINAL_NAMES:
         if isinstance(info, Mapping) and info.get(name) is not None:
             return info[name], info.get(f"_{name}")
     return None, None

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 from torch import Tensor
 
 from rlstore.collect.bundles import Bundle, numbers
@@ -103,6 +103,12 @@ class Infos:
         """Note the reset of `rows`. If `alone`, `info` has no others."""
         self._restarts = rows, info, alone
 
+    def may_have(self, name: str) -> bool:
+        """False if `current` has no value under `name`. It is much the cheaper of the two."""
+        return mentions(self._info, (name,)) or (
+            self._restarts is not None and mentions(self._restarts[1], (name,))
+        )
+
     def current(self, key: Key) -> list[object]:
         """Each environment's value in the state that it is in now, or None."""
         values = values_in(self._info, key, self._count)
@@ -131,6 +137,14 @@ class Infos:
             return values
 
         return self._kept.read(values_of)
+
+
+def mentions(info: object, names: tuple[str, ...]) -> bool:
+    """Whether the info of a batch has any of `names`, for any environment."""
+    for single in info if type(info) is list else (info,):
+        if isinstance(single, (dict, Mapping)) and not single.keys().isdisjoint(names):
+            return True
+    return False
 
 
 def values_in(info: Any, key: Key, count: int) -> list[object]:
@@ -165,18 +179,27 @@ def _rows(value: Any, count: int) -> list[object]:
     return list(value) if batched and len(value) == count else [value] * count
 
 
-def merge_any_infos(env: VectorEnv, cleanup: ExitStack) -> None:
-    """Until `cleanup`, have one of Gymnasium's vector environments batch infos that are unlike.
+def merge_any_infos(env: object, exact: bool, cleanup: ExitStack) -> None:
+    """Until `cleanup`, have Gymnasium's two vector environments batch infos that are unlike.
 
-    It gives each key the dtype and shape of the first environment's value, and then casts the
-    others' or fails. With this, such a key becomes an array of objects.
+    They give each key the dtype and shape of the first environment's value, and then cast the
+    others' or fail. With this, a key that would fail becomes an array of objects. If `exact`, so
+    does one that would be cast, which takes a little longer to find out.
     """
-    env._add_info = partial(_add_info, env)
-    cleanup.callback(vars(env).pop, "_add_info", None)
+    if isinstance(env, (SyncVectorEnv, AsyncVectorEnv)):
+        env._add_info = partial(_add_info, env, exact)
+        cleanup.callback(vars(env).pop, "_add_info", None)
 
 
-def _add_info(env: VectorEnv, infos: dict[str, Any], single: Any, row: int) -> dict[str, Any]:
-    if infos and (odd := [k for k, x in single.items() if k in infos and not _fits(infos[k], x)]):
+def _add_info(
+    env: VectorEnv, exact: bool, infos: dict[str, Any], single: Any, row: int
+) -> dict[str, Any]:
+    if not exact:
+        try:
+            return type(env)._add_info(env, infos, single, row)
+        except (AttributeError, OverflowError, TypeError, ValueError):
+            pass
+    if odd := [name for name, x in single.items() if name in infos and not _fits(infos[name], x)]:
         for name in odd:
             values = values_in(infos, (name,), env.num_envs)
             values[row] = single[name]
@@ -191,4 +214,4 @@ def _fits(batched: Any, value: object) -> bool:
         return type(batched) is dict and isinstance(value, dict)
     if isinstance(value, np.ndarray) and batched.dtype != object:
         return (value.shape, value.dtype) == (batched.shape[1:], batched.dtype)
-    return batched.ndim == 1 and batched.dtype in (type(value), object)
+    return batched.ndim == 1 and (batched.dtype == type(value) or batched.dtype.hasobject)

@@ -107,7 +107,7 @@ class HostLoop:
                 track[t] = bundle
 
             try:
-                observation, reward, terminated, truncated = driver.step(action)
+                observation, reward, terminated, truncated, starts = driver.step(action)
             except Exception:
                 self.balked = not t
                 raise
@@ -121,8 +121,9 @@ class HostLoop:
             counts[t] = lengths = lengths + 1
             if limit is not None:
                 truncated = truncated | (lengths >= limit)
+                starts = terminated | truncated
             rewards[t], terminations[t], truncations[t] = reward, terminated, truncated
-            dones[t] = starts = terminated | truncated
+            dones[t] = starts
 
             if idles and (idles := driver.idles):  # the step may have shown that they don't
                 driver.check_idle(idle, starts)

@@ -20,15 +20,24 @@ def reset_some(env: BatchedEnv, mask: np.ndarray) -> tuple[Any, Any]:
         return env.reset(options=options)
     singles = base.envs
     try:
-        base.envs = [_NoOptions(x) if reset else x for x, reset in zip(singles, mask, strict=True)]
+        pairs = zip(singles, mask.tolist(), strict=True)
+        base.envs = [_NoOptions(single) if reset else single for single, reset in pairs]
         return env.reset(options=options)
     finally:
         base.envs = singles
 
 
-class _NoOptions(gymnasium.Wrapper):
+class _NoOptions:
+    """Stands in for an environment during a reset. A Wrapper would take longer to make."""
+
+    def __init__(self, env: gymnasium.Env) -> None:
+        self._env = env
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._env, name)
+
     def reset(self, *, seed: int | None = None, options: object = None) -> tuple[object, object]:
-        return self.env.reset(seed=seed, options=options or None)
+        return self._env.reset(seed=seed, options=options or None)
 
 
 class _Options(dict[str, object]):

@@ -10,6 +10,7 @@ from tensordict.nn import InteractionType, set_interaction_type
 
 from rlstore.collect.claims import Claim
 from rlstore.collect.environments import open_vector
+from rlstore.collect.infos import merge_any_infos
 from rlstore.collect.interfaces import (
     attribute,
     check_batched,
@@ -46,6 +47,7 @@ class Runner:
             self.count = len(self._env)
         else:
             check_batched(self._env, settings.max_steps)
+            merge_any_infos(self._env.unwrapped, bool(settings.info), cleanup)
             self.count = int(attribute(self._env, "num_envs"))
 
     def start(self, first_stream: int, policy: Policies | None) -> None:

@@ -67,10 +67,11 @@ class Serial(VectorEnv):
                 self._check(outcome, "reset", _RESET)
             self._seen[i], infos[i] = outcome
         self._unchecked.discard("reset")
-        return concatenate(self.single_observation_space, self._seen, self._batched), infos
+        return self._stacked(), infos
 
     def step(self, actions: object) -> tuple[object, object, object, object, list[object]]:
-        pairs = zip(self.envs, iterate(self.action_space, actions), strict=True)
+        singles = actions if type(actions) is np.ndarray else iterate(self.action_space, actions)
+        pairs = zip(self.envs, singles, strict=True)
         outcomes = [env.step(action) for env, action in pairs]
         if self._unchecked:
             self._unchecked.clear()
@@ -80,8 +81,20 @@ class Serial(VectorEnv):
                 Signals(self.num_envs).read(*list(zip(*outcomes, strict=True))[1:4])
         seen, rewards, terminated, truncated, infos = zip(*outcomes, strict=True)
         self._seen[:] = seen
-        seen = concatenate(self.single_observation_space, seen, self._batched)
-        return seen, rewards, terminated, truncated, list(infos)
+        return self._stacked(), rewards, terminated, truncated, list(infos)
+
+    def _stacked(self) -> object:
+        """The latest observations as a batch. Arrays that need no cast are copied directly."""
+        batched = self._batched
+        if type(batched) is np.ndarray:
+            form = batched.shape[1:], batched.dtype
+            for i, seen in enumerate(self._seen):
+                if type(seen) is not np.ndarray or (seen.shape, seen.dtype) != form:
+                    break
+                batched[i] = seen
+            else:
+                return batched
+        return concatenate(self.single_observation_space, self._seen, batched)
 
     def _check(self, outcome: object, method: str, names: tuple[str, ...]) -> None:
         if not (isinstance(outcome, (tuple, list)) and len(outcome) == len(names)):

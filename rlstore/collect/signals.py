@@ -1,5 +1,6 @@
 """Checks the rewards and the two flags that a batch of environments gives in a step."""
 
+import math
 from collections.abc import Sized
 from typing import Any
 
@@ -7,6 +8,8 @@ import numpy as np
 
 from rlstore.collect.bundles import numbers
 from rlstore.errors import DtypeError, ShapeError
+
+_GIVE_A_NUMBER = "Return a number in every step, such as 0.0 where nothing is earned."
 
 
 class Signals:
@@ -19,22 +22,35 @@ class Signals:
     def __init__(self, count: int, hides_none: bool = False) -> None:
         self._count, self._hides_none, self._step = count, hides_none, -1
         self._shapes: dict[str, tuple[int, ...]] = {"terminated": (count,), "truncated": (count,)}
+        self._usual: tuple[object, ...] = ()  # the shapes and dtypes that need no second look
 
     def read(
-        self, reward: object, terminated: object, truncated: object
+        self, reward: Any, terminated: Any, truncated: Any
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         self._step += 1
-        rewards = self._array("reward", reward)
-        if self._hides_none and np.count_nonzero(lost := rewards != rewards):
-            raise DtypeError(
-                f'Environment {lost.nonzero()[0][0]} gave None or NaN as "reward" {self._when}.\n'
-                "Return a number in every step, such as 0.0 where nothing is earned."
+        try:
+            rewards, ended, cut = np.asarray(reward), np.asarray(terminated), np.asarray(truncated)
+            form = rewards.shape, rewards.dtype, ended.shape, ended.dtype, cut.shape, cut.dtype
+        except (TypeError, ValueError, RuntimeError):
+            form = None
+        if form != self._usual:
+            rewards = self._array("reward", reward)
+            ended = self._array("terminated", terminated).astype(np.bool_, copy=False)
+            cut = self._array("truncated", truncated).astype(np.bool_, copy=False)
+            self._usual = (
+                rewards.shape,
+                rewards.dtype,
+                ended.shape,
+                ended.dtype,
+                cut.shape,
+                cut.dtype,
             )
-        return (
-            rewards,
-            self._array("terminated", terminated).astype(np.bool_, copy=False),
-            self._array("truncated", truncated).astype(np.bool_, copy=False),
-        )
+        if self._hides_none and any(map(math.isnan, rewards.ravel().tolist())):
+            raise DtypeError(
+                f'Environment {np.isnan(rewards).nonzero()[0][0]} gave None or NaN as "reward" '
+                f"{self._when}.\n{_GIVE_A_NUMBER}"
+            )
+        return rewards, ended, cut
 
     @property
     def _when(self) -> str:
@@ -60,8 +76,7 @@ class Signals:
         """One environment's signal, without its dimensions of size 1."""
         if array is None or not array.size:
             raise DtypeError(
-                f'Environment {env} gave {given!r:.80} as "{name}" {self._when}.\n'
-                "Return a number in every step, such as 0.0 where nothing is earned."
+                f'Environment {env} gave {given!r:.80} as "{name}" {self._when}.\n{_GIVE_A_NUMBER}'
             )
         array = array.squeeze()
         unit = self._shapes.setdefault(name, (self._count, *array.shape))[1:]

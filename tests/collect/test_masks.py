@@ -134,6 +134,12 @@ def test_the_mask_is_that_of_the_state_that_the_action_is_taken_in(batch):
     assert torch.equal(data["next", "info", "action_mask"], following & ~data["next", "terminated"])
 
 
+@pytest.mark.parametrize("batch", ["singles", "next step", "same step"])
+def test_a_mask_is_obeyed_where_none_is_kept(batch):
+    steps = rollout(**BATCHES[batch](), n_steps=9)
+    assert torch.equal(steps["action"], steps["observation"])
+
+
 def test_a_mask_that_isnt_asked_for_is_obeyed_but_not_stored():
     name = next(name for name in gymnasium.registry if name.startswith("Taxi"))
     steps, taxi = rollout(name, 60, num_envs=2, seed=0), gymnasium.make(name).unwrapped
