@@ -63,8 +63,8 @@ def many_items(
         return Incoming(Plain(data, (size[0],)), np.zeros(size[0], np.int64))
     if type(data) is dict and (count := _first_length(data)):
         return Incoming(Plain(data, (count,)), np.zeros(count, np.int64))
-    if _is_workspace(data):
-        data = _steps_of(data, "extend")
+    if is_workspace(data):
+        data = steps_of(data, "extend")
     time = None
     if isinstance(data, TensorDictBase) or is_tensorclass(data):
         if not data.batch_size:
@@ -144,11 +144,11 @@ def _no_items() -> Incoming:
     return Incoming({}, np.zeros(0, np.int64))
 
 
-def _is_workspace(data: object) -> bool:
+def is_workspace(data: object) -> bool:
     return hasattr(type(data), "_require_complete")  # without importing it
 
 
-def _steps_of(workspace: Any, action: str) -> TensorDictBase:
+def steps_of(workspace: Any, action: str) -> TensorDictBase:
     workspace._require_complete(action)
     return workspace.to_tensordict()
 
@@ -166,7 +166,7 @@ def _single(item: object) -> object:
     if type(item) is dict:
         return item
     _refuse_tuple(item)
-    return _steps_of(item, "add") if _is_workspace(item) else item
+    return steps_of(item, "add") if is_workspace(item) else item
 
 
 def _refuse_tuple(data: object) -> None:

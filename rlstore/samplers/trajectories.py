@@ -20,6 +20,7 @@ from rlstore.storage.contents import Contents
 
 UNKNOWN = -1  # a stride
 _STRIDE, _REVISION = range(2)
+_STREAM = ("stream",)  # steps of two streams are never one trajectory
 
 
 class Runs(NamedTuple):
@@ -108,18 +109,18 @@ class Trajectories:
     def _breaks(self, contents: Contents, slots: np.ndarray, stride: int) -> np.ndarray:
         """For each of `slots` but the first `stride`, whether its step starts a trajectory."""
         fields = contents.schema.fields
-        if key := next((key for key in self._ids if key in fields), None):
-            ids = _values(contents, key, slots)
-            return ids[stride:] != ids[:-stride]
-        if flags := [
-            _values(contents, key, slots[:-stride]) for key in self._ends if key in fields
-        ]:
-            return np.any(flags, 0)
-        raise EntryError(
-            f"To tell trajectories apart, the steps need one of {listed([*self._ids, *self._ends])}"
-            f", but they have {listed(fields)}.\nName their ids in traj_key=, or their ends in "
-            "end_key=."
-        )
+        ids = [key for key in self._ids if key in fields][:1]
+        ends = [] if ids else [key for key in self._ends if key in fields]
+        if not (ids or ends):
+            raise EntryError(
+                "To tell trajectories apart, the steps need one of "
+                f"{listed([*self._ids, *self._ends])}, but they have {listed(fields)}.\n"
+                "Name their ids in traj_key=, or their ends in end_key=."
+            )
+        ids += [_STREAM] * (_STREAM in fields)
+        found = [_values(contents, key, slots) for key in ids]
+        breaks = [values[stride:] != values[:-stride] for values in found]
+        return np.any(breaks + [_values(contents, key, slots[:-stride]) != 0 for key in ends], 0)
 
 
 def saved_stride(source: Source) -> int:

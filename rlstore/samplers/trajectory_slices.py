@@ -56,7 +56,7 @@ class TrajectorySampler(BaseSampler):
 
     def __new__(cls, *arguments: object, replacement: bool = True, **others: object) -> Self:
         plain = cls is TrajectorySampler and not replacement
-        return super().__new__(TrajectoryPasses if plain else cls)  # type: ignore[arg-type]
+        return super().__new__(TrajectoryPasses if plain else cls)  # type: ignore[arg-type,return-value]
 
     def __init__(
         self,
@@ -175,9 +175,9 @@ class TrajectorySampler(BaseSampler):
         slices, length = self._shape(count)
         starts, lengths = self._eligible(length)
         chosen = random.host.integers(len(starts), size=slices)
-        return self._within(starts[chosen], lengths[chosen], length, random)
+        return self._placed(starts[chosen], lengths[chosen], length, random)
 
-    def _within(self, starts: np.ndarray, lengths: np.ndarray, length: int, random: Random) -> Draw:
+    def _placed(self, starts: np.ndarray, lengths: np.ndarray, length: int, random: Random) -> Draw:
         """A slice from a uniformly drawn place in each of these trajectories."""
         sizes = np.minimum(lengths, length)
         left, right = (np.minimum(reach, sizes - 1) for reach in self._reach(length))
@@ -281,7 +281,7 @@ class TrajectoryPasses(TrajectorySampler):
         found = fit.nonzero()[0][:slices]
         if len(found) < (slices if self._drop_last else 1):
             return NoBatch.END
-        draw = self._within(runs.starts[which[found]], runs.lengths[which[found]], length, random)
+        draw = self._placed(runs.starts[which[found]], runs.lengths[which[found]], length, random)
         self.position += int(found[-1]) + 1
         return draw
 

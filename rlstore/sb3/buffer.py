@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -24,7 +24,7 @@ Column = np.ndarray | Side
 Observations = np.ndarray | dict[str, np.ndarray]
 Prepared = tuple[Column, Column, np.ndarray, np.ndarray]
 """The columns of an observation and of the next one, and what a step writes to them."""
-Samples = ReplayBufferSamples | DictReplayBufferSamples
+Samples: TypeAlias = ReplayBufferSamples | DictReplayBufferSamples
 
 _ARGUMENTS = "obs", "next_obs", "action", "reward", "done"
 
@@ -119,7 +119,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         return np.zeros(full, dtype), np.zeros(full, dtype)
 
     def _all_columns(self) -> list[Column]:
-        columns = [self.actions, self.rewards, self.dones, self.timeouts]
+        columns: list[Column] = [self.actions, self.rewards, self.dones, self.timeouts]
         for held in self.observations, self.next_observations:
             columns += held.values() if isinstance(held, dict) else [held]
         return columns

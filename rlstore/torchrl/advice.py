@@ -3,6 +3,7 @@
 _RAY = "Use rlstore.distributed.RayReplayBuffer."
 _FORMAT = "Checkpoints have rlstore's own format. dedupe= and frame_stack= make them smaller."
 _FIXED = "A buffer's parts are fixed. Make a new one with others, and extend() it with this one."
+_SCHEDULE = "Assign rb.sampler.alpha or rb.sampler.beta in the training loop."
 _MIXTURE = "Use rlstore.Mixture, which draws from several buffers."
 
 CLASSES = {
@@ -14,6 +15,9 @@ CLASSES = {
     "StorageEnsemble": _MIXTURE,
     "RayReplayBuffer": _RAY,
     "RemoteTensorDictReplayBuffer": _RAY,
+    "LinearScheduler": _SCHEDULE,
+    "LambdaScheduler": _SCHEDULE,
+    "StepScheduler": _SCHEDULE,
     "Sampler": "Subclass rlstore.Sampler, and define its draw().",
     "Writer": "Pass eviction= to the buffer.",
     "ImmutableDatasetWriter": "Leave it out.",

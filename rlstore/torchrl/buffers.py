@@ -5,7 +5,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -30,9 +30,7 @@ from rlstore.torchrl.forms import form_of, keyed, restored
 from rlstore.torchrl.inverses import Inverted, for_buffer, undone
 from rlstore.torchrl.output import Style, StyledFinisher
 
-T = TypeVar("T")
-Made = T | Callable[[], T] | None
-"""A part, or a function that makes it."""
+AnySampler = BaseSampler | Sampler
 Writer = parts.RoundRobinWriter | parts.TensorDictMaxValueWriter
 
 _NAP = 0.005  # seconds between two looks, while waiting for items
@@ -63,9 +61,9 @@ class ReplayBuffer(replay.ReplayBuffer):
     def __init__(
         self,
         *,
-        storage: Made[Storage] = None,
-        sampler: Made[BaseSampler | Sampler] = None,
-        writer: Made[Writer] = None,
+        storage: Storage | Callable[[], Storage] | None = None,
+        sampler: AnySampler | Callable[[], AnySampler] | None = None,
+        writer: Writer | Callable[[], Writer] | None = None,
         collate_fn: Callable[[Any], Any] | None = None,
         transform: Transform | None = None,
         transform_factory: Callable[[], Transform] | None = None,
@@ -127,6 +125,11 @@ class ReplayBuffer(replay.ReplayBuffer):
         return self._style.dim_extend
 
     @property
+    def priority_key(self) -> str | tuple[str, ...]:
+        key = self._options.priority_key
+        return key if len(key) > 1 else key[0]
+
+    @property
     def shared(self) -> bool:
         return self._options.shared
 
@@ -159,13 +162,14 @@ class ReplayBuffer(replay.ReplayBuffer):
             if (data := undone(transform, data.unsqueeze(-1) if timed else data)) is None:
                 return torch.zeros(0, dtype=torch.int64)
             data = data.squeeze(-1) if timed else data
-        data = self._taken(data)
-        if self._style.ndim > 1:
-            return super().extend(self._steps(data, None), **ours)
+        data, ndim = self._taken(data), self._style.ndim
+        if ndim > 1:
+            return super().extend(self._steps(data, ndim, None), **ours)
+        self._take_turns(1)
         return super().add(self._unnamed(data, 0), **ours)
 
     def extend(self, data: Any, *, update_priority: bool | None = None, **ours: Any) -> Any:
-        """Write a batch or a list of items, and return their slots."""
+        """Write a batch, a list of items or the steps of a Workspace, and return their slots."""
         if update_priority is False and self._core.prioritized:
             raise ArgumentError(
                 "update_priority=False isn't taken: an item that has a priority_key entry gets "
@@ -173,18 +177,24 @@ class ReplayBuffer(replay.ReplayBuffer):
             )
         if isinstance(data, replay.ReplayBuffer):
             return super().extend(data, **ours)
+        ndim, dim = self._style.ndim, self._style.dim_extend
+        if inputs.is_workspace(data):  # as TorchRL's collectors lay steps out
+            data, ndim, dim = inputs.steps_of(data, "extend").transpose(0, 1), 2, 1
         data = list(data) if isinstance(data, range) else data
         transform = self._finisher.transform
         if transform is not None and (data := undone(transform, data)) is None:
             return torch.zeros(0, dtype=torch.int64)
-        style = self._style
-        if type(data) is list and style.ndim == 1 and not style.dim_extend:
-            items = [self._unnamed(self._taken(item), 0) for item in data]
-            return super().extend(items, **ours)
-        data = self._taken(data)
-        if style.ndim > 1:
-            return super().extend(self._steps(data, style.dim_extend), **ours)
-        return super().extend(self._unnamed(_swapped(data, style.dim_extend), 1), **ours)
+        if ndim > 1:
+            return super().extend(self._steps(self._taken(data), ndim, dim), **ours)
+        self._take_turns(1)
+        if type(data) is list and not dim:
+            return super().extend([self._unnamed(self._taken(item), 0) for item in data], **ours)
+        return super().extend(self._unnamed(_swapped(self._taken(data), dim), 1), **ours)
+
+    def _take_turns(self, streams: int) -> None:
+        """Tell a slice sampler how many environments the next write has steps of."""
+        if isinstance(sampler := self._core.sampler, TrajectorySampler):
+            self._guard.run(_set_stride, sampler, streams)
 
     def _taken(self, data: Any) -> Any:
         """`data` as the storage takes it. The first write shows the form of an item."""
@@ -204,18 +214,15 @@ class ReplayBuffer(replay.ReplayBuffer):
         self._style.names = tuple(data.names[ndim:])
         return data.rename(None)
 
-    def _steps(self, data: Any, time: int | None) -> TensorDictBase:
+    def _steps(self, data: Any, ndim: int, time: int | None) -> TensorDictBase:
         """The steps in a write with `ndim` > 1. With no `time` dimension, one of each stream."""
-        ndim = self._style.ndim
         if not isinstance(data, TensorDictBase) or data.ndim < ndim - (time is None):
             raise ShapeError(
                 f"A storage with ndim={ndim} takes a TensorDict with so many batch dimensions, or "
                 f"in add() one fewer, but got {data!r:.80}. Nothing was written."
             )
         data = data.unsqueeze(0) if time is None else _swapped(data, time)
-        stride = math.prod(data.batch_size[1:ndim])
-        if isinstance(sampler := self._core.sampler, TrajectorySampler):
-            self._guard.run(_set_stride, sampler, stride)
+        self._take_turns(math.prod(data.batch_size[1:ndim]))
         if data.ndim > ndim:
             return data.rename(None).flatten(0, ndim - 1)
         return data.rename(None).rename("time", *[None] * (ndim - 1))
@@ -334,6 +341,7 @@ class ReplayBuffer(replay.ReplayBuffer):
         self,
         batch_size: int | None = None,
         return_info: bool = False,
+        include_info: bool | None = None,
         *,
         wait: bool = False,
         timeout: float | None = None,
@@ -341,6 +349,11 @@ class ReplayBuffer(replay.ReplayBuffer):
         keys: object = None,
     ) -> Any:
         """Draw a batch. With `wait`, first wait until one can be drawn."""
+        if include_info is not None and include_info != self._labelled:
+            raise ArgumentError(
+                "include_info isn't a choice: a TensorDictReplayBuffer puts the info in its "
+                "batches, and a ReplayBuffer doesn't."
+            )
         if wait and not self.wait_until_sampleable(batch_size, timeout, cancel_event):
             if cancel_event is not None and cancel_event.is_set():
                 raise StateError("The wait for a batch was cancelled.")
@@ -436,10 +449,12 @@ def _eviction(writer: object, sampler: object) -> dict[str, object]:
 
 def _set_stride(sampler: TrajectorySampler, stride: int) -> None:
     known = sampler.trajectories.stride
+    if not stride:  # the write is empty
+        return
     if len(sampler.slots) and known not in (stride, UNKNOWN):
         raise ShapeError(
             f"The stored steps are from {known} environments, but this write has {stride}. Nothing "
-            "was written.\nWith ndim > 1, every write has the same environments, in the same order."
+            "was written.\nFor slices, every write has the same environments, in the same order."
         )
     sampler.trajectories.stride = stride
 

@@ -13,6 +13,7 @@ from rlstore.buffer.options import Transform
 from rlstore.buffer.output import Finisher
 from rlstore.errors import ArgumentError
 from rlstore.samplers.trajectory_slices import END, MASK, START, TrajectorySampler
+from rlstore.schema.gate import Schema
 from rlstore.schema.keys import Key
 from rlstore.schema.tensordicts import put_entries
 from rlstore.torchrl.forms import Form, restored
@@ -50,7 +51,7 @@ class StyledFinisher(Finisher):
                 del batch[name]
         labels: Labels = info
         if self._slices:
-            labels = _slice_labels(self._slices, batch, info)
+            labels = _slice_labels(self._slices, batch, info, drawn.stored or drawn.schema)
         shown = self.presented(batch, labels, bool(self._slices) or self.style.generations, True)
         if self._slices:
             labels["index"] = (labels["index"][..., 0],)
@@ -100,7 +101,9 @@ def _fits(batch: TensorDict, value: Tensor) -> bool:
     return placed and value.shape[: batch.ndim] == batch.batch_size
 
 
-def _slice_labels(sampler: TrajectorySampler, batch: Any, info: dict[str, Tensor]) -> Labels:
+def _slice_labels(
+    sampler: TrajectorySampler, batch: Any, info: dict[str, Tensor], schema: Schema
+) -> Labels:
     """TorchRL's flags for the slices that `info` describes, joined with those in `batch`."""
     labels: Labels = dict(info)
     starts, ends = labels.pop(START), labels.pop(END).unsqueeze(-1)
@@ -113,7 +116,7 @@ def _slice_labels(sampler: TrajectorySampler, batch: Any, info: dict[str, Tensor
         if stored is not None:
             marks = marks.reshape(*starts.shape, *[1] * (stored.ndim - starts.ndim))
             labels[_plain(key)] = torch.logical_or(stored, marks).to(stored.dtype)
-        elif always:
+        elif always and key not in schema.fields:  # else `keys=` has left it out
             labels[_plain(key)] = marks.clone()
 
     if sampler.in_rows:

@@ -48,6 +48,9 @@ def test_every_argument_and_method_is_known(name):
     if name.endswith("Buffer"):
         members = {member for member in dir(other) if not member.startswith("_")}
         assert members <= {*dir(own), *advice.MEMBERS}
+        for member in "sample", "empty", "append_transform", "update_", "wait_until_sampleable":
+            found, wanted = (inspect.signature(getattr(cls, member)) for cls in (own, other))
+            assert set(wanted.parameters) <= set(found.parameters), member
 
 
 @pytest.mark.parametrize("kind", ["ReplayBuffer", "TensorDictReplayBuffer"])
@@ -189,7 +192,7 @@ def test_benchmarl_keeps_the_dimensions_of_agents_and_of_time(flat):
         rb.extend(rollout().reshape(-1) if flat else rollout())
         batch = rb.sample()
         rb.update_tensordict_priority(batch)
-        yield len(rb), batch, batch["agents"][..., 0], batch.reshape(-1)
+        yield rb.priority_key, len(rb), batch, batch["agents"][..., 0], batch.reshape(-1)
 
 
 def test_a_rollout_as_one_item_and_dim_extend():
@@ -453,6 +456,7 @@ def test_auto_cleanup(tmp_path):
         (lambda: ours.ReplayBuffer(storage=theirs.ListStorage(3)), ArgumentError, "rlstore's"),
         (lambda: ours.ReplayBuffer(misspelt=1), TypeError, "misspelt"),
         (lambda: ours.ReplayBuffer().set_sampler, AttributeError, "extend"),
+        (lambda: ours.ReplayBuffer().sample(1, include_info=True), ArgumentError, "TensorDictRep"),
         (lambda: ours.ReplayBuffer().share(), StateError, "shared=True"),
         (lambda: ours.PrioritizedSampler(9, 1, 1, reduction="min"), ArgumentError, '"mean"'),
         (lambda: ours.ReplayBuffer().extend(["a", 0]), rlstore.Error, "dtypes="),

@@ -159,6 +159,26 @@ def test_against_a_list(envs, key):
         assert (set(shares(rb, 1000)) if rb.can_sample(2) else set()) == expected
 
 
+@pytest.mark.parametrize("ndim", [1, 2])
+def test_the_steps_of_a_workspace_keep_to_their_environments(ndim):
+    pytest.importorskip("gymnasium")
+    rb = buffer(ndim=ndim, slice_len=3)
+    rb.extend(rlstore.rollout("Pendulum-v1", 6, num_envs=2))
+    batch = rb.sample(60).view(20, 3)
+    assert_same(batch["observation"][:, 1:], batch["next", "observation"][:, :-1])
+    assert set(batch["stream"].flatten().tolist()) == {0, 1}
+    interleaved = buffer(slice_len=3)
+    interleaved.extend(rb)
+    with pytest.raises(EmptyError, match="ndim=2"):
+        interleaved.sample(3)
+
+
+def test_flags_that_are_not_read_are_not_made_up():
+    rb = buffer(slice_len=2)
+    rb.extend(episodes(2))
+    assert set(rb.sample(2, keys=["n"]).keys()) == {"n", "index"}
+
+
 def test_changed_steps_are_read_again():
     rb = buffer(slice_len=2)
     rb.extend(episodes(2, 2))
