@@ -11,10 +11,14 @@ PYTHON := .venv/bin/python
 extra = .venv/.has-$(1)
 endif
 
-.PHONY: demo test test-slow lint peers bench-compare bench-dashboard bench-gpu
+.PHONY: demo docs test test-slow lint peers bench-compare bench-dashboard bench-gpu
 
 demo: $(call extra,examples)
 	$(PYTHON) examples/quickstart.py $(ARGS)
+
+docs: $(call extra,docs)
+	$(PYTHON) -m sphinx --fresh-env --fail-on-warning --quiet docs build/docs $(ARGS)
+	@echo "Open build/docs/index.html"
 
 test: $(call extra,dev)
 	$(PYTHON) -m pytest --numprocesses auto --maxprocesses 4 --dist loadscope $(ARGS)

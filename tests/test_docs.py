@@ -2,6 +2,9 @@
 
 import re
 import runpy
+import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -53,3 +56,19 @@ def test_the_links_lead_somewhere(page):
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
     assert [page.name for page in PAGES[2:] if f"(docs/{page.name})" not in readme] == []
+
+
+@pytest.mark.slow
+def test_the_site_has_the_docstrings_and_a_broken_link_fails_it(tmp_path):
+    pytest.importorskip("myst_parser")
+    for name in ("docs", "examples"):
+        shutil.copytree(ROOT / name, tmp_path / name)
+    for name in ("README.md", "Makefile"):
+        shutil.copy(ROOT / name, tmp_path)
+    with (tmp_path / "docs" / "ray.md").open("a") as page:
+        page.write("\n[Gone](buffers.md#gone)\n")
+    make = ["make", f"PYTHON={sys.executable}", "docs"]
+    done = subprocess.run(make, cwd=tmp_path, capture_output=True, text=True)
+    (problem,) = re.findall(r"(?:WARNING|ERROR).*", done.stderr)
+    assert done.returncode and "'gone'" in problem
+    assert "Keeps items in a storage" in (tmp_path / "build" / "docs" / "api.html").read_text()

@@ -25,6 +25,7 @@ jobs:
           python-version: "3.11"
           cache: pip
       - run: bash .ci/run
+      - run: make docs
 
   # The library's own tests, without the peers and Ray. Those that need POSIX skip on Windows.
   other-systems:
