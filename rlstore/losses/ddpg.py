@@ -57,7 +57,7 @@ class DDPGLoss(OffPolicyLoss):
         return self._close(data, batch, value, target, terms)
 
 
-def _mu(network: nn.Module, states: States) -> object:
+def _mu(network: nn.Module, states: States) -> Tensor:
     return networks.output("actor_network", network, "action", states)
 
 

@@ -4,7 +4,7 @@ An action may have several numbers, and several parts with a distribution each. 
 and its entropy are the sums over all of them.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -203,7 +203,7 @@ def _parts_of(distribution: Distribution, key: str | Key) -> Parts:
     return {path_of(key): distribution}
 
 
-def _getter(network: TensorDictModuleBase) -> calling.Network:
+def _getter(network: TensorDictModuleBase) -> Callable[[TensorDictBase], Distribution]:
     """`network.get_dist`, which raises if the network has flattened the batch by itself."""
 
     def get_dist(data: TensorDictBase) -> Distribution:
@@ -216,9 +216,10 @@ def _getter(network: TensorDictModuleBase) -> calling.Network:
     return get_dist
 
 
-def _is_sequence(network: nn.Module) -> bool:
+def _is_sequence(network: TensorDictModuleBase) -> bool:
     """Whether `network.get_dist` only runs the network's parts, as tensordict wrote it."""
-    kind, standard = type(network), ProbabilisticTensorDictSequential
+    kind: type[TensorDictModuleBase] = type(network)
+    standard = ProbabilisticTensorDictSequential
     return (
         isinstance(network, standard)
         and kind.get_dist is standard.get_dist

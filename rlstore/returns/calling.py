@@ -85,9 +85,9 @@ def _only_runs_its_parts(sequence: TensorDictSequential) -> bool:
     return is_standard and layers.is_ordinary(sequence) and not sequence.partial_tolerant
 
 
-def unflattened(value: Tensor, shape: torch.Size) -> Tensor:
+def unflattened(value: TensorDictBase | Tensor, shape: torch.Size) -> TensorDictBase | Tensor:
     """A tensor or TensorDict whose first dimension counts the steps, in the batch's `shape`."""
-    if type(value) is TensorDict:
+    if not isinstance(value, Tensor) and type(value) is TensorDict:
         entries = {key: unflattened(entry, shape) for key, entry in value.items()}
         return TensorDict(entries, (*shape, *value.shape[1:]))
     if isinstance(value, Tensor) and value.is_nested:

@@ -82,7 +82,8 @@ class History:
             return value
         if isinstance(value, Tensor) and value.is_nested:
             value = Ragged.from_nested(value)
-        return value[(*[slice(None)] * leading, *self._places)]
+        whole: tuple[slice | Tensor, ...] = (slice(None),) * leading
+        return value[whole + self._places]
 
 
 def _along(index: Tensor, dim: int) -> tuple[Tensor, ...]:

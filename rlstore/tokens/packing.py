@@ -98,7 +98,8 @@ class _LogProbs(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: BackwardCFunction, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        (logits, targets, skipped), temperature = ctx.saved_tensors, vars(ctx)["temperature"]
+        logits, targets, skipped = list(ctx.saved_tensors)
+        temperature = vars(ctx)["temperature"]
         weights = (grad.masked_fill(skipped, 0) / temperature).unsqueeze(1)
         result = logits.new_empty(logits.shape)
         for places, scaled in _pieces(logits, temperature):
