@@ -270,13 +270,13 @@ def _from_numbers(value: object, ndim: int) -> Leaf:
     array = np.array(value)
     if array.dtype == object:
         raise DtypeError("has an integer that doesn't fit in 64 bits.")
-    if array.dtype.kind == "f" and array.ndim and (np.abs(array) >= 2**53).any():
+    if array.dtype.kind == "f" and array.ndim and np.count_nonzero(np.abs(array) >= 2**53):
         # NumPy has turned any integers among the floats into floats.
         given = np.array(value, object).ravel().tolist()
         integers = [number for number in given if type(number) is int]
         if len(integers) == len(given) or any(float(number) != number for number in integers):
             raise DtypeError("has integers that no one dtype can hold beside its other values.")
-    return replace(_from_tensor(from_user_array(array), ndim), python=True)
+    return _batched(Leaf(from_user_array(array), array.shape[:ndim], python=True), ndim)
 
 
 def _from_sequence(elements: Sequence[object]) -> Leaf:
@@ -329,6 +329,8 @@ def _from_list(elements: Sequence[object], ndim: int) -> Leaf:
         return Leaf(None, (0,) * ndim)
     if ndim == 1 and all(type(element) in _NUMBERS for element in elements):
         return _from_numbers(elements, 1)
+    if ndim == 1 and all(type(element) is str for element in elements):
+        return Leaf(list(elements), (len(elements),))  # type: ignore[arg-type]
     if ndim == 1 and isinstance(elements, Stacked) and _arrays_alike(elements):
         return _from_tensor(from_user_array(np.array(elements)), 1)
     if ndim == 1 and _plain_and_alike(elements):

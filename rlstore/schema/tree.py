@@ -10,6 +10,7 @@ from tensordict import (
     LazyStackedTensorDict,
     NonTensorData,
     NonTensorStack,
+    TensorDict,
     TensorDictBase,
     is_tensorclass,
 )
@@ -113,6 +114,8 @@ def branches(value: Any, ndim: int, known: Known = None) -> Mapping[str, object]
     """The named children of `value`, or None if it is a leaf."""
     if type(value) is dict:
         return value
+    if type(value) is TensorDict:
+        return _tensordict(value, ndim, known)
     if isinstance(value, (Tensor, float, int, str, bytes, Whole)) or value is None:
         return None
     if isinstance(value, (np.ndarray, np.generic)):
