@@ -33,6 +33,8 @@ RUNS: dict[str, tuple[str, float | None]] = {
     "vertex_cover": ("vertex_cover.py", None),
     "memoryless": ("recurrent.py --no-memory", None),
     "recurrent": ("recurrent.py", None),
+    "mappo": ("mappo.py", -60),
+    "self_play": ("self_play.py", 0.9),
 }
 NEEDS = {"cql": "sac", "iql": "sac", "recurrent": "memoryless"}
 

@@ -25,9 +25,9 @@ PLAYERS = ("player_1", "player_2")
 class Flags:
     seed: int = 0
     out: Path | None = None  # by default runs/self_play-SEED
-    steps: int = 150_000  # moves, by both players together
+    steps: int = 80_000  # moves, by both players together
     stop_at: float | None = None  # end once the curve reaches this return
-    evaluate_every: int = 15_000
+    evaluate_every: int = 10_000
     episodes: int = 100  # games in each seat, for each point of the curve
     final_episodes: int = 1000
     num_envs: int = 32
@@ -58,7 +58,7 @@ def results(policy: Any, seat: int, games: int, seed: int) -> Tensor:
     players = dict.fromkeys(PLAYERS) | {PLAYERS[seat]: policy}
     found: list[float] = []
     with rlstore.Collector(
-        tictactoe.env, players, frames_per_batch=1000, num_envs=10, seed=seed
+        tictactoe.env, players, frames_per_batch=10 * min(games, 100), num_envs=10, seed=seed
     ) as collector:
         while len(found) < games:
             ours = rlstore.per_agent(next(collector), PLAYERS[seat])["next"]

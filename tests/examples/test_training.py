@@ -249,4 +249,4 @@ def test_the_table_keeps_finished_runs_and_judges_their_median(tmp_path, capsys,
 
 @pytest.mark.slow
 def test_every_example_reaches_its_goal(tmp_path):
-    assert python("examples/reproduce.py", "--out", tmp_path).count(": met") == 13
+    assert python("examples/reproduce.py", "--out", tmp_path).count(": met") == 15

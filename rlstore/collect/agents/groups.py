@@ -172,8 +172,9 @@ class Groups:
         if _specs_of(env, name) != group.form:
             raise UnsupportedError(
                 f"The agent {name!r} has the spaces {env.observation_space(name)} and "
-                f"{env.action_space(name)}, unlike {group.first!r}, which is in its group.\nList "
-                "it in possible_agents and, if policy is a dict, give it a key of its own there."
+                f"{env.action_space(name)}, unlike the first agent of its group.\nKeep each "
+                "agent's spaces the same from reset to reset, list it in possible_agents and, if "
+                "policy is a dict, give it a key of its own there."
             )
         group.admit(name, env.action_space(name))
         return number

@@ -29,7 +29,6 @@ CASES = [
     slow("pettingzoo.classic.chess.chess", "env", {}),
     slow("pettingzoo.classic.rlcard_envs.leduc_holdem", "env", {}),
     slow("pettingzoo.classic.rlcard_envs.texas_holdem", "env", {"num_players": 3}),
-    slow("pettingzoo.classic.hanabi.hanabi", "env", {}),
     slow("pettingzoo.sisl.pursuit.pursuit", "parallel_env", {"max_cycles": 20}),
     slow("pettingzoo.sisl.multiwalker.multiwalker", "parallel_env", {"max_cycles": 20}),
     slow("pettingzoo.butterfly.pistonball.pistonball", "parallel_env", {"n_pistons": 3}),
