@@ -40,6 +40,8 @@ def full(source: str, layout: str, compress: bool, size: int = frames.SIZE) -> A
 
 def sample(source: str, layout: str, compress: bool = True) -> Operation:
     buffer = full(source, layout, compress)
+    # Until malloc has freed so large a block, it may unmap each batch, which slows a plain sample.
+    torch.empty(30 << 20, dtype=torch.uint8)
     return lambda: buffer.sample(256)
 
 

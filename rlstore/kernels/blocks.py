@@ -157,7 +157,7 @@ def _cell(cells: np.ndarray, table: np.ndarray, total: int) -> int:
 
 @compiled
 def open_blocks(data: np.ndarray, table: np.ndarray, out: np.ndarray) -> tuple[np.ndarray, int]:
-    """Check these blocks, and copy those that aren't compressed to `out`.
+    """Check these blocks, and copy those that aren't compressed to `out`, which may be `data`.
 
     Return the others as they would lie in an LZ4 frame, and their length; or -1 if one is damaged.
     """

@@ -4,7 +4,7 @@
 do in stacks of frames.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from types import ModuleType
 from typing import NamedTuple
@@ -78,10 +78,22 @@ def table_of(data: np.ndarray, sizes: np.ndarray, lengths: np.ndarray, frames: i
 
 
 def unpacked(
-    data: np.ndarray, table: np.ndarray, out: np.ndarray, twin: Unpacked | None
+    data: np.ndarray,
+    table: np.ndarray,
+    length: int,
+    allocate: Callable[[int], np.ndarray],
+    twin: Unpacked | None,
 ) -> Unpacked:
-    """Undo `packed`, into `out`. Blocks that `twin` has too are copied from it."""
+    """Undo `packed`, into `length` bytes. Blocks that `twin` has too are copied from it.
+
+    Bytes that no block stands for are padding, and are zeros. `data` may be overwritten.
+    """
     loops = kernels.blocks
+    stored, covered = table[:, loops.SIZE].sum(), table[:, loops.LENGTH].sum()
+    if stored == length == covered:  # nothing is compressed, so only the headers must go
+        _unpack(data, table, data)
+        return Unpacked(data, table[:0], data[:length])
+    out = allocate(length) if covered == length else np.zeros(length, np.uint8)
     earlier = loops.match(data, table, data, table, False)
     earlier[earlier == np.arange(len(table))] = -1
     new = earlier < 0

@@ -98,7 +98,7 @@ class CompressedField(Field):
             if extents is not None and not np.array_equal(sizes > 0, lengths != 0):
                 raise blocks.Damaged
             table = blocks.table_of(data, sizes, lengths, self._frames)
-            found = blocks.unpacked(data, table, self._room(sizes, int(lengths.sum())), twin)
+            found = blocks.unpacked(data, table, int(lengths.sum()), self._allocate, twin)
         except blocks.Damaged:
             raise self._damaged() from None
         output.unpacked[parts, key] = found
@@ -107,10 +107,7 @@ class CompressedField(Field):
         part = values if extents is None else Rows(values, extents)
         return self._inner.decode(iter([part]), batch, output)
 
-    def _room(self, sizes: np.ndarray, nbytes: int) -> np.ndarray:
-        """Memory for rows of these stored `sizes`. Those that are empty are padding: zeros."""
-        if not sizes.all():
-            return np.zeros(nbytes, np.uint8)
+    def _allocate(self, nbytes: int) -> np.ndarray:
         recycler = self._recycler if nbytes <= _MOST_KEPT else Recycler()
         return recycler.empty((), (nbytes,), np.dtype(np.uint8))
 

@@ -215,6 +215,21 @@ def test_a_sampler_of_your_own_reads_it():
     assert rb.sample(2)["index"].tolist() == [3, 3]
 
 
+def test_a_batch_that_is_held_keeps_its_pixels():
+    (rb := buffer(size=40, **COMPRESS)).extend(steps := episode(40))
+    held = [rb[[n] * 8]["observation"][0] for n in range(6)]  # views of batches that are dropped
+    rb[[39] * 8]["observation"].zero_()
+    assert np.array_equal(torch.stack(held), steps["observation"][:6])
+
+
+@pytest.mark.parametrize("noise", [False, True], ids=["screens", "noise"])
+def test_padding_is_zeros_in_memory_that_was_used(noise):
+    (rb := buffer(draws="padded", **FRAMES, **COMPRESS)).extend(steps := episode(3, noise=noise))
+    assert rb[[0, 1, 2, 0] * 2]["observation"].any()
+    pixels = rb.sample(2)["observation"]
+    assert not pixels[:, 3].any() and np.array_equal(pixels[1, :3], steps["observation"])
+
+
 def test_items_that_leave():
     rb, frames = buffer(size=6, eviction="reservoir", **COMPRESS), screens(200, side=20)
     for n, frame in enumerate(frames):

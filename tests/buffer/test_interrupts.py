@@ -35,6 +35,11 @@ def within():
     return rlstore.PrioritizedSampler(max_priority_within_buffer=True)
 
 
+def across():
+    pytest.importorskip("lz4")
+    return rlstore.PrioritizedSliceSampler(slice_len=4, burn_in=1, cross_episodes=True)
+
+
 # Each storage has plain items and linked ones, and each sampler and option comes at least once.
 # With "errors", items bring their priorities.
 SETUPS = {
@@ -52,6 +57,7 @@ SETUPS = {
     "shared-linked": ("live", "prioritized slices", {"shared": True, **FRAMES}),
     "prefetch": ("tensor", "passes", {"prefetch": 2}),
     "prefetch-paced": ("tensor", "random", {"prefetch": 2, **PACED}),
+    "compressed": ("live", across, {**FRAMES, "compress": ["trail", "nodes"]}),
 }
 
 
