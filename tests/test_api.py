@@ -8,13 +8,17 @@ import importlib
 import inspect
 import re
 
+import pytest
+
 import rlstore
 from tests.support import ROOT
 
 MODULES = ["", ".ragged", ".returns", ".losses", ".tokens", ".distributed", ".datasets", ".errors"]
+MODULES += [".torchrl", ".sb3"]
 # Of these, users call only the members listed. The others are for the buffer.
 PARTS = {
     "Storage": ["max_size", "device"],
+    "LazyMemmapStorage": ["scratch_dir"],
     "Prioritized": ["alpha", "beta", "eps"],
     "SliceSampler": ["slice_len"],
     "BaseSampler": [],
@@ -33,8 +37,8 @@ def members(cls):
     ours = [base for base in cls.__mro__ if base.__module__.startswith("rlstore.")]
     listed = [PARTS[base.__name__] for base in ours if base.__name__ in PARTS]
     if listed:
-        return [name for names in listed for name in names]
-    if len(ours) > 1 and ours[1].__name__ in rlstore.__all__:
+        return list(dict.fromkeys(name for names in listed for name in names))
+    if len(ours) > 1 and ours[1].__name__ in [*rlstore.__all__, "PrioritizedReplayBuffer"]:
         ours = ours[:1]
     foreign = {name for base in cls.__mro__ if base not in ours for name in vars(base)}
     names = {name for base in ours for name in vars(base) if not name.startswith("_")}
@@ -72,6 +76,7 @@ def public():
 
 
 def test_the_reference_has_every_public_name_and_no_other():
+    pytest.importorskip("stable_baselines3")
     page = (ROOT / "docs" / "api.md").read_text()
     blocks = re.findall(r"^## (rlstore\S*)\n.*?^```text\n(.*?)^```", page, re.S | re.M)
     unwrapped = {name: re.sub(r"\n {6}", " ", block).splitlines() for name, block in blocks}

@@ -26,7 +26,7 @@ from rlstore.buffer.summary import table
 from rlstore.buffer.updates import entries_to_update, read_update
 from rlstore.disk.manifest import Json
 from rlstore.disk.streams import Chunked, Source
-from rlstore.errors import StateError
+from rlstore.errors import ArgumentError, StateError
 from rlstore.kernels.fused import capturing
 from rlstore.samplers.base import BaseSampler, NoBatch
 from rlstore.samplers.custom import Sampler
@@ -69,7 +69,7 @@ class ReplayBuffer:
         compilable: keep `torch.compile` from tracing into `add`, `extend` and `sample`.
     """
 
-    _runs_inverses = False  # whether the inverse of a TorchRL transform acts on writes
+    _as_torchrl = False  # whether it runs a transform's inverse, and heeds a storage's `ndim`
 
     @only_in_torchrl(
         "writer collate_fn dim_extend transform_factory consume_after_n_samples delayed_init"
@@ -111,9 +111,11 @@ class ReplayBuffer:
             time_offsets=time_offsets,
             hindsight=hindsight,
         )
+        if getattr(storage, "ndim", 1) > 1 and not self._as_torchrl:
+            raise ArgumentError("A storage with ndim > 1 needs a buffer of rlstore.torchrl.")
         checked = assembly.check_parts(storage, sampler, options)
         finisher = Finisher(options, None if shared else storage.memory.device, transform)
-        if transform is not None and not self._runs_inverses:
+        if transform is not None and not self._as_torchrl:
             transforms.warn_of_inverse(transform)
         self._start(assembly.join(storage, checked, options, seed_from(generator)), finisher)
         for name in _UNTRACED if compilable else ():

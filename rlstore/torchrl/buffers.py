@@ -55,7 +55,7 @@ class ReplayBuffer(replay.ReplayBuffer):
     """
 
     _labelled = False  # whether a batch has what the sampler says of it
-    _runs_inverses = True
+    _as_torchrl = True
     _finisher: StyledFinisher
 
     def __init__(

@@ -457,6 +457,11 @@ def test_auto_cleanup(tmp_path):
         (lambda: ours.ReplayBuffer(misspelt=1), TypeError, "misspelt"),
         (lambda: ours.ReplayBuffer().set_sampler, AttributeError, "extend"),
         (lambda: ours.ReplayBuffer().sample(1, include_info=True), ArgumentError, "TensorDictRep"),
+        (
+            lambda: rlstore.ReplayBuffer(storage=ours.LazyTensorStorage(9, ndim=2)),
+            ArgumentError,
+            "rlstore.torchrl",
+        ),
         (lambda: ours.ReplayBuffer().share(), StateError, "shared=True"),
         (lambda: ours.PrioritizedSampler(9, 1, 1, reduction="min"), ArgumentError, '"mean"'),
         (lambda: ours.ReplayBuffer().extend(["a", 0]), rlstore.Error, "dtypes="),
