@@ -33,6 +33,8 @@ RUNS: dict[str, tuple[str, float | None]] = {
     "vertex_cover": ("vertex_cover.py", None),
     "memoryless": ("recurrent.py --no-memory", None),
     "recurrent": ("recurrent.py", None),
+    "hindsight": ("hindsight.py", 0.8),
+    "no_hindsight": ("hindsight.py --no-hindsight", None),
     "mappo": ("mappo.py", -60),
     "self_play": ("self_play.py", 0.9),
 }

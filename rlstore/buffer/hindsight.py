@@ -241,7 +241,7 @@ class Relabelling(Stage):
             pair = [steps[self._achieved], steps[self._desired]]
             if len(shape + more) > 1:
                 pair = [each.flatten(0, len(shape + more) - 1) for each in pair]
-            new = {}
+            new: dict[Key, Tensor] = {}
             if REWARD in keys:
                 new[REWARD] = _called("reward_fn", given.reward_fn, pair, stored, REWARD)
             if given.terminated_fn and keys != [REWARD]:

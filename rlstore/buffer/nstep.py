@@ -71,7 +71,8 @@ class NStep(Stage):
             _check_agents(request.schema)
             self._summable = request.schema
         position = contents.schema.positions[REWARD][0]
-        (shape, dtype, *_), extras = contents.schema.parts[position], {}
+        shape, dtype, *_ = contents.schema.parts[position]
+        extras: Extras = {}
         if chains is None or self.n == 1:
             steps = np.ones(len(request.slots), np.int64)
         else:

@@ -66,9 +66,9 @@ class Finisher:
         branches = schema.branches
         if self._taken and extras is not None:
             schema = schema.only(keys_left(schema, self._taken))[0]
-            # A stage may give an entry a dimension before those that the groups above it kept.
-            above = {key[:depth] for key in self._taken for depth in range(len(key))}
-            branches = {key: branch for key, branch in branches.items() if key not in above}
+            if branches:  # a stage may put a dimension before those that the groups above it kept
+                above = {key[:depth] for key in self._taken for depth in range(len(key))}
+                branches = {key: branch for key, branch in branches.items() if key not in above}
         batch = schema.decode(payload, shape, output, draw.names)
         info = {name: output.later(array) for name, array in draw.info.items()}
         if self._stages and extras is not None:

@@ -490,7 +490,7 @@ _CODE = "transform", "sampler", "hindsight"
 def _code(buffer: ReplayBuffer) -> list[object]:
     """The arguments in `_CODE`, which a state dict doesn't hold. The last two may be left out."""
     sampler = buffer.sampler if isinstance(buffer.sampler, Sampler) else None
-    code = [buffer._finisher.transform, sampler, buffer._options.hindsight]
+    code: list[object] = [buffer._finisher.transform, sampler, buffer._options.hindsight]
     return code[:1] if sampler is None and code[2] is None else code
 
 

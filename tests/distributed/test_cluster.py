@@ -20,6 +20,7 @@ from rlstore import errors
 from rlstore.distributed import LostShardError, RayCollector, RayReplayBuffer, init_local
 from rlstore.distributed.local import LOOPBACK, on_loopback
 from tests.buffer.support import RAGGED, assert_frequencies, assert_whole, buffer, item
+from tests.buffer.test_reading import BOTH, assert_both, goal_steps
 from tests.distributed.stand_ins import shards_of
 from tests.support import ROOT
 
@@ -76,6 +77,18 @@ def die_after_the_next_write(actor):
         shard.write = lambda *arguments: (write(*arguments), os.kill(os.getpid(), signal.SIGKILL))
 
     ray.get(actor.__ray_call__.remote(arm))
+
+
+@pytest.mark.slow
+def test_a_reward_function_comes_from_the_shards_and_goes_to_tasks():
+    def make():
+        hindsight = rlstore.Hindsight(lambda achieved, goal: (goal - achieved).sum(-1), share=1)
+        return buffer(size=20, **{**BOTH, "hindsight": hindsight})
+
+    with RayReplayBuffer(make, 2) as rb:
+        rb.extend(goal_steps())
+        assert_both(rb.sample(12))
+        ray.get(ray.remote(lambda rb: assert_both(rb.sample(12))).remote(rb))
 
 
 def test_ray_stays_on_loopback_and_has_no_dashboard_process():

@@ -217,6 +217,10 @@ def test_only_with_memory_do_values_depend_on_the_past(memory):
     assert torch.allclose(values[0, -1], values[1, -1]) != memory
 
 
+def test_hindsight(tmp_path):
+    assert_trains("hindsight", tmp_path, "--steps 64 --steps-per-batch 32 --updates-per-batch 2")
+
+
 def test_evaluation_takes_the_first_episode_of_each_environment():
     def left(step):
         return step.set("action", torch.zeros(step.shape, dtype=torch.int64))
@@ -249,4 +253,4 @@ def test_the_table_keeps_finished_runs_and_judges_their_median(tmp_path, capsys,
 
 @pytest.mark.slow
 def test_every_example_reaches_its_goal(tmp_path):
-    assert python("examples/reproduce.py", "--out", tmp_path).count(": met") == 15
+    assert python("examples/reproduce.py", "--out", tmp_path).count(": met") == 16
