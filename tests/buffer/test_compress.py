@@ -238,3 +238,13 @@ def test_items_that_leave():
             rb.remove(rb.slots()[:1])
     batch = rb.sample(30)
     assert np.array_equal(batch["observation"], frames[batch["id"]])
+
+
+def test_minari_gets_the_pixels(tmp_path, monkeypatch):
+    pytest.importorskip("minari")
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    steps = episode(5, side=9) | {"action": np.arange(5)}
+    steps["next"]["reward"] = np.ones(5)
+    (rb := buffer(**FRAMES, **COMPRESS)).extend(steps)
+    dataset = rlstore.datasets.to_minari(rb, "screens-v0")
+    assert np.array_equal(dataset[0].observations[1:], steps["next"]["observation"])
