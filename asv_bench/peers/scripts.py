@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 
-from asv_bench.rows import Race, Row
+from asv_bench.rows import Faster, Race, Row
 from asv_bench.workloads import scripts
 
 
@@ -11,4 +11,5 @@ def rows(device: str) -> Iterator[Row]:
     for name, build in ("sample", scripts.sample), ("write 10 steps, sample", scripts.step):
         for sampler in scripts.SAMPLERS:
             ours = partial(build, sampler)
-            yield Race(f"{name}, {sampler}", {"rlstore": ours, "TorchRL": partial(ours, peer=True)})
+            contenders = {"rlstore": ours, "TorchRL": partial(ours, peer=True)}
+            yield Race(f"{name}, {sampler}", contenders, [Faster(1, "TorchRL")])

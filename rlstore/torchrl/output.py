@@ -1,6 +1,6 @@
 """Gives a batch the containers, flags and labels that TorchRL's buffers give it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ from rlstore.errors import ArgumentError
 from rlstore.samplers.trajectory_slices import END, MASK, START, TrajectorySampler
 from rlstore.schema.gate import Schema
 from rlstore.schema.keys import Key
-from rlstore.schema.tensordicts import put_entries
+from rlstore.schema.tensordicts import entries_of, put_entries
 from rlstore.torchrl.forms import Form, restored
 
 Labels = dict[Any, Any]
@@ -47,8 +47,7 @@ class StyledFinisher(Finisher):
     def sample(self, drawn: Drawn, ahead: bool = False) -> tuple[object, Labels]:
         batch, info = self.items(drawn, ahead)
         if isinstance(batch, TensorDictBase) and (self._slices or not self._labelled):
-            for name in drawn.draw.info:
-                del batch[name]
+            batch.exclude(*drawn.draw.info, inplace=True)
         labels: Labels = info
         if self._slices:
             labels = _slice_labels(self._slices, batch, info, drawn.stored or drawn.schema)
@@ -89,10 +88,19 @@ def _label(batch: object, labels: Labels) -> None:
     for key, value in labels.items():
         if value.ndim < len(shape) and value.shape == shape[: value.ndim]:
             value = value.reshape(*value.shape, *[1] * (len(shape) - value.ndim)).expand(shape)
-        if type(batch) is TensorDict and type(key) is str and _fits(batch, value):
-            put_entries(batch, {key: value})
+        *above, name = (key,) if isinstance(key, str) else key
+        group = _stored(batch, above)
+        if type(group) is TensorDict and _fits(group, value):
+            put_entries(group, {name: value})
         elif value.shape[: len(shape)] == shape:
             batch.set(key, value)
+
+
+def _stored(batch: Any, key: Sequence[str]) -> Any:
+    """`batch.get(key, None)`, without the cost of its checks."""
+    for name in key:
+        batch = entries_of(batch).get(name) if isinstance(batch, TensorDictBase) else None
+    return batch
 
 
 def _fits(batch: TensorDict, value: Tensor) -> bool:
@@ -112,7 +120,7 @@ def _slice_labels(
         labels["collector", "mask"] = labels.pop(MASK)
 
     def mark(key: Key, marks: Tensor, always: bool = True) -> None:
-        stored = batch.get(key, None)
+        stored = _stored(batch, key)
         if stored is not None:
             marks = marks.reshape(*starts.shape, *[1] * (stored.ndim - starts.ndim))
             labels[_plain(key)] = torch.logical_or(stored, marks).to(stored.dtype)
