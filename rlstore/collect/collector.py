@@ -13,7 +13,7 @@ from tensordict.nn.probabilistic import interaction_type
 
 from rlstore.arguments import flag, whole
 from rlstore.collect.actor import declare_state
-from rlstore.collect.settings import Policies, Settings, by_agent, is_policy
+from rlstore.collect.settings import Policies, Settings, each_of, is_policy
 from rlstore.devices import CPU, as_device
 from rlstore.errors import ArgumentError, StateError
 from rlstore.extras import require
@@ -109,7 +109,7 @@ class Collector:
             declare_info(info),
             flag("state", state),
         )
-        if not all(x is None or is_policy(x) for x in (by_agent(policy) or {0: policy}).values()):
+        if not all(x is None or is_policy(x) for x in each_of(policy)):
             raise ArgumentError(
                 "policy must be callable or None, or a dict of those for several agents, but is "
                 f"{policy!r:.80}."

@@ -9,7 +9,7 @@ from rlstore.collect.actor import Actor
 from rlstore.collect.driver import Driver, own
 from rlstore.collect.infos import is_shown
 from rlstore.collect.interfaces import BatchedEnv
-from rlstore.collect.settings import Policy, Settings
+from rlstore.collect.settings import Policies, Settings, sole
 from rlstore.collect.tracks import (
     CUT,
     REWARD,
@@ -62,8 +62,8 @@ class HostLoop:
         self._idle = np.zeros(count, np.bool_)  # their next step only resets them
         self._returns, self._lengths = np.zeros(count), np.zeros(count, np.int64)
 
-    def use(self, policy: Policy | None, device: torch.device) -> None:
-        self._actor.use(policy, device)
+    def use(self, policy: Policies | None, device: torch.device) -> None:
+        self._actor.use(sole(policy), device)
 
     def run(self, steps: int, random_steps: int, acts: bool) -> Workspace:
         """`steps` transitions from each environment. If `acts`, there is a policy to call."""

@@ -23,7 +23,7 @@ from rlstore import errors
 from rlstore.collect import launch
 from rlstore.collect.environments import too_few
 from rlstore.collect.handover import SharedFile, read
-from rlstore.collect.settings import Policies, Settings, by_agent
+from rlstore.collect.settings import Policies, Settings, each_of
 from rlstore.errors import ArgumentError, Error, StateError
 from rlstore.schema.recycling import Recycler
 from rlstore.system import require_posix
@@ -198,7 +198,7 @@ def _pickled(name: str, value: object) -> bytes:
 
 
 def _pickled_policy(policy: Policies | None) -> bytes:
-    for each in (by_agent(policy) or {0: policy}).values():
+    for each in each_of(policy):
         _check_travels(each)
     return _pickled("policy", policy)
 

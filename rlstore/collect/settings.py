@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
+from typing import TypeGuard
 
 import torch
 from tensordict import TensorDict
@@ -44,5 +45,16 @@ def by_agent(policy: Policies | None) -> Mapping[Hashable, Policy | None] | None
     return None
 
 
-def is_policy(value: object) -> bool:
+def is_policy(value: object) -> TypeGuard[Policy]:
     return callable(value) and type(value) is not torch.nn.ModuleDict
+
+
+def sole(policy: Policies | None) -> Policy | None:
+    """`policy`, unless it is a dict of them."""
+    return policy if is_policy(policy) else None
+
+
+def each_of(policy: Policies | None) -> list[object]:
+    """The values of a dict of policies, or else `policy` alone."""
+    policies = by_agent(policy)
+    return list(policies.values()) if policies else [policy]

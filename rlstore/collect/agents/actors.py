@@ -152,8 +152,9 @@ class _Rows:
             rows = as_leaf(value, 1).data
         except Error:  # it is refused by name when it is kept
             return None
-        fits = isinstance(rows, Packed) and rows.dims == (0,)
-        return rows.values if fits and rows.extents[:, 0].tolist() == self.lineup.counts else None
+        if not isinstance(rows, Packed) or rows.dims != (0,):
+            return None
+        return rows.values if rows.extents[:, 0].tolist() == self.lineup.counts else None
 
 
 class _TeamAction:

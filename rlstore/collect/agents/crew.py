@@ -10,7 +10,7 @@ from rlstore.collect.agents.actors import GroupActor
 from rlstore.collect.agents.groups import Agent, Agents, Groups, ZooEnv, names_of
 from rlstore.collect.agents.records import Table, Written
 from rlstore.collect.bundles import Bundle
-from rlstore.collect.settings import Policies, Settings, State, by_agent
+from rlstore.collect.settings import Policies, Settings, State, by_agent, sole
 from rlstore.collect.spaces import Layout, layout_of, space_like
 from rlstore.devices import CPU
 from rlstore.errors import ArgumentError, UnsupportedError
@@ -83,7 +83,7 @@ class AgentLoop(ABC):
                 "The keys of policy have changed, or which of them are None.\n"
                 "Keep them as they were, or make a new collector."
             )
-        for number, each in enumerate(policies.values() or [policy] * len(self._groups)):
+        for number, each in enumerate(policies.values() or [sole(policy)] * len(self._groups)):
             if each is None:
                 continue
             if number not in self._actors:

@@ -18,7 +18,7 @@ from rlstore.collect.agents.records import (
     rows_by_step,
 )
 from rlstore.collect.bundles import Bundle, rows_of
-from rlstore.collect.settings import Policies, Settings
+from rlstore.collect.settings import Policies, Settings, sole
 from rlstore.collect.tracks import check_width
 from rlstore.errors import EntryError
 from rlstore.returns.lives import under_group
@@ -144,7 +144,7 @@ class ParallelLoop(AgentLoop):
         if self._joint is None:
             initial, dtypes = self._settings.initial_state, self._settings.dtypes
             self._joint = TeamActor(self._groups, self._state_specs, self._streams, initial, dtypes)
-        return self._joint.use(policy, device)
+        return self._joint.use(sole(policy), device)
 
     def _line_up(self) -> list[Lineup]:
         self._rosters = [team.living for team in self._teams]

@@ -19,7 +19,7 @@ from rlstore.collect.interfaces import (
     is_native,
     single_action_space,
 )
-from rlstore.collect.settings import Policy, Settings
+from rlstore.collect.settings import Policies, Settings, sole
 from rlstore.collect.tensors.actions import Actions
 from rlstore.collect.tensors.alarms import Alarms
 from rlstore.collect.tensors.finals import Finals, by_row
@@ -101,8 +101,8 @@ class TensorLoop:
         self._returns = torch.zeros(count, dtype=self._signals[5].dtype, device=device)
         self._lengths = torch.zeros(count, dtype=torch.int64, device=device)
 
-    def use(self, policy: Policy | None, device: torch.device) -> None:
-        self._actor.use(policy, device)
+    def use(self, policy: Policies | None, device: torch.device) -> None:
+        self._actor.use(sole(policy), device)
 
     def run(self, steps: int, random_steps: int, acts: bool) -> Workspace:
         """`steps` transitions from each environment. If `acts`, there is a policy to call."""
