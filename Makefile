@@ -11,7 +11,7 @@ PYTHON := .venv/bin/python
 extra = .venv/.has-$(1)
 endif
 
-.PHONY: demo docs test test-slow lint peers bench-compare bench-dashboard bench-gpu
+.PHONY: demo docs test test-slow test-oldest lint peers bench-compare bench-dashboard bench-gpu
 
 demo: $(call extra,examples)
 	$(PYTHON) examples/quickstart.py $(ARGS)
@@ -25,6 +25,16 @@ test: $(call extra,dev)
 
 test-slow: $(call extra,dev)
 	$(PYTHON) -m pytest -m slow $(ARGS)
+
+# Minari needs NumPy 2, so it comes last, and only its own tests run again.
+test-oldest: OLDEST := .venv-oldest/bin/python
+test-oldest:
+	python3 -m venv --clear .venv-oldest
+	$(OLDEST) -m pip install --quiet --constraint .ci/oldest.txt --editable ".[examples,lz4,pyg,ray]" \
+		hypothesis pettingzoo pytest pytest-xdist
+	$(OLDEST) -m pytest --numprocesses auto --maxprocesses 4 --dist loadscope --ignore tests/bench $(ARGS)
+	$(OLDEST) -m pip install --quiet --editable ".[minari]" $$(grep -o '^minari==[0-9.]*' .ci/oldest.txt)
+	$(OLDEST) -m pytest tests/datasets
 
 lint: $(call extra,dev)
 	$(PYTHON) -m ruff check .

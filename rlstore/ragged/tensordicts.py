@@ -60,19 +60,13 @@ def _wrap_broadcasting(utils: ModuleType) -> None:
 
 
 def _wrap_printing(utils: ModuleType) -> None:
-    """Show the rows' sizes in tensordict's compact form, and in the long one of older releases."""
     printed_shape: Any = getattr(utils, "_compact_shape", None)
-    describe = utils._get_repr
 
     def compact_shape(td: "TensorDictBase", entry: Tensor) -> tuple[object, ...]:
         shape = printed_shape(td, entry)
         return (*shape, f"Ragged{entry._spans()}") if is_ours(entry) else shape
 
-    def long_form(entry: Tensor) -> str:
-        text = describe(entry)
-        return text.replace("(", f"{entry._spans()}(", 1) if is_ours(entry) else text
-
-    vars(utils).update(_compact_shape=compact_shape, _get_repr=long_form)
+    vars(utils)["_compact_shape"] = compact_shape
 
 
 def _wrap_methods(base: type["TensorDictBase"]) -> None:

@@ -1,7 +1,6 @@
 """TensorDict's tutorial with a ragged entry: each call works, or its error names one that does."""
 
 import pytest
-import tensordict
 import torch
 from tensordict import TensorDict, lazy_stack, pad
 from tensordict.nn import TensorDictModule
@@ -63,14 +62,7 @@ COMPUTATIONS = [
 
 @pytest.mark.parametrize("call", MOVES + COMPUTATIONS)
 def test_a_call_gives_what_it_gives_on_padded_rows(call):
-    ragged, padded = pair()
-    try:
-        wanted = call(padded)
-    except (TypeError, RuntimeError):
-        if tuple(map(int, tensordict.__version__.split(".")[:2])) >= (0, 15):
-            raise
-        pytest.skip("this tensordict can't do it on dense entries either")
-    got = call(ragged)
+    got, wanted = map(call, pair())
     lengths = call(TensorDict(x=LENGTHS, batch_size=[3, 3]))["x"] if call in MOVES else LENGTHS
     assert got.batch_size == wanted.batch_size == got["x"].shape
     assert_close(got["x"].rows(), Ragged.from_padded(wanted["x"], lengths).rows())

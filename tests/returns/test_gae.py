@@ -167,12 +167,12 @@ def test_never_joins_two_streams():
     data["stream"] = torch.arange(6).expand(6, 6)
     assert_close(results_of(gae()(data)), wanted)
     with pytest.raises(ArgumentError, match='"stream" changes along time'):
-        gae()(data.rename(None, None).reshape(-1))
+        gae()(data.rename(None).reshape(-1))
 
 
 def test_a_lazy_stack():
     data, wanted = rollout(1)
-    stack = lazy_stack([step.clone() for step in data.rename(None, None)])
+    stack = lazy_stack([step.clone() for step in data.rename(None)])
     assert_close(results_of(gae(time_dim=0)(stack)), wanted)
 
 
