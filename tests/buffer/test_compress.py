@@ -244,7 +244,7 @@ def test_minari_gets_the_pixels(tmp_path, monkeypatch):
     pytest.importorskip("minari")
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     steps = episode(5, side=9) | {"action": np.arange(5)}
-    steps["next"]["reward"] = np.ones(5)
+    steps["next"] |= {"reward": np.ones(5), "terminated": steps["next"]["done"]}
     (rb := buffer(**FRAMES, **COMPRESS)).extend(steps)
     dataset = rlstore.datasets.to_minari(rb, "screens-v0")
     assert np.array_equal(dataset[0].observations[1:], steps["next"]["observation"])
