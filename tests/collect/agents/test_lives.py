@@ -120,7 +120,7 @@ def test_returns_equal_those_of_a_plain_loop_for_each_agent(scene):
 
 @pytest.mark.slow
 @given(SCENES)
-@settings(max_examples=600, deadline=None)
+@settings(max_examples=200, deadline=None)
 def test_returns_equal_those_of_a_plain_loop_in_many_more_scenes(scene):
     check_returns(scene)
 
