@@ -44,9 +44,9 @@ def lack_of_room(core: Core, count: int, batch: int | None = None) -> str | None
             "Nothing was written.\nWrite fewer at a time, or raise max_size."
         )
     full = f"The buffer has {size:,} of its {capacity:,} items, so {count:,} more don't fit."
-    batch = core.options.max_uses and (batch or core.wanted[0] or core.options.batch_size)
-    group = core.sampler.group_size
-    if not ((batch or group) and (reason := core.shortage(batch := batch or 1))):
+    known = core.options.max_uses and (batch or core.wanted[0] or core.options.batch_size)
+    batch, group = known or 1, core.sampler.group_size
+    if not ((known or group) and (reason := core.shortage(batch))):
         return full
     if core.awaits_keys(batch):
         return f"{full} {_READER_WAITS} {reason}"

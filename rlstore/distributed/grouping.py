@@ -40,7 +40,8 @@ class Grouped:
         owners = NO_SLOTS
         try:
             offers = fleet.ask("offer", {i: (self._reader, want, s) for i, s in enumerate(seeds)})
-            owners = self._owners(*zip(*offers.values(), strict=True), want.size)
+            ready, stamps = zip(*offers.values(), strict=True)
+            owners = self._owners(ready, stamps, want.size)
         finally:  # whatever has happened, the shards give up what isn't taken
             counts = np.bincount(owners, minlength=len(fleet)).tolist()
             calls = {i: (self._reader, count, any(counts)) for i, count in enumerate(counts)}

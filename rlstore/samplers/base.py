@@ -133,7 +133,7 @@ class BaseSampler(Drawer):
 
     def shortage(self, count: int) -> Callable[[], str] | None:
         if not self.distinct or len(self.slots) >= count:
-            return self.among and self.among.shortage(count if self.distinct else 1)
+            return self.among.shortage(count if self.distinct else 1) if self.among else None
         return lambda: (
             f"The buffer has {len(self.slots)} items, and with max_uses a batch needs {count} "
             "different ones. Add more, or lower batch_size."

@@ -38,7 +38,7 @@ class Items:
 
     def __init__(self, contents: Contents, among: Among | None = None) -> None:
         self._contents: Contents | None = contents
-        slots = among and among.oldest(len(contents.slots))
+        slots = among.oldest(len(contents.slots)) if among else None
         self._size = len(contents.slots if slots is None else slots)
         self._slots_at: Callable[[np.ndarray], np.ndarray] = (
             contents.slots.at if slots is None else slots.take

@@ -41,7 +41,7 @@ class SamplerWithoutReplacement(BaseSampler):
 
     def shortage(self, count: int) -> Callable[[], str] | None:
         if not self._drop_last or len(self.slots) >= count:
-            return self.among and self.among.shortage(count if self._drop_last else 1)
+            return self.among.shortage(count if self._drop_last else 1) if self.among else None
         return partial(too_few, len(self.slots), count)
 
     def begin_pass(self, random: Random) -> None:

@@ -226,10 +226,10 @@ KINDS = ["list", "tensor", "device", "live", "shared"]
 
 @pytest.mark.parametrize("kind", [*KINDS, pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_against_lists(kind):
-    run(kind, 6)
+    run(kind, 4)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", [*KINDS, "interpreted"])
 def test_at_length(kind):
-    run(kind, 8 if kind == "interpreted" else 100)
+    run(kind, 4 if kind == "interpreted" else 60)

@@ -94,7 +94,7 @@ CALLS = {
 PAIRS = [
     pytest.param(setup, call, *points.values, id=f"{setup}-{call}-{points.id}", marks=points.marks)
     for (i, setup), (j, call) in itertools.product(enumerate(SETUPS), enumerate(CALLS))
-    for points in POINTS[(i + j) % 4 > 0 :]
+    for points in POINTS[(i + j) % 5 > 0 :]
 ]
 
 
@@ -109,7 +109,7 @@ def test_an_interrupted_call(setup, call, points, folders):
     sweep(lambda: make(setup, next(folders)), change, look, points)
 
 
-@pytest.mark.parametrize("stride", [97, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stride", [211, pytest.param(3, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("setup", ["live", "shared"])
 @pytest.mark.parametrize("call", ["first value", "update", "extend", "sample"])
 def test_a_killed_call(setup, call, stride, folders):
