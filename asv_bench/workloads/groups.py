@@ -17,13 +17,11 @@ LATE = "ref_log_prob"
 
 
 def fixed(groups: int) -> TensorDict:
-    """Whole groups, numbered from 0, of rows of 512 tokens."""
+    """Whole groups, numbered from 0, of rows that have 512 token ids and a reward."""
     rows = groups * GROUP
     entries = {
         "group": torch.arange(rows) // GROUP,
         "tokens": torch.randint(50_000, (rows, 512)),
-        "log_prob": -torch.rand(rows, 512),
-        "mask": torch.rand(rows, 512) < 0.8,
         "reward": torch.rand(rows),
     }
     return TensorDict(entries, [rows])
@@ -111,7 +109,14 @@ def moving(job: str, buffer: Any) -> Operation:
 
 
 def shared(job: str) -> Operation:
-    return moving(job, recipe(ROWS, True)())
+    buffer = recipe(ROWS, True)()
+    run = moving(job, buffer)
+
+    def first_values() -> object:  # replacing values would also copy them to the journal
+        buffer.storage.contents.arrived[:] = 0
+        return run()
+
+    return first_values if job == "late" else run
 
 
 def on_ray(job: str, shards: int) -> Operation:

@@ -142,8 +142,17 @@ def store(core: Core, slots: np.ndarray, whole: Schema, keys: Keys, payload: Pay
     schema, parts = (whole, None) if keys is None else whole.only(keys)
     core.rule.check_change(slots, core.rule.scores(schema, payload))
     contents = core.storage.grow(whole)
-    if parts and (bits := whole.late.all and whole.late.needed(keys)):
-        parts, payload = (*parts, len(whole.parts) - 1), [*payload, contents.arrived[slots] | bits]
+    if keys and parts and (bits := whole.late.all and whole.late.needed(keys)):
+        arrived = contents.arrived[slots]
+        if (
+            contents.memory.durable
+            and all(map(whole.late.bit, keys))
+            and not (arrived & bits).any()
+        ):
+            # Until their bits are set these values don't count, so they needn't be journalled.
+            contents.assign(slots, payload, parts, unread=True)
+            parts, payload = (), []
+        parts, payload = (*parts, len(whole.parts) - 1), [*payload, arrived | bits]
     core.changing(slots, partial(contents.assign, slots, payload, parts))
 
 

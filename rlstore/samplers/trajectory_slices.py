@@ -51,6 +51,7 @@ class TrajectorySampler(BaseSampler):
         cache_values, compile, use_gpu: make TorchRL faster, and change nothing here.
     """
 
+    takes_late = False  # also for a subclass that has priorities
     name = "TrajectorySampler"
     adds: tuple[str, ...] = ("index", START, END, MASK)
 

@@ -23,12 +23,12 @@ from rlstore.memory.base import Memory
 from rlstore.schema.arrays import Array, to_numpy, to_tensor
 from rlstore.schema.field import Output
 from rlstore.schema.gate import Schema
+from rlstore.schema.growing import blank_rows
 from rlstore.schema.keys import Key, show
 from rlstore.schema.parts import (
     Part,
     PartData,
     Payload,
-    blank,
     last_rows,
     on_host,
     same_rows,
@@ -279,9 +279,16 @@ class Contents:
             column.release(slots)
 
     def assign(
-        self, slots: np.ndarray, payload: Payload, positions: tuple[int, ...] | None = None
+        self,
+        slots: np.ndarray,
+        payload: Payload,
+        positions: tuple[int, ...] | None = None,
+        unread: bool = False,
     ) -> None:
-        """Replace stored items, or their parts at `positions`. Among duplicates the last wins."""
+        """Replace stored items, or their parts at `positions`. Among duplicates the last wins.
+
+        `unread` says that nothing reads those parts yet, so a kill may leave them half written.
+        """
         positions = tuple(range(len(self.parts))) if positions is None else positions
         if device := self.memory.device:
             payload = uploaded(payload, [self.schema.parts[p] for p in positions], device)
@@ -299,7 +306,9 @@ class Contents:
                     "Keep its stored value, or write the changed episode anew."
                 )
         record = None
-        if self.memory.durable:
+        if unread:  # so that no span is left pointing at space that the new rows reuse
+            self._empty_rows(slots, rows)
+        elif self.memory.durable:
             record = np.array([p in rows for p in self._assignable], bool), slots, [*rows.values()]
             journal.reserve(self.memory, *record)
         publish(self._replace, record, tuple(rows), slots, self._staged_at(slots, rows))
@@ -323,11 +332,16 @@ class Contents:
             return self._check()
         given, slots, payload = pending
         rows = dict(zip(compress(self._assignable, given), payload, strict=True))
-        for position, part in rows.items():
-            if (column := self.owners[position]).grows:  # its spans may be half written
-                column.scatter(slots, column.stage(blank(part, np.ones(len(slots), bool))))
+        self._empty_rows(slots, rows)  # their spans may be half written
         self._check()
         self._replace(None, tuple(rows), slots, self._staged_at(slots, rows))
+
+    def _empty_rows(self, slots: np.ndarray, positions: Iterable[int]) -> None:
+        """Make the rows at `slots` empty, in those of these parts that are in pools."""
+        for position in positions:
+            if (column := self.owners[position]).grows:
+                rows = blank_rows(self.schema.parts[position], len(slots))
+                column.scatter(slots, column.stage(rows))
 
     def _check(self) -> None:
         for column in self.columns:

@@ -293,6 +293,14 @@ def test_refused_at_construction(options, message):
         buffer(**options)
 
 
+@pytest.mark.parametrize("name", ["SliceSampler", "PrioritizedSliceSampler"])
+def test_slices_under_torchrls_names_are_refused(name):
+    given = {"max_capacity": 10, "alpha": 1, "beta": 1} if name[0] == "P" else {}
+    sampler = getattr(rlstore.torchrl, name)(**given, slice_len=2, traj_key="episode")
+    with pytest.raises(errors.ArgumentError, match="reads steps together"):
+        buffer(draws=sampler, late=["reward"])
+
+
 def test_refused_calls():
     rb = buffer(late=["reward", ("a", "b")])
     for data, message in [
