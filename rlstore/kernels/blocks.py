@@ -43,7 +43,7 @@ def _copy_body(out: np.ndarray, to: int, data: np.ndarray, at: int, size: int, l
 def _number(data: np.ndarray, at: int, width: int) -> int:
     number = 0
     for i in range(width):
-        number |= np.int64(data[at + i]) << 8 * i
+        number |= int(np.int64(data[at + i])) << 8 * i
     return number
 
 
