@@ -60,7 +60,8 @@ class HostLoop:
         self._observation = driver.first
         self._starts = np.ones(count, np.bool_)
         self._idle = np.zeros(count, np.bool_)  # their next step only resets them
-        self._returns, self._lengths = np.zeros(count), np.zeros(count, np.int64)
+        self._returns: np.ndarray = np.zeros(count)
+        self._lengths = np.zeros(count, np.int64)
 
     def use(self, policy: Policies | None, device: torch.device) -> None:
         self._actor.use(sole(policy), device)

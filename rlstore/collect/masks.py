@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlstore.collect.bundles import Bundle, SpaceLeaf, numbers
+from rlstore.collect.bundles import Bundle, Limits, SpaceLeaf, numbers
 from rlstore.collect.spaces import Layout
 from rlstore.errors import DtypeError, EntryError, RangeError, ShapeError
 from rlstore.schema.arrays import Array
@@ -45,7 +45,7 @@ class Masks:
     def __init__(self, layout: Layout, seed: int | None) -> None:
         self._layout, self._random = layout, np.random.default_rng(seed)
         self._choices = {
-            i: _Choices(leaf)
+            i: _Choices(leaf, leaf.limits)
             for i, leaf in enumerate(layout.leaves)
             if leaf.limits is not None and leaf.spec.kind == "dense"
         }
@@ -132,11 +132,12 @@ class DeviceMasks(Masks):
 class _Choices:
     """The choices of one discrete leaf, numbered through all its components."""
 
-    def __init__(self, leaf: SpaceLeaf) -> None:
-        low, high = (np.broadcast_to(x, leaf.spec.unit).astype(np.int64) for x in leaf.limits or ())
-        self.key, self._low, self._counts = leaf.key, low, (high - low + 1).reshape(-1, 1)
+    def __init__(self, leaf: SpaceLeaf, limits: Limits) -> None:
+        low, high = (np.broadcast_to(x, leaf.spec.unit).astype(np.int64) for x in limits)
+        self.key, self._counts = leaf.key, (high - low + 1).reshape(-1, 1)
+        self._low: Array = low
         self.size = int(self._counts.sum())
-        self._binary = bool(leaf.spec.unit) and type((leaf.limits or ())[0]) is int
+        self._binary = bool(leaf.spec.unit) and type(limits[0]) is int
         self._columns: Any = None  # made on first use, since a space may be huge and have no mask
         self._device: torch.device | None = None
 

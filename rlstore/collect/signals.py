@@ -1,7 +1,6 @@
 """Checks the rewards and the two flags that a batch of environments gives in a step."""
 
 import math
-from collections.abc import Sized
 from typing import Any
 
 import numpy as np
@@ -63,7 +62,7 @@ class Signals:
         if array is not None and array.shape[:1] == (count,):
             self._check(name, 0, given[0], array[0])
             return array.reshape(self._shapes[name])
-        if array is not None or not (isinstance(given, Sized) and len(given) == count):
+        if array is not None or not (hasattr(given, "__len__") and len(given) == count):
             got = f"as {given!r:.80}" if array is None else f"with shape {array.shape}"
             raise ShapeError(
                 f'The vector environment gave "{name}" {got} {self._when}, but {(count,)} is '

@@ -214,7 +214,7 @@ class _OneOf(Layout):
         for i, part in enumerate(self._parts):
             blanks = [leaf.blank(len(singles)) for leaf in part.leaves]
             if len(rows := np.flatnonzero(index == i)):
-                patched(blanks, rows, part.gather([singles[row][1] for row in rows]))
+                patched(blanks, rows, part.gather([singles[row][1] for row in rows.tolist()]))
             bundles += blanks
         return bundles
 

@@ -71,7 +71,8 @@ def leaf_spaces(space: "Space", specs: Spec | Nested[Spec], key: Key) -> dict[Ke
     if members is not None or isinstance(specs, dict):
         stored = listed((name,) for name in specs) if isinstance(specs, dict) else "none"
         raise EntryError(f"{show(key)} has the keys {stored}, but its space is {space}. {fix}")
-    if not isinstance(space, (*_arrays(), spaces.Text)):
+    held: tuple[type[Space], ...] = (*_arrays(), spaces.Text)
+    if not isinstance(space, held):
         raise UnsupportedError(f"{show(key)} has the space {space}, which Minari can't hold. {fix}")
     if isinstance(space, spaces.Text) != (specs.kind == "text"):
         raise DtypeError(f"{show(key)} is {specs.kind}, but its space is {space}. {fix}")

@@ -297,7 +297,7 @@ def _check_entry(spec: Spec) -> None:
         raise _refusal(key, f"is {dtype_name(spec.dtype)}")
     if 0 in spec.shape:
         raise _refusal(key, f"has the empty shape {spec.shape}")
-    if key == _REWARD and (spec.kind == "text" or sum(size > 1 for size in spec.shape) > 1):
+    if key == _REWARD and (spec.kind == "text" or sum(size > 1 for size in spec.unit) > 1):
         raise _refusal(key, f"isn't one number or one vector a step, but {spec.kind} {spec.shape}")
     if any(name in ("", ".") or "/" in name or not _is_plain(name) for name in key):
         raise _refusal(key, "has a name that HDF5 would read as a path, or can't spell")

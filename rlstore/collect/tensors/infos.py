@@ -40,7 +40,7 @@ class DeviceInfos:
             dtype = dtype_of(spec, dtypes)  # some devices have no float64
             spec = spec._replace(dtype=dtype if dtype in NATIVE else torch.float32)
             default = torch.as_tensor(defaults[key], dtype=spec.dtype, device=device)
-            self._defaults[spec] = default.expand(count, *spec.shape)
+            self._defaults[spec] = default.expand(count, *spec.unit)
         self.specs = list(self._defaults)
         self.shown = list(filter(is_shown, self.specs))
 
