@@ -119,7 +119,7 @@ class CompressedField(Field):
 
 
 def _flat(values: np.ndarray) -> np.ndarray:
-    return np.require(values, requirements="CW").reshape(-1).view(np.uint8)
+    return np.require(values, requirements=["C", "W"]).reshape(-1).view(np.uint8)
 
 
 def _rows(part: PartData) -> tuple[np.ndarray, np.ndarray]:

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -79,9 +79,7 @@ class Output:
         self.device = device
         # Jagged entries with equal lengths must share one offsets object to be added.
         self.offsets: dict[bytes, tuple[Tensor, int, int]] = {}
-        self.unpacked: dict[
-            Hashable, Unpacked
-        ] = {}  # what compressed entries leave for their twins
+        self.unpacked: dict[object, Unpacked] = {}  # what compressed entries leave for their twins
 
     tensor = staticmethod(to_tensor)
 

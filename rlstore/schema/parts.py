@@ -195,7 +195,7 @@ def same_rows(a: PartData, b: PartData) -> np.ndarray:
     if type(a) is np.ndarray and a.nbytes <= _SMALL and a.tobytes() == b.tobytes():  # type: ignore[union-attr]
         return np.ones(len(a), bool)
     on_the_host = type(a) is Rows and type(a.values) is np.ndarray
-    if on_the_host and all(x.tobytes() == y.tobytes() for x, y in zip(a, b, strict=True)):
+    if on_the_host and all(x.tobytes() == y.tobytes() for x, y in zip(a, b, strict=True)):  # type: ignore[union-attr]
         return np.ones(len(a[1]), bool)
     flags, answer = compared(a, b)
     return answer(on_host(flags))

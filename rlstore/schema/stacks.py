@@ -72,7 +72,7 @@ def _swapped(array: Array, runs: int, frames: int, width: int, joins: bool) -> A
     if not (array.size and frames * words <= _MOST_UNROLLED):
         return np.ascontiguousarray(array.swapaxes(1, 2))
     # NumPy moves a few bytes at a time at a tenth of the speed of this loop.
-    source = np.require(array, requirements="CW").reshape(-1).view(f"u{word}")
+    source = np.require(array, requirements=["C", "W"]).reshape(-1).view(f"u{word}")
     out = np.empty_like(source)
     loop = kernels.stacks.join if joins else kernels.stacks.part
     loop(source, runs, (0,) * frames, (0,) * words, out)
