@@ -32,7 +32,7 @@ from rlstore.schema.sparse import SparseField
 from rlstore.schema.stacks import StackedField
 from rlstore.schema.tensordicts import entries_of, new_tensordict
 from rlstore.schema.text import ObjectField, TextField
-from rlstore.schema.tree import Known, Nested, branches, flatten, is_absent, nest, numbered
+from rlstore.schema.tree import Known, Nested, as_held, branches, flatten, is_absent, nest, numbered
 
 KINDS: dict[str, type[Field]] = {
     "dense": DenseField,
@@ -284,6 +284,8 @@ def _converted(field: Field, value: object, batch: tuple[int, ...]) -> Payload:
     """The parts of one of a user's values, or none unless it is a leaf of this batch size."""
     parts: Payload = []
     ndim = len(batch)
+    if ndim == 1:
+        value = as_held(value, field.spec.key, field.spec, batch[0])
     if branches(value, ndim, field) is None and (leaf := as_leaf(value, ndim)).batch == batch:
         field.encode(leaf, parts)
         if leaf.python:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import takewhile
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeGuard, TypeVar
 
 import numpy as np
 import torch
@@ -18,8 +18,10 @@ from tensordict.utils import is_non_tensor
 from torch import Tensor
 
 from rlstore.errors import EntryError, Error, ShapeError
+from rlstore.schema.arrays import is_plain
 from rlstore.schema.cast import exact_cast
 from rlstore.schema.cells import is_document
+from rlstore.schema.field import Spec
 from rlstore.schema.foreign import Stacked, plain, record_of
 from rlstore.schema.geometric import geometric_fields, is_batch, is_geometric
 from rlstore.schema.keys import MAX_DEPTH, MAX_KEYS, Key, about, show
@@ -37,7 +39,7 @@ Known: TypeAlias = object
 """What is held at a key, which decides how a value that could mean two things is read.
 
 It is None if nothing is yet, a dict of what is beneath the key, the class `Whole` for Python
-objects, or anything else for another leaf.
+objects, or else the field or variable that holds the leaf, which has a `spec`.
 """
 
 
@@ -45,6 +47,7 @@ class _Tuple(NamedTuple):
     """A tuple in a batch, until the size of the batch shows whether it is items or fields."""
 
     value: tuple[object, ...]
+    held: Spec | None = None  # of its key, if that holds one value and not fields
 
 
 class _Graph(NamedTuple):
@@ -86,6 +89,8 @@ def _flatten(
         value = value if value is None else Whole(value)
     elif ndim and key and known is None and type(value) is tuple and 0 < len(value) <= MAX_KEYS:
         value = _Tuple(value)
+    elif ndim == 1 and _has_arrays(value) and hasattr(known, "spec"):
+        value = _Tuple(value, known.spec)
     else:
         try:
             entries = branches(value, ndim, known)
@@ -195,11 +200,17 @@ def _batch_size(value: object, ndim: int) -> tuple[int, ...] | None:
 
 def _decided(leaves: dict[Key, object], ndim: int, size: int | None) -> dict[Key, object]:
     """`leaves`, with each `_Tuple` read as items if that fits the batch, and else as fields."""
+    leaves = {
+        key: as_held(raw.value, key, raw.held, size) if type(raw) is _Tuple and raw.held else raw
+        for key, raw in leaves.items()
+    }
     readings = {
         key: (list(raw.value), _as_fields(numbered(raw.value)))
         for key, raw in leaves.items()
         if type(raw) is _Tuple
     }
+    if not readings:
+        return leaves
     sizes = {
         key: [batch and batch[-1] for batch in (_batch_size(each, ndim) for each in both)]
         for key, both in readings.items()
@@ -219,14 +230,49 @@ def _decided(leaves: dict[Key, object], ndim: int, size: int | None) -> dict[Key
             decided |= flatten(readings[key][1], ndim, key)
             continue
         if as_fields:
-            warn(
-                f"{show(key)} is a tuple of {len(readings[key][0])} values, which is read as so "
-                "many items. It could also be so many fields, each with a value for every item, "
-                "as a vectorised Tuple space gives.\nFor items, pass list(value). For fields, pass "
-                "{str(i): field for i, field in enumerate(value)}."
-            )
+            fix = "{str(i): field for i, field in enumerate(value)}"
+            _warn_of_fields(key, len(readings[key][0]), fix)
         decided |= flatten(readings[key][0], ndim, key)
     return decided
+
+
+def _has_arrays(value: object) -> TypeGuard[tuple[Any, ...]]:
+    """Whether `value` is a tuple of several numeric arrays, or dense tensors on one device."""
+    if type(value) is not tuple or len(value) < 2:
+        return False
+    if all(type(each) is np.ndarray for each in value):
+        return all(each.dtype.kind in "biufc" for each in value)
+    dense = all(type(each) is Tensor and is_plain(each) for each in value)
+    return dense and len({each.device for each in value}) == 1
+
+
+def as_held(value: object, key: Key, spec: Spec, size: int | None = None) -> object:
+    """The value of a batch of `size` items, for a key that holds one array for each.
+
+    That array may have been written as a tuple, such as `(14, 10, False)`. A vectorised environment
+    gives the same fields as one array each, and these are stacked if they can't be the items.
+    """
+    if not _has_arrays(value):
+        return value
+    count, shape, is_numpy = len(value), tuple(value[0].shape), type(value[0]) is np.ndarray
+    if not (shape and spec.shape[:1] in ((count,), (None,))):
+        return value
+    if any(each.shape != shape for each in value):
+        return value
+    if shape[0] == count:
+        _warn_of_fields(key, count, f"{'np' if is_numpy else 'torch'}.stack(value, 1)")
+        return list(value)
+    if size == count or spec.shape != (count, *shape[1:]):
+        return value
+    return np.stack(value, 1) if is_numpy else torch.stack(value, 1)
+
+
+def _warn_of_fields(key: Key, count: int, fix: str) -> None:
+    warn(
+        f"{show(key)} is a tuple of {count} values, which is read as so many items. It could also "
+        "be so many fields, each with a value for every item, as a vectorised Tuple space gives.\n"
+        f"For items, pass list(value). For fields, pass {fix}."
+    )
 
 
 def _as_fields(value: object) -> object:

@@ -48,6 +48,38 @@ def test_where_both_fit_it_is_items_and_the_warning_says_how_to_choose(others):
     assert fields_of(fields[:]) == [field.tolist() for field in value]
 
 
+@pytest.mark.parametrize("others", [{}, {"action": 0}])
+@pytest.mark.parametrize("convert", [np.asarray, torch.as_tensor])
+def test_fields_for_a_key_that_holds_tuples_as_arrays(others, convert, tmp_path):
+    def batch(value, count):
+        return {**{key: np.zeros(count, int) for key in others}, "observation": value}
+
+    three, four = (tuple(map(convert, blackjack(count))) for count in (3, 4))
+    for rb in copies(lambda rb: rb.add({**others, "observation": (1, 2, 0)}), tmp_path):
+        with pytest.warns(UserWarning, match=r"list\(value\).*stack\(value, 1\)") as caught:
+            items = rb.extend(batch(three, 3))
+        assert len(caught) == 1 and caught[0].filename == __file__
+        expected = [field.tolist() for field in three]
+        assert rb[items]["observation"].tolist() == expected
+        assert rb[rb.extend(batch(list(three), 3))]["observation"].tolist() == expected
+        for value, fields in ((np.stack(three, 1), three), (four, four)):
+            slots = rb.extend(batch(value, len(fields[0])))
+            assert rb[slots]["observation"].T.tolist() == [field.tolist() for field in fields]
+
+
+def test_fields_for_a_variable_that_holds_tuples_as_arrays():
+    ws = rlstore.Workspace()
+    ws.set("observation", 0, [(1, 2, 0)] * 4)
+    ws.set("observation", 1, blackjack(4))
+    assert ws.get("observation", 1).T.tolist() == [field.tolist() for field in blackjack(4)]
+    ws = rlstore.Workspace()
+    ws.set("observation", 0, [(1, 2, 0)] * 3)
+    with pytest.warns(UserWarning, match="stack"):
+        ws.set("observation", 1, blackjack(3))
+    ws.set("observation", 2, blackjack(4))  # three items, whose size has changed
+    assert ws.get("observation", 2)[0].tolist() == blackjack(4)[0].tolist()
+
+
 def test_zipped_steps_are_items():
     steps = [(np.full(4, n), n, {"a": n}, f"s{n}", (np.ones((2, 2)), np.ones(5))) for n in range(3)]
     rb = buffer()
