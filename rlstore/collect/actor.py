@@ -20,6 +20,7 @@ from rlstore.ragged.jagged import jagged_of
 from rlstore.ragged.layout import Packed, offsets_of
 from rlstore.ragged.tensor import Ragged
 from rlstore.schema.arrays import Array, dtype_name, from_user_array
+from rlstore.schema.cells import value_of
 from rlstore.schema.field import Spec
 from rlstore.schema.keys import Key, as_key, listed, show
 from rlstore.schema.leaves import as_leaf, text_entry
@@ -206,7 +207,7 @@ class Actor:
             elif isinstance(bundle, Tensor):
                 given[spec.key] = bundle.to(dtype, copy=True)
             elif dtype is None:
-                given[spec.key] = text_entry(list(bundle), tuple(self._batch))
+                given[spec.key] = text_entry(list(map(value_of, bundle)), tuple(self._batch))
             else:
                 rows, lengths = packed(spec, bundle), tuple(map(len, bundle))
                 if lengths not in offsets:

@@ -10,12 +10,13 @@ from rlstore.errors import DtypeError, Error, RangeError, ShapeError
 from rlstore.ragged.layout import Packed, unpack_rows
 from rlstore.schema.arrays import NATIVE, from_user_array, to_numpy
 from rlstore.schema.cast import exact_cast
+from rlstore.schema.cells import EMPTY
 from rlstore.schema.field import Spec
 from rlstore.schema.keys import Key, show
 from rlstore.schema.leaves import as_leaf
 
 Bundle = np.ndarray | list[Any]
-"""An array `[B, ...]` for a dense entry. Otherwise a list of B ragged rows, or of B strings."""
+"""An array `[B, ...]` for a dense entry. Otherwise a list of B ragged rows, or of B text cells."""
 
 Limits = tuple[int | np.ndarray, int | np.ndarray]
 """The least and the greatest value of a discrete space, for all its elements or for each."""
@@ -86,6 +87,8 @@ class SpaceLeaf:
             leaf = as_leaf(value, 1)
             if leaf.batch != (count,):
                 raise ShapeError(f"has {leaf.batch[0]} actions for {count} environment(s).")
+            if self.spec.kind == "text" and leaf.is_empty_lists:
+                leaf = leaf.filled(EMPTY)
             if leaf.kind == "sparse" or (leaf.kind == "text") != (self.spec.kind == "text"):
                 raise DtypeError(f"is {leaf.kind}, which its space doesn't hold.")
             data = leaf.dense() if self._dense else leaf.data

@@ -22,7 +22,7 @@ from rlstore.collect.finals import (
     same,
     warn_of_stand_in,
 )
-from rlstore.collect.infos import Infos, mentions
+from rlstore.collect.infos import Infos, mentions, values_in
 from rlstore.collect.interfaces import (
     BatchedEnv,
     attribute,
@@ -81,7 +81,8 @@ class Driver:
         self._infos = Infos(kept, reset[1], self.count)
         self.specs = self.observations.specs + self._infos.specs
         self.first = own(self.observations.read(first, self.count)) + self._infos.before_step()
-        self._signals = Signals(self.count, not (is_native(env) or isinstance(env, Serial)))
+        self._is_gymnasiums = not (is_native(env) or isinstance(env, Serial))  # its Sync or Async
+        self._signals = Signals(self.count, self._is_gymnasiums)
 
         self._sampler = copy.deepcopy(getattr(env, "action_space", action_space))
         if self._sampler == action_space:  # as in envpool
@@ -145,6 +146,9 @@ class Driver:
                 if len(rows := np.flatnonzero(known)):
                     patched(ends, rows, self._finals(info, rows, arrived))
                 arrived = ends
+                if self._is_gymnasiums and _has_inner_finals(info):
+                    singles = values_in(info, ("final_info",), self.count)
+                    arrived = self._own_finals(singles, done, arrived)
         elif not self.idles and mentions(info, FINAL_NAMES):
             arrived = self._own_finals(info, done, arrived)
         if self._infos.specs:
@@ -187,7 +191,7 @@ class Driver:
     def _own_finals(self, info: object, done: np.ndarray, arrived: list[Bundle]) -> list[Bundle]:
         """`arrived`, with the final observation of each environment that restarted by itself.
 
-        The batch has no same-step autoreset, but a single environment in it may have.
+        A single environment may do that, whichever autoreset mode its batch has.
         """
         rows = np.flatnonzero(done & rows_with_finals(info, self.count))
         if not len(rows):
@@ -237,6 +241,11 @@ def _has_final(info: object, seen: object) -> np.ndarray | bool:
     if finals is None or finals is seen:
         return False
     return True if mask is None else np.asarray(mask, np.bool_)
+
+
+def _has_inner_finals(info: object) -> bool:
+    """Whether an environment had restarted by itself before same-step autoreset reset it again."""
+    return isinstance(info, Mapping) and mentions(info.get("final_info"), FINAL_NAMES)
 
 
 def _undeclared(symptom: str) -> UnsupportedError:

@@ -4,6 +4,7 @@ A batch's info is a list of each environment's own, or one dict of batched value
 under "_name" says which environments gave "name".
 """
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -41,15 +42,16 @@ def declare_info(info: object, prefix: Key = ()) -> dict[Key, object]:
                 "array or a string like its values. It is stored where the value is absent or None."
             )
         else:
-            defaults[key] = default if isinstance(default, (str, tuple)) else _copied(default)
+            defaults[key] = _copied(default)
     for key in defaults:
         if any(key[:end] in defaults for end in range(1, len(key))):
             raise ArgumentError(f"info= names both {show(key)} and a key above it.\nLeave one out.")
     return defaults
 
 
-def _copied(default: object) -> np.ndarray:
-    return np.array(numbers(default))
+def _copied(default: object) -> object:
+    array = None if isinstance(default, tuple) else numbers(default)
+    return copy.deepcopy(default) if array is None else np.array(array)
 
 
 def is_shown(spec: Spec) -> bool:
@@ -62,7 +64,8 @@ def misfit(error: Exception, key: Key) -> Exception:
     fault = str(error).partition("\n")[0].replace("its space", "its default")
     return type(error)(
         f"{fault}\nIn info=, give {show(key)} a default like its values: 0.0 for fractions, an "
-        'array of their shape, an empty array where their length varies, or "" for text.'
+        'array of their shape, an empty array where their length varies, "" for text, or [""] for '
+        "lists of strings."
     )
 
 
@@ -133,7 +136,8 @@ class Infos:
             values = values_in(self._info, key, count)
             for row, final in enumerate(finals):
                 if final is not None and done[row]:
-                    values[row] = _found(final, key)
+                    inner = _found(final, ("final_info",))  # if it had restarted by itself too
+                    values[row] = _found(final if inner is None else inner, key)
             return values
 
         return self._kept.read(values_of)

@@ -6,7 +6,7 @@ A value comes *batched*, as a vector environment or a stacked Sequence has it, o
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Sized
 from contextlib import suppress
 from typing import Any
 
@@ -14,9 +14,10 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from rlstore.collect.bundles import Bundle, Limits, SpaceLeaf, numbers, patched, rows_of
+from rlstore.collect.bundles import Bundle, Limits, SpaceLeaf, named, numbers, patched, rows_of
 from rlstore.errors import DtypeError, EntryError, RangeError, ShapeError, UnsupportedError
 from rlstore.schema.arrays import torch_dtype
+from rlstore.schema.cells import cell_of, is_document, value_of
 from rlstore.schema.field import Spec
 from rlstore.schema.keys import Key, show
 
@@ -67,8 +68,11 @@ def layout_of(space: spaces.Space, key: Key) -> Layout:
         return _Group(space, key)
     if isinstance(space, spaces.Text):
         return _Text(key)
+    if isinstance(space, _Documents):
+        return _Objects(key, list)
     if isinstance(space, spaces.Sequence):
-        return _Sequence(space, key)
+        is_text = all(spec.kind == "text" for spec in layout_of(space.feature_space, key).specs)
+        return _Objects(key, tuple) if is_text else _Sequence(space, key)
     if isinstance(space, spaces.Graph):
         return _Graph(space, key)
     if isinstance(space, spaces.OneOf):
@@ -82,6 +86,10 @@ def layout_of(space: spaces.Space, key: Key) -> Layout:
     )
 
 
+class _Documents(spaces.Space):
+    """The space of lists with strings in them, such as chat messages."""
+
+
 def space_like(value: object) -> spaces.Space | None:
     """The widest space of values like `value`, if any. An empty array stands for any length."""
     if isinstance(value, str):
@@ -93,7 +101,7 @@ def space_like(value: object) -> spaces.Space | None:
         parts = list(map(space_like, value))
         return spaces.Tuple(parts) if _all_there(parts) else None
     if (array := numbers(value)) is None:
-        return None
+        return _Documents() if isinstance(value, list) and is_document(value) else None
     if array.shape[:1] == (0,):
         return spaces.Sequence(spaces.Box(0, 1, array.shape[1:], array.dtype), stack=True)
     return spaces.Box(0, 1, array.shape, array.dtype)
@@ -242,7 +250,24 @@ class _Text(Layout):
         return [list(map(str, singles))]
 
     def scatter(self, bundles: Iterator[Bundle]) -> Sequence[object]:
-        return list(next(bundles))
+        return list(self.gather(list(map(value_of, next(bundles))))[0])
+
+
+class _Objects(Layout):
+    """Lists of strings or of messages, each stored whole. The environment takes them as `kind`."""
+
+    def __init__(self, key: Key, kind: Callable[[list[object]], object]) -> None:
+        self.leaves, self._kind = [SpaceLeaf(Spec.text(key))], kind
+
+    def gather(self, singles: Sequence[object]) -> list[Bundle]:
+        try:
+            return [list(map(cell_of, singles))]
+        except DtypeError as error:
+            raise named(self.leaves[0].key, error) from None
+
+    def scatter(self, bundles: Iterator[Bundle]) -> Sequence[object]:
+        values = map(value_of, next(bundles))
+        return [self._kind(value) if isinstance(value, list) else value for value in values]
 
 
 class _Elements:

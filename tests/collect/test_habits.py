@@ -178,6 +178,15 @@ def test_beneath_a_time_limit_or_a_vector_it_is_reset_again(kind):
     assert steps["next", "done"].sum(0).flatten().tolist() == [2, 3]
 
 
+@pytest.mark.parametrize("name", ["final_observation", "final_obs"])
+@pytest.mark.parametrize("kind", [SyncVectorEnv, AsyncVectorEnv])
+def test_it_may_restart_by_itself_beneath_same_step_autoreset(kind, name):
+    makers = [lambda n=n: Restarting(Counting(n), name) for n in (3, 2)]
+    steps = rollout(partial(kind, makers, autoreset_mode="SameStep"), 7, info={"last": False})
+    assert (steps["next", "observation"] - steps["observation"] == torch.tensor([0, 1])).all()
+    assert steps["next", "info", "last"].sum(0).tolist() == [2, 3]
+
+
 def test_a_final_observation_that_repeats_the_returned_one_is_no_restart():
     class Repeating(Counting):
         def step(self, action):
