@@ -27,7 +27,10 @@ Network = Callable[[TensorDictBase], object]
 
 _MISFITS = (RuntimeError, ValueError, IndexError, AssertionError)
 _BY_CHANNEL = {"batch_norm", "group_norm", "instance_norm", "prelu"}
-_ALONG_A_DIM = {"softmax", "log_softmax", "mean", "sum", "max", "amax", "logsumexp", "normalize"}
+_ALONG_A_DIM = {
+    *("softmax", "log_softmax", "logsumexp", "normalize", "norm"),
+    *("mean", "sum", "std", "var", "median", "max", "amax", "min", "amin"),
+}
 _RECURRENT = {"gru", "lstm", "rnn_tanh", "rnn_relu"}
 
 # For each network, the batch shape that it last got, and whether that had to be flattened.
@@ -197,8 +200,11 @@ class _Watch(TorchFunctionMode):
         if len(size) > rank > 1 and size[:rank] == self.shape:
             if name in _BY_CHANNEL and self.strict:
                 raise _ByChannelError(name)
-            dim = kwargs.get("dim", args[1] if len(args) > 1 else None)
-            if name in _ALONG_A_DIM and type(dim) is int and dim == 1:
+            dim = kwargs.get("dim", kwargs.get("axis", args[1] if len(args) > 1 else None))
+            dims = dim if isinstance(dim, (tuple, list)) else [dim]
+            if name in _ALONG_A_DIM and {0, 1} & {each for each in dims if type(each) is int} == {
+                1
+            }:
                 self.across = name
         if name in _RECURRENT and len(size) == 3:
             is_batch_first = args[-1]

@@ -214,6 +214,13 @@ def test_mixing_steps_by_mistake_warns_and_the_advice_works():
     with pytest.warns(UserWarning, match="softmax along dim=1.*dim=-1"):
         next_values(critic, data)
     next_values(observing(1, ["state_value"], pool=nn.Softmax(dim=-1)), data)
+    for mix in (
+        lambda _, x: x - x.mean(axis=1, keepdims=True),
+        lambda _, x: x - x.amin((1,), keepdim=True),
+        lambda _, x: x / x.norm(dim=1, keepdim=True),
+    ):
+        with pytest.warns(UserWarning, match="along dim=1"):
+            next_values(observing(1, ["state_value"], pool=Calls(mix, nn.Identity())), data)
 
     critic = observing(1, ["state_value"], pool=Calls(lambda gru, x: gru(x)[0], gru()))
     with pytest.warns(UserWarning, match=r"time is dimension 0.*transpose\(0, 1\)"):
