@@ -27,6 +27,7 @@ def test_the_private_constructor_makes_what_the_public_one_does(names, device):
     put_entries(ours, {"c": b})
     for made in ours, tensordict_like(public, dict(entries_of(public))):
         assert described(made) == described(public)
+        assert vars(made).keys() == vars(TensorDict._new_unsafe({}, size, device, names)).keys()
         assert described(made[:, 1:]) == described(public[:, 1:])
         assert (made == public).all()
         assert time_dim_of(made) == (1 if names else None)

@@ -20,8 +20,8 @@ Parts = tuple[Storage, Callable[[], BaseSampler], Options, Birth, Memory, Handle
 """The arguments of `rejoin`."""
 
 
-def check_parts(storage: object, sampler: object, options: Options) -> BaseSampler:
-    """Refuse parts that can't make a buffer, and return the sampler to use."""
+def check_parts(storage: object, sampler: object, options: Options) -> Intake:
+    """Refuse parts that can't make a buffer, and return its intake, which has the sampler."""
     if not isinstance(storage, Storage):
         raise ArgumentError(
             "storage must be rlstore's ListStorage, LazyTensorStorage or LazyMemmapStorage, such "
@@ -44,7 +44,7 @@ def check_parts(storage: object, sampler: object, options: Options) -> BaseSampl
     intake.check_links(intake.linked or storage.linked)
     intake.check_late(storage.late, intake.linked or storage.linked)
     sampler.check(storage.max_size, options.batch_size, bool(options.max_uses))
-    return sampler
+    return intake
 
 
 def _named(value: object) -> str:
@@ -52,12 +52,13 @@ def _named(value: object) -> str:
     return f"{'the class' if kind is value else 'a'} {kind.__module__}.{kind.__qualname__}"
 
 
-def join(storage: Storage, sampler: BaseSampler, options: Options, seed: int) -> Guard:
+def join(storage: Storage, intake: Intake, seed: int) -> Guard:
+    options = intake.options
     if options.shared:
         from rlstore.buffer.sharing import SharedGuard
         from rlstore.memory.sharing import shared_memory
 
-    core = Core(storage, sampler, options, seed, shared_memory() if options.shared else Memory())
+    core = Core(storage, intake, seed, shared_memory() if options.shared else Memory())
     if contents := storage.contents:
         core.intake.check_stored(contents.schema, bool(contents.linker))
 
@@ -91,7 +92,7 @@ def rejoin(
     from rlstore.buffer.sharing import SharedGuard
 
     memory.refresh()
-    core = Core(storage, sampler(), options, birth.seed, memory)
+    core = Core(storage, Intake(options, sampler()), birth.seed, memory)
     core.bind()
     guard = SharedGuard(core, lock)
     guard.arrive(birth)

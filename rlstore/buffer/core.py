@@ -10,13 +10,12 @@ import torch
 from rlstore.atomic import always, publish
 from rlstore.buffer import inputs
 from rlstore.buffer.intake import Checked, Intake, unlinkable
-from rlstore.buffer.options import Options
 from rlstore.buffer.stages import Extras, Request, keys_left
 from rlstore.disk.streams import Arrays
 from rlstore.errors import CapacityError, StateError
 from rlstore.kernels.fused import capturing
 from rlstore.memory.base import Memory
-from rlstore.samplers.base import BaseSampler, Binding, Draw, Drawer, NoBatch
+from rlstore.samplers.base import Binding, Draw, Drawer, NoBatch
 from rlstore.samplers.chains import Chains
 from rlstore.samplers.generations import Generations
 from rlstore.samplers.random import Random
@@ -84,12 +83,10 @@ class Core:
     live folder doesn't keep it.
     """
 
-    def __init__(
-        self, storage: Storage, sampler: BaseSampler, options: Options, seed: int, memory: Memory
-    ) -> None:
+    def __init__(self, storage: Storage, intake: Intake, seed: int, memory: Memory) -> None:
+        sampler, options = intake.sampler, intake.options
         self.storage, self.sampler, self.options, self.memory = storage, sampler, options, memory
-        self.intake = Intake(options, sampler)
-        self.rule, self.prioritized = self.intake.rule, sampler.priorities
+        self.intake, self.rule, self.prioritized = intake, intake.rule, sampler.priorities
         device = storage.memory.device  # kernels draw from the host's numbers, torch from its own
         self.random = Random(seed, None if options.shared or has_kernels(device) else device)
         self._on_card = device is not None

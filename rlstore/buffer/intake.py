@@ -69,12 +69,12 @@ class Intake:
         self.reserved = sum((stage.adds for stage in self.stages), sampler.adds)
         self.linked = sampler.linked or any(stage.linked for stage in self.stages)
         self.in_turn = self.rule.in_turn and not (self.rule.waits or options.max_uses)
-        self._sampler, self._priorities = sampler, sampler.priorities
+        self.options, self.sampler, self._priorities = options, sampler, sampler.priorities
         self._key, self._warned = options.priority_key, False
 
     def added(self, stored: Schema, *more: str) -> set[str]:
         """The names that samples have had besides the `stored` keys, and `more` unless stored."""
-        names = {*self.reserved, *self._sampler.adds, *more}
+        names = {*self.reserved, *self.sampler.adds, *more}
         return names.difference(key[0] for key in stored.fields if key)
 
     def check_links(self, linked: bool) -> None:
@@ -84,7 +84,7 @@ class Intake:
 
     def check_late(self, late: Late, linked: bool) -> None:
         """Refuse late keys that this buffer would have to read before they have come."""
-        if late and (linked or self.stages or not self._sampler.takes_late):
+        if late and (linked or self.stages or not self.sampler.takes_late):
             raise ArgumentError(
                 "late= lets single items wait for a key, but this buffer reads steps together, for "
                 "slices, episodes, n_step, gamma, dedupe, frame_stack or the like.\nLeave one of "

@@ -130,3 +130,5 @@ class _Placed(Output):
                 return upload(array, self.device)
             array = torch.from_numpy(array)
         return self.tensor(array, array.dtype)
+
+    later = numbers

@@ -113,11 +113,11 @@ class ReplayBuffer:
         )
         if getattr(storage, "ndim", 1) > 1 and not self._as_torchrl:
             raise ArgumentError("A storage with ndim > 1 needs a buffer of rlstore.torchrl.")
-        checked = assembly.check_parts(storage, sampler, options)
+        intake = assembly.check_parts(storage, sampler, options)
         finisher = Finisher(options, None if shared else storage.memory.device, transform)
         if transform is not None and not self._as_torchrl:
             transforms.warn_of_inverse(transform)
-        self._start(assembly.join(storage, checked, options, seed_from(generator)), finisher)
+        self._start(assembly.join(storage, intake, seed_from(generator)), finisher)
         for name in _UNTRACED if compilable else ():
             setattr(self, name, torch.compiler.disable(getattr(self, name)))
 

@@ -8,6 +8,7 @@ import torch
 
 from rlstore.buffer import inputs
 from rlstore.buffer.core import Core, Drawn, Want
+from rlstore.buffer.intake import Intake
 from rlstore.buffer.options import Options
 from rlstore.memory.base import Memory
 from rlstore.samplers.base import BaseSampler, Draw
@@ -45,7 +46,7 @@ def draws_agree(device: torch.device) -> bool:
 
 def _cores(device: torch.device, sampler: Callable[[], BaseSampler], n_step: int) -> list[Core]:
     options = Options(None, None, False, None, "td_error", n_step, 0.9, False, None)
-    cores = [Core(storage, sampler(), options, 0, Memory()) for storage in storages(device)]
+    cores = [Core(each, Intake(options, sampler()), 0, Memory()) for each in storages(device)]
     for core in cores:
         core.memory.change(core.bind)
         core.storage.attach(core, core.intake.linked, shared=False)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import TypeVar, overload
 
 import numpy as np
@@ -55,7 +56,7 @@ class Memory:
         if name not in self.blocks:
             if not self._changing:
                 raise ValueError(f"it lacks the array {name!r}")
-            return self.create(name, shape, dtype, on_host, zeros)
+            return self._add(name, shape, dtype, on_host, zeros)
         array = self.blocks[name]
         if tuple(array.shape) != shape or array.dtype not in (dtype, numpy_dtype(dtype)):
             raise ValueError(f"the array {name!r} should be {dtype} {shape}")
@@ -71,12 +72,13 @@ class Memory:
         self, name: str, shape: Shape, dtype: torch.dtype, on_host: bool = True, zeros: bool = True
     ) -> Array:
         """A new array, in place of any other called `name`. Without `zeros`, it holds anything."""
+        return self.change(partial(self._add, name, shape, dtype, on_host, zeros))
 
-        def allocate() -> Array:
-            self.blocks[name] = array = self._allocate(shape, dtype, on_host, zeros)  # type: ignore[assignment]
-            return array
-
-        return self.change(allocate)
+    def _add(
+        self, name: str, shape: Shape, dtype: torch.dtype, on_host: bool, zeros: bool
+    ) -> Array:
+        self.blocks[name] = array = self._allocate(shape, dtype, on_host, zeros)  # type: ignore[assignment]
+        return array
 
     def tensor(self, name: str, shape: Shape, dtype: torch.dtype) -> Tensor:
         """`block`, for an array on the device of a memory that has one."""

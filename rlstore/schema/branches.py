@@ -40,7 +40,7 @@ def trimmed(specs: Sequence[Spec]) -> list[Spec]:
 
 def branches_of(specs: Sequence[Spec]) -> dict[Key, Branch]:
     """The TensorDicts that have a batch within one item, by key."""
-    pairs = (zip(_above(spec.key), spec.branches, strict=False) for spec in specs)
+    pairs = [zip(_above(s.key), s.branches, strict=False) for s in specs if s.branches]
     return {key: branch for path in pairs for key, branch in path if any(branch)}
 
 

@@ -83,13 +83,11 @@ class Output:
 
     tensor = staticmethod(to_tensor)
 
-    def numbers(self, array: np.ndarray) -> Tensor:
-        """Host bookkeeping, such as offsets, as a tensor beside the values."""
-        return torch.from_numpy(array)
+    numbers = staticmethod(torch.from_numpy)
+    """Host bookkeeping, such as offsets, as a tensor beside the values."""
 
-    def later(self, array: Array) -> Tensor:
-        """Like `numbers`, but the tensor may have no values until `finish` is called."""
-        return self.numbers(array)  # type: ignore[arg-type]
+    later = numbers
+    """Like `numbers`, but the tensor may have no values until `finish` is called."""
 
     def moved(self, values: Array, dim: int, dtype: torch.dtype) -> Tensor:
         """A copy of `values` with dimension 0 at `dim`. Its values may wait for `finish`."""

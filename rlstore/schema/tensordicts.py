@@ -5,8 +5,7 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
-
-_new = TensorDict._new_unsafe
+from torch.compiler import is_dynamo_compiling
 
 
 def new_tensordict(
@@ -15,11 +14,16 @@ def new_tensordict(
     device: torch.device | None = None,
     names: list[str | None] | None = None,
 ) -> TensorDict:
-    """Wrap `entries` without checking them, in a tenth of the public constructor's time.
+    """Wrap `entries` without checking them, in a small part of the public constructor's time.
 
     The values are tensors or TensorDicts that already have this batch size and device.
     """
-    return _new(entries, batch_size, device, names, False, False, False)
+    if is_dynamo_compiling():
+        return TensorDict._new_unsafe(entries, batch_size, device, names, False, False, False)
+    data = TensorDict.__new__(TensorDict)
+    data._device, data._tensordict = device, dict(entries)
+    data._batch_size, data._td_dim_names = batch_size, names
+    return data
 
 
 def entries_of(data: TensorDictBase) -> Mapping[str, object]:
@@ -72,4 +76,4 @@ def tensordict_like(
         type(other) is TensorDict and other._batch_size == batch_size and other._device == device
     ):
         return None
-    return _new(entries, batch_size, device, names and list(names), False, False, False)
+    return new_tensordict(entries, batch_size, device, names and list(names))

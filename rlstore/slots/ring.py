@@ -35,7 +35,8 @@ class Ring(Slots):
 
     @property
     def filled(self) -> int:
-        return min(self.first % self.capacity + len(self), self.capacity) if len(self) else 0
+        first, count = self.state[FIRST], self.state[NEXT] - self.state[FIRST]
+        return min(first % self.capacity + count, self.capacity) if count else 0
 
     def at(self, positions: ArrayT) -> ArrayT:
         return (positions + self.first % self.capacity) % self.capacity
@@ -80,7 +81,7 @@ class Ring(Slots):
 
     def place(self, count: int) -> Placement:
         capacity, number = self.capacity, self.state[NEXT]
-        dropped = max(count - capacity, 0)
+        dropped = count - capacity if count > capacity else 0
         start = number % capacity - dropped
         offered = np.arange(start, start + count)
         if start + count > capacity:

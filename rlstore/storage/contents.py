@@ -104,7 +104,9 @@ class Contents:
         self._under_next = [k[:1] == ("next",) for k, ps in schema.positions.items() for _ in ps]
 
         self._reader = transfer_for(memory, self.parts)
-        self._writer = transfer_for(memory, self.columns)
+        self._writer = cast("Transfer[Column]", self._reader)
+        if self.columns != self.parts:
+            self._writer = transfer_for(memory, self.columns)
         self._transfers: dict[tuple[int, ...], Transfer[Readable]] = {}
         self.use(slots)
 
@@ -216,7 +218,9 @@ class Contents:
 
         With `order`, the items are written in that order, and `streams` is in it already.
         """
-        payload, count = self._placed(payload), len(placement.slots)
+        if device := self.memory.device:
+            payload = uploaded(payload, self.schema.parts, device)
+        count = len(placement.slots)
         dropped = len(streams) - count
         if dropped and not placement.in_a_row:
             order = (np.arange(len(streams)) if order is None else order)[placement.offered >= 0]
@@ -229,7 +233,8 @@ class Contents:
             repeats = partial(self._repeats, kept, dropped)
             linked = self.linker.link(payload, placement.number, streams, repeats)
             rows = [kept[position] for position in self._plain]
-            rows += [pool.plan(*found) for pool, found in repeats(linked)]
+            for pool, found in repeats(linked):
+                rows.append(pool.plan(*found))
             rows.append(linked.rows[dropped:] if dropped else linked.rows)
         if count and self._filling.claimed < self.slots.capacity:
             self._filling.admit(rows, count, self.slots.filled, int(placement.slots.max()) + 1)
@@ -252,10 +257,6 @@ class Contents:
             (pool, pool.repeats([kept[side] for side in sides], *before, linked.judge))
             for sides, pool in self._frames
         ]
-
-    def _placed(self, payload: Payload) -> Payload:
-        device = self.memory.device
-        return payload if device is None else uploaded(payload, self.schema.parts, device)
 
     def write(self, write: Write) -> None:
         """Carry out a prepared write. This is a step for `publish`."""

@@ -89,6 +89,8 @@ class Repeats:
 
     def stored(self, specs: Sequence[Spec]) -> list[Spec]:
         """The specs of a first write, with the kinds that keep frames apart or compress them."""
+        if not (self.frame_stack.values or self.compress.values):
+            return list(specs)
         by_key = {spec.key: spec for spec in specs}
         for pair in pairs(specs):
             stack, compresses = self._stack(pair), any(self.compress.get(s.key) for s in pair)
@@ -139,7 +141,7 @@ class Repeats:
         if self.stored([spec.plain for spec in specs]) != list(specs):
             raise ValueError("its entries aren't stored as frame_stack and compress say")
         groups = []
-        for pair in pairs(specs):
+        for pair in pairs(specs) if self.linked else ():
             key, stack = pair[0].key, self._stack(pair)
             deduped = any(self.dedupe.get(spec.key) for spec in pair)
             if deduped and len(pair) == 1:

@@ -10,7 +10,7 @@ import os
 import re
 import time
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -56,6 +56,7 @@ class _Cgroup(NamedTuple):
         return int(text) if text.isdigit() and int(text) < _NO_LIMIT else default
 
 
+@cache
 def machine_bytes() -> float:
     """The machine's memory. Windows doesn't say, but refuses an allocation that it can't keep."""
     try:

@@ -54,14 +54,15 @@ class HostTransfer(Transfer[C]):
     def _gather(self, slots: Any) -> Payload:
         shared = type(slots) is not list
         count = len(slots if shared or not slots else slots[0])
-        self._gathered += _LATER // 3 if count * self._width >= HUGE else count
+        nbytes = count * self._width
+        self._gathered += _LATER // 3 if nbytes >= HUGE else count
         if self._gathered > self._due:
             self._consider_compiling()
-        if count * self._width >= LARGE:
-            return self._gather_in_jobs(self._each(slots), count * self._width >= HUGE)
+        if nbytes >= LARGE:
+            return self._gather_in_jobs(self._each(slots), nbytes >= HUGE)
         if shared:
             return [take(slots) for take in self._takes]
-        return [take(some) for take, some in zip(self._takes, slots, strict=True)]
+        return [take(some) for take, some in zip(self._takes, slots)]  # noqa: B905
 
     def _consider_compiling(self) -> None:
         if self._gathered > _LATER or kernels.started():
@@ -100,16 +101,14 @@ class HostTransfer(Transfer[C]):
         count: int,
         note: Note = NO_NOTE,
     ) -> None:
-        if count * self._width < _SMALL:  # so the calls would cost more than the copies
+        if count * self._width < LARGE or torch.get_num_threads() == 1:
             stop = start + count
             for column, table, rows in zip(self.columns, self._tables, payload):  # noqa: B905
-                if table and stop <= table.length:
+                if table and stop <= table.length and count * table.width < _SMALL:
                     table.array[start:stop] = rows
                 else:
                     column.write(start, rows)
-            return None
-        if count * self._width < LARGE or torch.get_num_threads() == 1:
-            return Transfer.write(self, start, payload, count)
+            return
         jobs: list[Job] = []
         for column, table, rows in zip(self.columns, self._tables, payload, strict=True):
             if table:
