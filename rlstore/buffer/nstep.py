@@ -6,21 +6,19 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 from tensordict import TensorDict
-from torch import Tensor
 
+from rlstore.buffer.agent_sums import STEPS, agent_sums
 from rlstore.buffer.options import Options
 from rlstore.buffer.stages import Extras, Found, Info, Request, Stage
 from rlstore.errors import ArgumentError, DtypeError, EntryError
 from rlstore.samplers.chains import Chains
 from rlstore.schema.arrays import Array, to_numpy, to_tensor
 from rlstore.schema.gate import Schema
-from rlstore.schema.keys import show
 from rlstore.schema.parts import beside, on_host
 from rlstore.schema.tensordicts import put_at
 from rlstore.storage.contents import Contents
 
 REWARD = ("next", "reward")
-STEPS = "steps_to_next_obs"
 SUMS = "sums of rewards"
 
 
@@ -28,11 +26,10 @@ class NStep(Stage):
     """The read stage that gives a step the reward `Σ gamma**k · reward[t + k]`.
 
     The sum is over up to n linked steps. The rest of the step's "next" is that of the last one
-    summed.
+    summed. In a team's steps, `AgentSums` does the same for each agent.
     """
 
     adds = (STEPS,)
-    _summable: Schema | None = None  # the last that was found to have no agents' rewards
 
     @classmethod
     def asked_for(cls, options: Options) -> "NStep | None":
@@ -67,9 +64,6 @@ class NStep(Stage):
             )
 
     def read(self, contents: Contents, chains: Chains | None, request: Request) -> Extras:
-        if request.schema is not self._summable and self.n > 1:
-            _check_agents(request.schema)
-            self._summable = request.schema
         position = contents.schema.positions[REWARD][0]
         shape, dtype, *_ = contents.schema.parts[position]
         extras: Extras = {}
@@ -82,12 +76,11 @@ class NStep(Stage):
             request.next_slots = chain[-1]
         if request.draw.padding is not None:
             steps[request.draw.padding] = 0
-        if request.next_slots is not None and REWARD in request.schema.fields:
-            sums = self._sum(contents.read_fixed(position, chain.ravel()), dtype, steps)
-            sums = (
-                to_numpy(sums) if isinstance(sums, Tensor) and not contents.memory.device else sums
-            )
-            extras[SUMS] = sums.reshape(len(steps), *shape)
+        if request.next_slots is not None:
+            if REWARD in request.schema.fields:
+                extras[SUMS] = self._sum(contents.read_fixed(position, chain.ravel()), dtype, steps)
+            for group in agent_sums(contents.schema, request.schema):
+                extras |= group.read(contents, chain, steps, self._sum)
         return extras | {STEPS: steps.repeat(math.prod(shape)).reshape(len(steps), *shape)}
 
     def finish(self, batch: TensorDict, found: Found) -> Info:
@@ -96,37 +89,32 @@ class NStep(Stage):
         if SUMS in found.extras:
             dtype = summed_dtype(found.schema.fields[REWARD].dtype)
             put_at(batch, REWARD, output.tensor(found.array(SUMS).reshape(size), dtype))
+        for group in agent_sums(found.stored, found.schema) if self.n > 1 else ():
+            dtype = found.stored.fields[*group.prefix, "reward"].dtype
+            group.finish(batch, found, summed_dtype(dtype))
         return {STEPS: output.later(steps.reshape(size))}
 
     def on_card(self, contents: Contents) -> Stage | None:
         from rlstore.buffer.card import CardNStep
 
-        return CardNStep.like(self, contents)
+        has_agents = self.n > 1 and agent_sums(contents.schema, contents.schema)
+        return None if has_agents else CardNStep.like(self, contents)
 
     def _sum(self, rewards: Array, dtype: torch.dtype, steps: np.ndarray) -> Array:
         """Add up `[n * batch, ...]` rewards. A NaN that has no weight isn't added."""
         weights = ((self._lags < steps) * self._discounts)[:, :, None]
-        size = (self.n, len(steps), math.prod(rewards.shape[1:]))
+        shape, in_numpy = (len(steps), *rewards.shape[1:]), isinstance(rewards, np.ndarray)
+        size = (self.n, len(steps), math.prod(shape[1:]))
         if isinstance(rewards, np.ndarray) and dtype in (torch.float32, torch.float64):
             with np.errstate(all="ignore"):
                 terms = np.where(weights > 0, rewards.reshape(size), 0) * weights
-                return terms.sum(0).astype(rewards.dtype)
+                return terms.sum(0).astype(rewards.dtype).reshape(shape)
         rewards = to_tensor(rewards, dtype).view(size)
         # Not every device has float64.
         factors = beside(weights.astype("f8" if dtype is torch.float64 else "f4"), rewards)
         total = (rewards.to(factors.dtype) * factors).where(factors > 0, 0.0).sum(0)
-        return total.to(summed_dtype(dtype))
-
-
-def _check_agents(schema: Schema) -> None:
-    """Refuse to give the agents of one step the rewards of those of a later one, unsummed."""
-    for key, field in schema.fields.items():
-        if key[:2] == ("next", "agents") and key[-1] == "reward" and field.spec.kind == "ragged":
-            raise DtypeError(
-                f"n_step can't sum {show(key)}, since its agents come and go.\nFor each agent's "
-                "returns, write rlstore.per_agent(steps) to the buffer. For the team's alone, "
-                'write steps.exclude(("next", "agents")), or sample with keys= that leave it out.'
-            )
+        total = total.to(summed_dtype(dtype)).view(shape)
+        return to_numpy(total) if in_numpy else total
 
 
 def summed_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -9,6 +9,7 @@ from tensordict import TensorDict
 
 from rlstore.errors import EntryError, Error, ShapeError
 from rlstore.ragged.layout import Packed
+from rlstore.schema import life_totals
 from rlstore.schema.arrays import Array, dtype_name, torch_dtype
 from rlstore.schema.branches import branches_of, trimmed
 from rlstore.schema.cells import NONE
@@ -46,8 +47,6 @@ KINDS: dict[str, type[Field]] = {
 
 Leaves = dict[Key, Leaf]
 _MOST_SUBSETS = 256
-# A 0.1 collector didn't write these. A buffer that it began takes later steps without them.
-_LIFE_TOTALS = (("next", "agents", "step_count"), ("next", "agents", "episode_reward"))
 
 
 def read_leaves(
@@ -156,6 +155,7 @@ class Schema:
 
     def encode(self, leaves: Leaves) -> Payload:
         """The payload of a batch. This is the general route, which explains every refusal."""
+        leaves = life_totals.fitted(leaves, self.fields)
         self._check_keys(
             [k for k, leaf in leaves.items() if k in self.fields or not leaf.absent],
             [k for k, leaf in leaves.items() if leaf.kind == "text"],
@@ -212,8 +212,6 @@ class Schema:
     def _check_keys(self, keys: Collection[Key], texts: Collection[Key] = ()) -> None:
         missing = [key for key in self.fields if key not in keys]
         new = [key for key in keys if key not in self.fields]
-        if ("next", "agents", "reward") in self.fields:
-            new = [key for key in new if key not in _LIFE_TOTALS]
         faults = [f"lacks {listed(missing)}"] if missing else []
         faults += [f"has the new key {listed(new)}"] if new else []
         if faults:

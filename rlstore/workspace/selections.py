@@ -9,6 +9,7 @@ from torch import Tensor
 from rlstore.arguments import whole
 from rlstore.atomic import publish
 from rlstore.errors import DtypeError, EntryError, Error, RangeError, ShapeError
+from rlstore.schema import life_totals
 from rlstore.schema.keys import Key, about, as_key, show
 from rlstore.schema.leaves import as_leaf
 from rlstore.workspace.dense import Dense
@@ -153,7 +154,8 @@ def concatenate(sources: Sequence[Variables]) -> Variables:
     """Workspaces of one length, side by side, with the pins of the first."""
     joined = Variables(sources[0].pins)
     variables = {}
-    for key in dict.fromkeys(key for source in sources for key in source.by_key):
+    dropped = {key for source in sources for key in life_totals.lacking(source.by_key)}
+    for key in dict.fromkeys(k for source in sources for k in source.by_key if k not in dropped):
         try:
             snapshot = join(_parts(key, sources))
             variables[key] = variable_of(settle(key, snapshot, joined.pins))

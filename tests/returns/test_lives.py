@@ -50,26 +50,26 @@ def test_an_agent_that_dies_early_leaves_the_others_return_alone():
     assert flat["next", "terminated"].flatten().tolist() == [1, 0, 0, 1]
 
 
-def test_n_step_refuses_the_rewards_of_agents_and_names_both_ways():
+def test_n_step_gives_the_returns_of_the_team_and_of_each_agent():
     script = [[0, 1], [0, 1], [1]], [[1, 1], [2, 2], [3]], [[0, 0], [1, 0], [1]]
     steps = steps_of(*script, outcomes=("next", "agents"))
     steps["next", "reward"] = torch.tensor([2.0, 4, 3]).view(3, 1, 1)
     steps["next", "done"] = torch.tensor([False, False, True]).view(3, 1, 1)
 
-    def sums(data, **options):
+    def sums(data, key=("next", "reward"), **options):
         sampler = rlstore.SamplerWithoutReplacement(shuffle=False)
         storage = rlstore.LazyTensorStorage(9)
         rb = rlstore.ReplayBuffer(storage=storage, sampler=sampler, n_step=3, gamma=1.0)
         rb.extend(data)
-        return rb.sample(len(rb), **options)["next", "reward"].flatten().tolist()
+        found = rb.sample(len(rb), **options)[key]
+        return (found.values() if found.is_nested else found).flatten().tolist()
 
-    with pytest.raises(errors.DtypeError, match="can't sum .*\n.*per_agent"):
-        sums(steps)
+    assert sums(steps, ("next", "agents", "reward")) == [3, 6, 2, 5, 3]
     with pytest.raises(errors.DtypeError, match="per_agent"):
         sums(steps_of(*script))
     assert sums(per_agent(steps)) == sums(per_agent(steps_of(*script))) == [3, 2, 6, 5, 3]
     team = sums(steps.exclude(("next", "agents")))
-    assert team == sums(steps, keys=[("next", "reward")]) == [9, 7, 3]
+    assert team == sums(steps) == sums(steps, keys=[("next", "reward")]) == [9, 7, 3]
 
 
 def test_a_name_that_comes_back_begins_a_new_life_and_a_silent_exit_truncates():
