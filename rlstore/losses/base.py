@@ -14,6 +14,7 @@ from rlstore.losses.batch import Batch, NestedKey, cast
 from rlstore.losses.networks import is_made_by
 from rlstore.losses.targets import hold_statistics, pairs_of
 from rlstore.returns.history import OF_THE_STEP
+from rlstore.returns.lives import advise_per_agent
 from rlstore.schema.keys import as_key, show
 from rlstore.schema.tensordicts import new_tensordict, put_entries
 
@@ -35,6 +36,13 @@ class Loss(nn.Module):
     def __init__(self, reduction: str) -> None:
         super().__init__()
         self.reduction = one_of("reduction", reduction, ("mean", "sum", "none"))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().__call__(*args, **kwargs)
+        except Exception as error:
+            advise_per_agent(error, args[0] if args else kwargs.get("data"))
+            raise
 
     @staticmethod
     def _result(terms: Terms) -> TensorDict:

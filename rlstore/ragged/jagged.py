@@ -114,6 +114,11 @@ class _Unnest(torch.autograd.Function):
         return _nest(grad.contiguous(), *ctx.layout)
 
 
+def is_jagged(x: object) -> bool:
+    """Whether `x` is a jagged NestedTensor. Asking the tensor itself goes through Python."""
+    return isinstance(x, NestedTensor)
+
+
 def check_jagged(packed: Packed) -> None:
     """Refuse rows that a jagged NestedTensor can't hold."""
     if len(packed.dims) != 1:

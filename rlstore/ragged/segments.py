@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from rlstore.errors import ArgumentError, DtypeError, ShapeError
-from rlstore.ragged.jagged import jagged_of, open_jagged, shared_offsets
+from rlstore.ragged.jagged import is_jagged, jagged_of, open_jagged, shared_offsets
 from rlstore.ragged.layout import Packed, owners_of, units_of
 from rlstore.ragged.operations import describe, is_dense
 from rlstore.ragged.packed import pack_nested
@@ -32,7 +32,7 @@ class Segments:
         self._nested = not isinstance(x, Ragged)
         if isinstance(x, Ragged):
             self.packed = x._packed()
-        elif not isinstance(x, Tensor) or not x.is_nested:
+        elif not (is_jagged(x) or (isinstance(x, Tensor) and x.is_nested)):
             raise DtypeError(
                 f"{name} must be a jagged NestedTensor or a Ragged, but is {describe(x)}. "
                 "Convert it with Ragged.from_list or Ragged.from_padded."

@@ -76,7 +76,8 @@ def mismatch(inputs: Mapping[str, object]) -> ShapeError:
     tensors = {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
     return ShapeError(
         "If one input is ragged, all must be, with rows of the same shapes. They are: "
-        f"{listing(tensors, _describe)}. A rate may also be one number."
+        f"{listing(tensors, _describe)}. A rate may also be one number. If the rows are agents "
+        "and not episodes, take the inputs from rlstore.per_agent(steps)."
     )
 
 

@@ -17,6 +17,7 @@ from rlstore.returns.episodes import Episodes, is_ragged, mismatch
 from rlstore.returns.estimators import GAE_METHOD, generalized_advantage_estimate
 from rlstore.returns.evaluate import in_one_launch
 from rlstore.returns.history import OF_THE_STEP, History, needs_history
+from rlstore.returns.lives import advise_per_agent
 from rlstore.schema.keys import Key, as_key, listed, show
 from rlstore.workspace.core import Workspace
 from rlstore.workspace.selections import derive
@@ -31,7 +32,6 @@ _DONE, _TERMINATED, _TRUNCATED = (("next", name) for name in ("done", "terminate
 _MASK, _STREAM = ("step_mask",), ("stream",)
 _CUT, _COUNT = ("next", "cut"), ("next", "step_count")
 _FLAGS = (_DONE, _TERMINATED, _TRUNCATED, _MASK)
-_FOR_AGENTS = "For each agent's own advantages, pass rlstore.per_agent(steps)."
 
 
 class GAE(torch.nn.Module):
@@ -78,8 +78,12 @@ class GAE(torch.nn.Module):
 
     def forward(self, data: Data) -> Data:
         steps, write = _open(data)
-        with torch.set_grad_enabled(self.differentiable and torch.is_grad_enabled()):
-            results = self._estimate(steps)
+        try:
+            with torch.set_grad_enabled(self.differentiable and torch.is_grad_enabled()):
+                results = self._estimate(steps)
+        except Exception as error:
+            advise_per_agent(error, steps)
+            raise
         write(dict(zip(_RESULTS, results, strict=True)))
         return data
 
@@ -94,10 +98,7 @@ class GAE(torch.nn.Module):
         rates = {"gamma": self.gamma, "lmbda": self.lmbda}
         named = {show(key): value for key, value in entries.items()}
         if any(is_ragged(value) != is_jagged for value in named.values()):
-            error = mismatch(named)
-            if steps.get("agent_id", None) is not None:
-                error.add_note(_FOR_AGENTS)
-            raise error
+            raise mismatch(named)
         if episodes is not None:
             flat = episodes.flatten(named | rates)
             entries = {key: flat[show(key)] for key in entries}
@@ -151,8 +152,6 @@ class GAE(torch.nn.Module):
                 if states.get(key, None) is None:
                     path = (*prefix, *as_key(key))
                     raise _missing(steps, path, "value_network reads it.") from error
-            if is_ragged(steps.get("agent_id", None)):
-                error.add_note(_FOR_AGENTS)
             if not inputs:
                 error.add_note(
                     "GAE calls value_network with a TensorDict. Wrap a network of tensors: "
@@ -255,6 +254,11 @@ def _episodes_of(
             f'{show(_REWARD)} is ragged, but time is the batch dimension named "time". Its rows '
             "can't be matched from step to step. If they are agents', pass "
             "rlstore.per_agent(steps). For their total, take a segment sum."
+        )
+    if is_ragged(steps.get("agent_id", None)) and steps.get(("next", "agents"), None) is not None:
+        raise ShapeError(
+            f"{show(_REWARD)} is ragged, and GAE would take the agents of a step for an episode.\n"
+            "Pass rlstore.per_agent(steps)."
         )
     episodes = Episodes(entries[_REWARD])
     episodes.check_time(time_dim)

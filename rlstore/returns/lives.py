@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -9,10 +10,11 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from rlstore.errors import ArgumentError, DtypeError, EntryError, RangeError, ShapeError
+from rlstore.errors import ArgumentError, DtypeError, EntryError, Error, RangeError, ShapeError
 from rlstore.ragged.layout import Packed
+from rlstore.returns.episodes import is_ragged
 from rlstore.schema.gate import Leaves, read_leaves
-from rlstore.schema.keys import Key, listed, show
+from rlstore.schema.keys import Key, as_key, listed, show
 from rlstore.schema.leaves import Leaf
 from rlstore.schema.tensordicts import new_tensordict, time_dim_of
 from rlstore.schema.tree import Nested, nest
@@ -32,6 +34,7 @@ _FLAGS = (_DONE, _TERMINATED, _TRUNCATED)
 _SIGNALS = (_REWARD, _COUNT, _RETURN, *_FLAGS)
 _NEXT_ID, _CUT = ("next", "agent_id"), ("next", "cut")
 _SHIFT = 32
+_SIZES = "agent_sizes"
 
 
 def streams_of(environments: np.ndarray, agents: np.ndarray) -> np.ndarray:
@@ -74,6 +77,23 @@ def per_agent(steps: Workspace | TensorDictBase, group: str | None = None) -> Te
     lines = _merged({name: _lives(source, name) for name in names})
     entries = nest({key: entry_of(line) for key, line in lines.items()})
     return _wrapped(entries, torch.Size(lines[_ID].batch))
+
+
+def advise_per_agent(error: Exception, steps: object) -> None:
+    """Make an error about `steps` name `per_agent`, if their entries have a row for each agent."""
+    if not isinstance(steps, TensorDictBase):
+        return
+    if "per_agent(" in "".join([str(error), *getattr(error, "__notes__", ())]):
+        return
+    ids = [x for key, x in steps.items(True, True) if as_key(key)[-1:] == _ID]
+    if any(is_ragged(x) for x in ids):
+        advice = (
+            "These steps have a row for each agent. For its own, pass rlstore.per_agent(steps)."
+        )
+        if isinstance(error, Error):
+            error.args = (f"{error}\n{advice}",)
+        else:
+            error.add_note(advice)
 
 
 class _Steps:
@@ -240,6 +260,10 @@ def _entries_of(source: _Steps, group: str) -> tuple[Leaves, Leaves]:
 def _sorted_out(source: _Steps, group: str) -> tuple[_Rows, _Rows | None, Leaves, Leaves]:
     """A group's agents, those that act next, the lines of their own rows, and the shared lines."""
     outcomes, others = _entries_of(source, group)
+    if (counts := outcomes.get(_COUNT)) and isinstance(counts.data, Packed):
+        known = bool(counts.data.values.all())  # a buffer has 0 for the steps of version 0.1
+        outcomes = {k: x for k, x in outcomes.items() if known or k not in (_COUNT, _RETURN)}
+    sized = _set_aside(others) | _set_aside(outcomes)
     rows = _Rows.of(_ID, others[_ID])
     following = None
     if _NEXT_ID in others and not source.take_turns:
@@ -274,7 +298,37 @@ def _sorted_out(source: _Steps, group: str) -> tuple[_Rows, _Rows | None, Leaves
             f'{show(_REWARD)} doesn\'t have the rows of "agent_id".\n'
             "Give it one for each agent that acted in the step."
         )
+    for key, line in sized.items():
+        if key not in own:
+            raise ShapeError(
+                f'{show(_sizes_key(key))} doesn\'t have the rows of "agent_id".\n'
+                "Give it one for each agent that acted in the step."
+            )
+        own[key] = take(line, own[key].dense().numpy(force=True))
     return rows, following, own, shared
+
+
+def _set_aside(lines: Leaves) -> Leaves:
+    """Undo `rows_by_step` for the entries whose size varies from agent to agent.
+
+    Return each as a line of agents. In `lines`, it becomes each agent's position in that line.
+    """
+    aside = {}
+    for key in [key for key in lines if _sizes_key(key) in lines]:
+        rows, sizes = lines[key].data, lines.pop(_sizes_key(key)).data
+        if not (
+            isinstance(rows, Packed)
+            and isinstance(sizes, Packed)
+            and np.array_equal(_totals(sizes), rows.extents.numpy(force=True).ravel())
+        ):
+            raise ShapeError(
+                f"{show(_sizes_key(key))} doesn't add up to the size of {show(key)} in each step.\n"
+                "Change both, or change the entry after per_agent."
+            )
+        count = len(sizes.values)
+        aside[key] = Leaf(replace(rows, extents=sizes.values.long().view(count, 1)), (count,))
+        lines[key] = Leaf(replace(sizes, values=torch.arange(count)), lines[key].batch)
+    return aside
 
 
 def _matched(key: Key, line: Leaf, rows: _Rows, following: _Rows) -> Leaf:
@@ -359,8 +413,37 @@ def _merged(groups: Mapping[str, Leaves]) -> Leaves:
         for number, (name, lines) in enumerate(groups.items()):
             if key in lines:
                 counts = (members == number).astype(np.int64)
-                merged[under_group(name, key)] = in_rows(lines[key], counts)
+                merged |= rows_by_step(name, key, lines[key], counts)
     return merged
+
+
+def rows_by_step(group: str, key: Key, line: Leaf, counts: np.ndarray) -> Leaves:
+    """A group's line with an element for each agent, as the rows of `counts` agents in each step.
+
+    Elements that vary in size lie end to end in their step, and "agent_sizes" has their sizes.
+    """
+    data = line.data
+    if isinstance(data, Tensor):
+        return {under_group(group, key): in_rows(line, counts)}
+    if not isinstance(data, Packed) or len(data.dims) != 1:
+        raise ShapeError(
+            f"{show(key)} is {line.kind}, and the number of its agents in a step varies too.\n"
+            "Make it a tensor that varies in one dimension at most, or leave it out."
+        )
+    sizes = in_rows(Leaf(data.extents[:, 0], line.batch), counts)
+    extents = torch.as_tensor(_totals(sizes.rows)[:, None], device=data.extents.device)
+    rows = Leaf(replace(data, extents=extents), counts.shape, carried=True)
+    return {under_group(group, key): rows, under_group(group, _sizes_key(key)): sizes}
+
+
+def _totals(rows: Packed) -> np.ndarray:
+    """The sum of each row of integers."""
+    sums = np.append(0, rows.values.numpy(force=True).cumsum())
+    return np.diff(sums[rows.extents.numpy(force=True).cumsum()], prepend=0)
+
+
+def _sizes_key(key: Key) -> Key:
+    return under_group(_SIZES, key)
 
 
 def under_group(group: str, key: Key) -> Key:

@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 
 from rlstore.collect.actor import Actor
-from rlstore.collect.agents.groups import AGENT_ID, Agent, Group, own_streams
+from rlstore.collect.agents.groups import AGENT_ID, OUTCOMES, Agent, Group, own_streams
 from rlstore.collect.bundles import Bundle, SpaceLeaf, named
 from rlstore.collect.dtypes import Dtypes, dtype_of
 from rlstore.collect.masks import MASK
 from rlstore.collect.settings import Policy, State
 from rlstore.collect.tracks import reserved_keys
 from rlstore.errors import EntryError, Error, ShapeError
-from rlstore.ragged.jagged import make_jagged, values_on
+from rlstore.ragged.jagged import is_jagged, make_jagged, values_on
 from rlstore.ragged.layout import Packed
 from rlstore.returns.lives import under_group
 from rlstore.schema.field import Spec
@@ -28,8 +28,6 @@ from rlstore.schema.keys import Key, show
 from rlstore.schema.leaves import Leaf, as_leaf
 from rlstore.workspace.snapshot import map_tensors
 from rlstore.workspace.specs import first_cast
-
-_OUTCOMES = ("reward", "terminated", "truncated", "done", "episode_reward", "step_count")
 
 
 def _stacked(agents: Sequence[Agent], key: Key, initial: Tensor) -> Tensor:
@@ -170,7 +168,7 @@ class _TeamAction:
 
     def action(self, value: object, count: int) -> Bundle:
         counts = self.rows.lineup.counts
-        if isinstance(value, Tensor) and value.is_nested:
+        if is_jagged(value):
             values = self.rows.values_of(value)
             if values is not None and values.shape[1:] == self._flat.spec.unit:
                 return self._flat.action(values, sum(counts))
@@ -209,7 +207,7 @@ class TeamActor(Actor):
         self._own = [[(x.key, dtype_of(x, dtypes)) for x in specs] for specs in own]
         reserved = reserved_keys([*(spec for specs in own for spec in specs), *shared])
         for group in groups:
-            keys = [*(spec.key for spec in group.specs), *((name,) for name in _OUTCOMES)]
+            keys = [*(spec.key for spec in group.specs), *((name,) for name in OUTCOMES)]
             reserved += [under_group(group.name, ("next", "agents", *key)) for key in keys]
         actions = [leaf for leaves in self._leaves for leaf in leaves]
         super().__init__(shared, actions, reserved, streams, initial, dtypes)

@@ -10,7 +10,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from rlstore.collect.bundles import Bundle, numbers
+from rlstore.collect.bundles import Bundle, SpaceLeaf, numbers
 from rlstore.collect.infos import Kept, is_shown, values_in
 from rlstore.collect.masks import Masks, mask_in
 from rlstore.collect.spaces import Layout, layout_of
@@ -25,6 +25,9 @@ if TYPE_CHECKING:
 ZooEnv: TypeAlias = "AECEnv | ParallelEnv"
 
 AGENT_ID = Spec(("agent_id",), "dense", torch.int64, ())
+
+OUTCOMES = ("reward", "terminated", "truncated", "done", "episode_reward", "step_count")
+_TAKEN = {*RESERVED, *OUTCOMES, "agents", "index"}  # a group of such a name gets an "s" after it
 
 Outcome = tuple[float, bool, bool, float, int]
 """A step's reward, whether it terminated and was truncated, and the return and length so far."""
@@ -67,17 +70,19 @@ class Group:
             self._ranges.append((space, layout_of(space, ("action",)), set()))
         next(names for other, _, names in self._ranges if space == other).add(name)
 
-    def require_dense(self, fix: str) -> None:
-        """Refuse values whose size varies, where the number of agents varies too."""
+    def refuse(self, kind: str, fix: str) -> None:
+        """Refuse values of this kind, where the number of agents in a step varies."""
         for spec in (*self.specs, *self.actions.specs):
-            if spec.kind != "dense":
+            if spec.kind == kind:
                 raise UnsupportedError(
-                    f"{show(spec.key)} of the agent {self.first!r} varies in size, and so does the "
-                    f"number of such agents in a step.\n{fix}"
+                    f"{show(spec.key)} of the agent {self.first!r} is {kind}, and the number of "
+                    f"such agents in a step varies too.\n{fix}"
                 )
 
     def views(self, agents: "Sequence[Agent]") -> list[Bundle]:
         """A copy of what these agents last saw: a bundle for each of `specs`."""
+        if not agents:
+            return [SpaceLeaf(spec).blank(0) for spec in self.specs]
         bundles = self._seen.gather([agent.seen for agent in agents])
         if self._kept.specs:
             infos = [agent.info for agent in agents]
@@ -97,10 +102,11 @@ class Group:
     def assign(self, actions: list[Bundle], agents: "Sequence[Agent]") -> None:
         """Give each agent its row of a policy's actions."""
         if self._discrete:  # the usual case, in a third of the time
-            for agent, action in zip(agents, actions[0], strict=True):
-                if not agent.low <= action < agent.high:
+            chosen = actions[0]
+            for row, agent in enumerate(agents):  # an array is slow to iterate over
+                agent.action = action = chosen[row]
+                if not agent.low <= int(action) < agent.high:
                     self._check_limits(actions, agents)
-                agent.action = action
             return
         self._check_limits(actions, agents)
         for agent, action in zip(agents, self.actions.scatter(iter(actions)), strict=True):
@@ -140,7 +146,7 @@ class Groups:
                 f"policy has the key {unused[0]!r}, but the agents are {list(names)!r:.300}.\n"
                 "Use an agent's name, or the names of several without their numbers."
             )
-        labels = [f"{key}s" if key in RESERVED else str(key) for key in self.keys]
+        labels = [f"{key}s" if key in _TAKEN else str(key) for key in self.keys]
         labels = labels if len(labels) > 1 else [""]
         self.all = [Group(label, env, firsts[i]) for i, label in enumerate(labels)]
         for name in names:

@@ -8,20 +8,13 @@ import torch
 
 from rlstore.collect.agents.actors import Lineup, TeamActor
 from rlstore.collect.agents.crew import AgentLoop
-from rlstore.collect.agents.groups import AGENT_ID, Agent, Agents, Outcome, as_reward
-from rlstore.collect.agents.records import (
-    Table,
-    dense_line,
-    finished,
-    outcome_lines,
-    prefixed,
-    rows_by_step,
-)
+from rlstore.collect.agents.groups import AGENT_ID, Agent, Agents, Outcome, as_reward, role_of
+from rlstore.collect.agents.records import Table, dense_line, finished, outcome_lines, prefixed
 from rlstore.collect.bundles import Bundle, rows_of
 from rlstore.collect.settings import Policies, Settings, sole
 from rlstore.collect.tracks import check_width
 from rlstore.errors import EntryError
-from rlstore.returns.lives import under_group
+from rlstore.returns.lives import rows_by_step
 from rlstore.schema.gate import Leaves
 from rlstore.schema.tree import nest
 from rlstore.workspace.core import Workspace
@@ -125,9 +118,10 @@ class ParallelLoop(AgentLoop):
     ) -> None:
         super().__init__(envs, streams, policy, action_seed, settings)
         for group in self._groups:
-            group.require_dense(
+            group.refuse(
+                "text",
                 "Have its agents take turns: pass env() in place of parallel_env(), or "
-                "pettingzoo.utils.parallel_to_aec(env)."
+                "pettingzoo.utils.parallel_to_aec(env).",
             )
         self._teams = [
             Team(env, agents, settings.max_steps, seed)
@@ -142,6 +136,9 @@ class ParallelLoop(AgentLoop):
         if self._keys:
             return super().use(policy, device)
         if self._joint is None:
+            for group in self._groups:
+                fix = f"Give each role a policy, as in policy={{{role_of(group.first)!r}: actor}}."
+                group.refuse("ragged", f"{fix} It gets a jagged batch with a row for each agent.")
             initial, dtypes = self._settings.initial_state, self._settings.dtypes
             self._joint = TeamActor(self._groups, self._state_specs, self._streams, initial, dtypes)
         return self._joint.use(sole(policy), device)
@@ -256,5 +253,5 @@ class ParallelLoop(AgentLoop):
                 (written, self._written[number].drain(), counts),
             ):
                 for key, line in lines.items():
-                    into[under_group(group.name, key)] = rows_by_step(key, line, sizes)
+                    into |= rows_by_step(group.name, key, line, sizes)
         return ours, written

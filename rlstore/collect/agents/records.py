@@ -1,6 +1,7 @@
 """What is noted of the agents while a batch is collected, and the workspace made from it."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -9,14 +10,14 @@ from rlstore.collect.agents.groups import Outcome
 from rlstore.collect.bundles import Bundle, SpaceLeaf, named, packed
 from rlstore.collect.dtypes import Dtypes, dtype_of
 from rlstore.collect.tracks import workspace_of
-from rlstore.errors import Error, ShapeError
+from rlstore.errors import Error
 from rlstore.schema.field import Spec
 from rlstore.schema.gate import Leaves
-from rlstore.schema.keys import Key, show
+from rlstore.schema.keys import Key
 from rlstore.schema.leaves import Leaf, cast_leaf
 from rlstore.workspace.core import Workspace
 from rlstore.workspace.layouts import variable_of
-from rlstore.workspace.lines import in_rows, join, take
+from rlstore.workspace.lines import join, take
 from rlstore.workspace.snapshot import Snapshot
 from rlstore.workspace.specs import spec_of
 
@@ -87,8 +88,12 @@ def _line_of(spec: Spec, bundles: Sequence[Bundle]) -> Leaf:
     if spec.kind == "dense":
         return dense_line(np.concatenate(bundles))
     elements = [element for bundle in bundles for element in bundle]
-    data = elements if spec.kind == "text" else packed(spec, elements)
-    return Leaf(data, (len(elements),), carried=spec.kind != "text")
+    if spec.kind == "text":
+        return Leaf(elements, (len(elements),))
+    rows = packed(spec, elements or SpaceLeaf(spec).blank(1))
+    return Leaf(
+        replace(rows, extents=rows.extents[: len(elements)]), (len(elements),), carried=True
+    )
 
 
 def dense_line(values: np.ndarray) -> Leaf:
@@ -112,16 +117,6 @@ def outcome_lines(outcomes: Sequence[Outcome]) -> Leaves:
 
 def prefixed(prefix: Key, lines: Mapping[Key, Leaf]) -> Leaves:
     return {(*prefix, *key): line for key, line in lines.items()}
-
-
-def rows_by_step(key: Key, line: Leaf, counts: np.ndarray) -> Leaf:
-    """A line with an element for each agent, as the ragged rows of `counts` agents in each step."""
-    if line.kind != "dense":
-        raise ShapeError(
-            f"The policy's {show(key)} is {line.kind}, and the number of its agents in a step "
-            "varies too.\nWrite a dense tensor of one shape, or leave it out."
-        )
-    return in_rows(line, counts)
 
 
 def finished(ours: Leaves, written: Leaves, dtypes: Dtypes) -> Workspace:

@@ -13,18 +13,11 @@ from gymnasium import spaces
 
 from rlstore.collect.agents.crew import AgentLoop
 from rlstore.collect.agents.groups import AGENT_ID, Agent, Agents, Outcome, own_streams
-from rlstore.collect.agents.records import (
-    Table,
-    dense_line,
-    finished,
-    outcome_lines,
-    prefixed,
-    rows_by_step,
-)
+from rlstore.collect.agents.records import Table, dense_line, finished, outcome_lines, prefixed
 from rlstore.collect.masks import MASK, mask_in
 from rlstore.collect.settings import Policies, Settings
 from rlstore.errors import EntryError
-from rlstore.returns.lives import under_group
+from rlstore.returns.lives import rows_by_step
 from rlstore.schema.gate import Leaves
 from rlstore.workspace.core import Workspace
 from rlstore.workspace.lines import reshaped, take
@@ -86,7 +79,7 @@ class TurnLoop(AgentLoop):
         self._keep_masks(envs[0])
         self._find_state()
         for group in self._groups if len(self._groups) > 1 else ():
-            group.require_dense("Give all agents one space, and one policy.")
+            group.refuse("text", "Give all agents one space, and one policy.")
         self._views = [Table([*group.specs, *self._state_specs]) for group in self._groups]
         for game in self._games:
             self._advance(game)
@@ -215,8 +208,7 @@ class TurnLoop(AgentLoop):
             own[AGENT_ID.key] = take(ids, np.flatnonzero(counts))
             for into, lines in ((ours, own), (written, theirs)):
                 for key, line in lines.items():
-                    rows = rows_by_step(key, line, counts.reshape(batch))
-                    into[under_group(group.name, key)] = rows
+                    into |= rows_by_step(group.name, key, line, counts.reshape(batch))
         ours |= {key: reshaped(line, batch) for key, line in dense.items()}
         self._forget_batch()
         return finished(ours, written, self._settings.dtypes)

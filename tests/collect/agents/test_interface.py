@@ -215,23 +215,6 @@ def test_a_missing_state_is_named():
         rollout(Stateless, 1, state=True)
 
 
-def test_observations_of_varying_size_are_collected_in_turns():
-    class Varying(Crowd):
-        def observation_space(self, name):
-            return spaces.Sequence(spaces.Box(0, np.inf, ()), stack=True)
-
-        def observe(self, name):
-            return super().observe(name)[: 1 + self.clock % 3]
-
-        def begin(self):
-            self.agents = list(self.possible_agents)
-
-    with pytest.raises(errors.UnsupportedError, match="varies in size.*\n.*parallel_to_aec"):
-        rollout(Varying(churn=0), 1)
-    flat = per_agent(rollout(pettingzoo.utils.parallel_to_aec(Varying(churn=0)), 9))
-    assert [len(seen) for seen in elements(flat["observation"])] == [1, 2, 3] * 3
-
-
 def test_a_game_that_ends_without_last_turns_gives_each_agent_its_outcome():
     class Abrupt(Table):
         def step(self, action):
@@ -276,14 +259,3 @@ def test_dense_state_stays_the_environments():
     options = {"frames_per_batch": 5, "max_steps": 3, "initial_state": {"calls": torch.ones(())}}
     steps = next(Collector(Crowd(churn=0), policy, **options))
     assert steps["calls"].flatten().tolist() == [1, 2, 3, 1, 2]
-
-
-def test_a_buffer_from_before_lives_were_counted_takes_new_steps():
-    steps = rollout(Crowd, 4)
-    counts = [("next", "agents", name) for name in ("step_count", "episode_reward")]
-    rb = rlstore.ReplayBuffer(storage=rlstore.LazyTensorStorage(9))
-    rb.extend(steps.exclude(*counts))
-    rb.extend(steps)
-    assert elements(rb[4:]["next", "agents", "reward"]) == elements(
-        rb[:4]["next", "agents", "reward"]
-    )
