@@ -96,6 +96,11 @@ def many_items(
     return Incoming(source, np.arange(count) % (count // steps), order, (shape, time))
 
 
+def in_turns(items: Incoming, count: int) -> Incoming:
+    """`items`, as the steps of `count` streams that take turns."""
+    return items._replace(streams=np.arange(len(items.streams)) % max(count, 1))
+
+
 def _first_length(data: dict[str, object]) -> int:
     """The number of items in a dict that begins with an array or a dense tensor, or else 0."""
     first = next(iter(data.values()), None)

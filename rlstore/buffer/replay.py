@@ -26,7 +26,7 @@ from rlstore.buffer.summary import table
 from rlstore.buffer.updates import entries_to_update, read_update
 from rlstore.disk.manifest import Json
 from rlstore.disk.streams import Chunked, Source
-from rlstore.errors import ArgumentError, StateError
+from rlstore.errors import ArgumentError, StateError, UnsupportedError
 from rlstore.kernels.fused import capturing
 from rlstore.samplers.base import BaseSampler, NoBatch
 from rlstore.samplers.custom import Sampler
@@ -121,7 +121,15 @@ class ReplayBuffer:
         for name in _UNTRACED if compilable else ():
             setattr(self, name, torch.compiler.disable(getattr(self, name)))
 
+    def _finisher_for(self, core: Core, plain: Finisher) -> Finisher:
+        if not core.sampler.flat_slices:
+            return plain
+        from rlstore.buffer.trajectories import SliceFinisher
+
+        return SliceFinisher(core, plain.transform)
+
     def _start(self, guard: Guard, finisher: Finisher) -> None:
+        finisher = self._finisher_for(guard.core, finisher)
         self._guard, self._core, self._finisher = guard, guard.core, finisher
         self._options = options = guard.core.options
         self._prefetcher = Prefetcher(guard, finisher, options.prefetch or 0)
@@ -129,7 +137,7 @@ class ReplayBuffer:
         draw = partial(limited_draw, guard.core) if options.samples_per_insert else guard.core.draw
         self._direct: Any = None if options.prefetch or options.max_uses else draw
         self._paced = bool(options.samples_per_insert or guard.core.rule.waits)
-        self._paced |= guard.core.storage.compresses
+        self._paced |= guard.core.storage.compresses or guard.core.sampler.flat_slices
         forking.register(self._prefetcher, guard)
         if sampler := guard.core.prioritized:
             sampler.on_alpha = partial(annealing.set_alpha, weakref.ref(guard))
@@ -197,6 +205,11 @@ class ReplayBuffer:
             items = data._items()
         else:
             items = inputs.many_items(data, self._known, self._core.storage.late)
+        return self._extend(items, return_generation, timeout)
+
+    def _extend(
+        self, items: inputs.Incoming, return_generation: bool = False, timeout: float | None = None
+    ) -> Any:
         if return_generation is False and timeout is None and not self._paced:
             return torch.from_numpy(self._guard.run(self._core.extend, items, writes=True))
         found = self._write(
@@ -215,6 +228,10 @@ class ReplayBuffer:
         """The result of `write(data)`, and with `generations` a pair of that and of them."""
         if self._core.storage.compresses:
             write = encoded_ahead(self._core, write, data)
+        if self._core.sampler.flat_slices:
+            from rlstore.buffer.trajectories import write_in_turns
+
+            write = partial(write_in_turns, self._core, write)
         if generations is not False and flag("return_generation", generations):
             write = partial(_with_generations, self._core, write)
         seconds = None if timeout is None else real("timeout", timeout)
@@ -230,7 +247,14 @@ class ReplayBuffer:
         stored = self._guard.run(addressed.by_age, self._core)
         if stored is None:
             return inputs.many_items([])
-        return inputs.many_items(self._finisher.items(stored[0])[0])._replace(streams=stored[1])
+        items = inputs.many_items(self._finisher.items(stored[0])[0])._replace(streams=stored[1])
+        if self._core.storage.linked or (count := self._environments()) == 1:
+            return items
+        return inputs.in_turns(items, count if count > 0 else len(stored[1]))  # else none is joined
+
+    def _environments(self) -> int:
+        """How many take turns in steps that aren't linked. It is below 1 if that isn't known."""
+        return int(self.sampler.trajectories.stride) if self._core.sampler.flat_slices else 1
 
     def __setitem__(self, index: object, data: object) -> None:
         """Replace the items in these slots. They keep their priorities."""
@@ -252,6 +276,10 @@ class ReplayBuffer:
 
         Slots are skipped or refused as in `update`. With a `GroupSampler`, whole groups leave.
         """
+        if self._core.sampler.flat_slices:
+            raise UnsupportedError(
+                "Slices need steps that leave oldest first. Nothing was removed."
+            )
         freed = self._prefetcher.paused(
             addressed.remove, self._core, index, generation, writes=True
         )

@@ -18,7 +18,6 @@ from rlstore.buffer.addressed import NEVER_WRITTEN, encoded
 from rlstore.buffer.inputs import Incoming, addresses
 from rlstore.buffer.intake import Checked, Intake, unlinkable
 from rlstore.buffer.options import Options
-from rlstore.buffer.saving import SAMPLERS
 from rlstore.buffer.updates import read_update
 from rlstore.disk.manifest import Json
 from rlstore.distributed.chunks import chunks_for, cut
@@ -39,7 +38,6 @@ from rlstore.samplers.custom import Custom
 from rlstore.samplers.groups import GroupSampler, too_few_groups
 from rlstore.samplers.random import Random
 from rlstore.samplers.slot_passes import SlotPasses
-from rlstore.samplers.trajectory_slices import TrajectorySampler
 from rlstore.schema.gate import Schema
 from rlstore.schema.keys import Key
 from rlstore.schema.parts import Payload, select
@@ -358,7 +356,7 @@ def needs_one_shard(described: Json, shards: int) -> str | None:
         return "groups" if shards == 1 else None
     if described["sampler"]["type"] == Custom.name:
         return "a Sampler of your own"
-    if issubclass(SAMPLERS[described["sampler"]["type"]], (TrajectorySampler, SlotPasses)):
+    if described["sampler"]["type"] == SlotPasses.name:
         return "a sampler of rlstore.torchrl"
     found = (
         f"{name}={described['options'][name]!r}"

@@ -371,6 +371,16 @@ def _check(buffer: object) -> None:
     if given:
         fix = "Leave it out" if given[0] in _LOCAL else "Pass it to RayReplayBuffer instead"
         fault = f"A shard's buffer can't have {given[0]}=. {fix}."
+    elif buffer._core.sampler.flat_slices:
+        fault = (
+            "A shard can't have a slice sampler of rlstore.torchrl. Use rlstore.SliceSampler, "
+            "which counts slices, in an rlstore.ReplayBuffer."
+        )
+    elif (style := getattr(buffer, "_style", None)) and style.is_needed:
+        fault = (
+            "A RayReplayBuffer has rlstore's conventions, so a shard can't have ndim=, dim_extend= "
+            'or collate_fn=. Name a rollout\'s "time" dimension, or pass a transform= to it.'
+        )
     elif storage.memory.device is not None:
         fault = (
             f"A shard's items travel through host memory, but its storage is on {storage.device}."

@@ -16,7 +16,7 @@ from rlstore.slots.base import Slots
 class SlotPasses(SamplerWithoutReplacement):
     """Goes through the slots in use, in passes, and gives whichever item each now holds.
 
-    A pass starts again when the number of items changes.
+    A pass starts again when the number of items changes. Iterating goes on with one that was left.
 
     Args:
         drop_last: skip the last batch of a pass if it is short.
@@ -24,6 +24,12 @@ class SlotPasses(SamplerWithoutReplacement):
     """
 
     name, takes_late = "SlotPasses", False
+
+    def begin_pass(self, random: Random) -> None:
+        if self.position < len(self._places):
+            self.passes += 1
+        else:
+            super().begin_pass(random)
 
     def _begin(
         self, generator: np.random.Generator, state: Mapping[str, object], number: int
@@ -39,10 +45,9 @@ class SlotPasses(SamplerWithoutReplacement):
         if len(self._places) != len(self.slots) or not self.slots.holds(slots).all():
             publish(self._begin, random.host, random.host.bit_generator.state, self.passes)
             slots = self._places[:count].copy()
-        if len(slots) < (count if self._drop_last else 1):
-            return NoBatch.END
-        self.position += len(slots)
-        return Draw(slots, slots.shape, {"index": slots})
+        least, stop = count if self._drop_last else 1, self.position + len(slots)
+        self.position = stop if len(self._places) - stop >= least else len(self._places)
+        return Draw(slots, slots.shape, {"index": slots}) if len(slots) >= least else NoBatch.END
 
     def export(self) -> dict[str, Chunked]:
         return {"pass": Chunked.of(np.append(self._places, self.position))}

@@ -23,11 +23,12 @@ from rlstore.samplers.random import Random
 from rlstore.samplers.trajectories import Trajectories, saved_stride
 from rlstore.schema.keys import Key, as_key
 from rlstore.slots.base import NO_SLOTS, Slots
+from rlstore.storage.eviction import Eviction
 
 GivenKey = str | Sequence[str] | None
 Span = bool | int
 
-START, END, MASK = "slice_start", "slice_end", "step_mask"  # in the info of a draw
+START, END, MASK = "slice start", "slice end", "step mask"  # in the info of a draw
 _TRIES = 4  # rounds of drawing by priority, before the steps that may start a slice are listed
 
 
@@ -52,7 +53,7 @@ class TrajectorySampler(BaseSampler):
     """
 
     takes_late = False  # also for a subclass that has priorities
-    name = "TrajectorySampler"
+    name, flat_slices = "TrajectorySampler", True
     adds: tuple[str, ...] = ("index", START, END, MASK)
 
     def __new__(cls, *arguments: object, replacement: bool = True, **others: object) -> Self:
@@ -120,6 +121,13 @@ class TrajectorySampler(BaseSampler):
     def check(self, capacity: int, batch_size: int | None, distinct: bool) -> None:
         if distinct:
             raise ArgumentError("Slices need steps that leave oldest first. Leave max_uses out.")
+
+    def eviction(self, rule: Eviction) -> Eviction:
+        if rule.waits or not rule.in_turn:
+            raise ArgumentError(
+                "Slices need steps that leave oldest first. Leave the writer, or eviction=, out."
+            )
+        return rule
 
     def bind(self, binding: Binding) -> None:
         usual = [] if self._ends else [("collector", "traj_ids"), ("episode",)]
@@ -262,14 +270,17 @@ class TrajectoryPasses(TrajectorySampler):
         )
 
     def begin_pass(self, random: Random) -> None:
+        if self.position < len(self._lasts) and self._written == self.slots.next:
+            self.passes += 1  # a pass that was left goes on, unless there was a write since
+            return
         starts, lengths, _ = self.trajectories.runs()
         order = random.host.permutation(len(starts)) if self._shuffle else slice(None)
         lasts = starts + (lengths - 1) * self.trajectories.stride
-        publish(self._follow, lasts[order], self.passes + 1)
+        publish(self._follow, lasts[order], self.passes + 1, self.slots.next)
 
-    def _follow(self, lasts: np.ndarray, passes: int) -> None:
+    def _follow(self, lasts: np.ndarray, passes: int, written: int = -1) -> None:
         """Go through the trajectories that have the steps with the numbers `lasts`."""
-        self._lasts, self.position, self.passes = lasts, 0, passes
+        self._lasts, self.position, self.passes, self._written = lasts, 0, passes, written
 
     def end_pass(self) -> None:
         self._follow(NO_SLOTS, self.passes)
@@ -279,11 +290,13 @@ class TrajectoryPasses(TrajectorySampler):
         ahead = self._lasts[self.position :]
         which = runs.ranks.searchsorted(self.trajectories.rank(ahead), "right") - 1
         fit = (ahead >= self.slots.first) & (runs.lengths[which] >= (length if self._strict else 1))
-        found = fit.nonzero()[0][:slices]
-        if len(found) < (slices if self._drop_last else 1):
+        found, least = fit.nonzero()[0][:slices], slices if self._drop_last else 1
+        if len(found) < least:
+            self.position = len(self._lasts)
             return NoBatch.END
         draw = self._placed(runs.starts[which[found]], runs.lengths[which[found]], length, random)
-        self.position += int(found[-1]) + 1
+        is_last = np.count_nonzero(fit) - len(found) < least
+        self.position += len(ahead) if is_last else int(found[-1]) + 1
         return draw
 
     def arguments(self) -> Json:

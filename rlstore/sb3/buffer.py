@@ -183,7 +183,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         return checked
 
     def _prepared(self, now: Column, later: Column, first: Any, second: Any) -> Prepared:
-        if first.ndim == 1 or second.ndim == 1:  # of a Discrete space
+        if now.ndim == 3 and 1 in (first.ndim, second.ndim):  # of a Discrete space
             first, second = first.reshape(-1, 1), second.reshape(-1, 1)
         if type(now) is Side:
             return now, later, *now.planes.prepare(first, second, self.size())

@@ -5,6 +5,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any, Self
 
 import numpy as np
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from rlstore.arguments import real, whole
 from rlstore.buffer import addressed, inputs, replay, transforms
+from rlstore.buffer.core import Core
 from rlstore.buffer.guard import Guard
 from rlstore.buffer.options import Transform
 from rlstore.buffer.output import Finisher
@@ -34,6 +36,16 @@ AnySampler = BaseSampler | Sampler
 Writer = parts.RoundRobinWriter | parts.TensorDictMaxValueWriter
 
 _NAP = 0.005  # seconds between two looks, while waiting for items
+_NO_KEY = "no priority key"
+
+
+def _alias(name: str, way: str) -> property:
+    """Another name for the attribute `name`. Assigning it is refused with the advice `way`."""
+
+    def refuse(buffer: object, value: object) -> None:
+        raise UnsupportedError(f"A buffer's {name} can't be replaced. {way}")
+
+    return property(attrgetter(name), refuse)
 
 
 class ReplayBuffer(replay.ReplayBuffer):
@@ -57,6 +69,11 @@ class ReplayBuffer(replay.ReplayBuffer):
     _labelled = False  # whether a batch has what the sampler says of it
     _as_torchrl = True
     _finisher: StyledFinisher
+
+    # Many scripts use these private names.
+    _storage = _alias("storage", advice.FIXED)
+    _sampler = _alias("sampler", advice.FIXED)
+    _batch_size = _alias("batch_size", "Pass another to sample().")
 
     def __init__(
         self,
@@ -92,26 +109,31 @@ class ReplayBuffer(replay.ReplayBuffer):
         if ours.get("device") is None:
             ours["device"] = getattr(store, "samples_to", None)
         ours |= _eviction(writing, drawer)
-        if isinstance(drawer, TrajectorySampler) and ours.get("eviction", "oldest") != "oldest":
-            raise ArgumentError("Slices need steps that leave oldest first. Leave the writer out.")
+        if not self._labelled and "eviction" not in ours:  # it takes no priorities from its items
+            ours.setdefault("priority_key", _NO_KEY)
+        if isinstance(drawer, BaseSampler) and hasattr(drawer, "sample"):
+            raise ArgumentError(
+                f"{type(drawer).__name__}.sample() would never be called. {advice.OWN_SAMPLER}"
+            )
         super().__init__(storage=store, sampler=drawer, transform=transform, **ours)
         self._style = self._finisher.style = style
         if ndim > 1 and isinstance(drawer, TrajectorySampler):
             drawer.trajectories.stride = UNKNOWN
 
+    def _finisher_for(self, core: Core, plain: Finisher) -> Finisher:
+        return StyledFinisher(core, plain.transform, self._labelled)
+
     def _start(self, guard: Guard, finisher: Finisher) -> None:
-        super()._start(guard, StyledFinisher(guard.core, finisher.transform, self._labelled))
+        super()._start(guard, finisher)
         self._style = self._finisher.style
         parts.READERS[guard.core.storage] = weakref.WeakMethod(self._stored)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._finisher.style = self._style
+        parts.make_indexable(self.storage, self._style.ndim)
 
     def __getattr__(self, name: str) -> Any:
-        aliases = {"_storage": "storage", "_sampler": "sampler", "_batch_size": "batch_size"}
-        if name in aliases:  # many scripts use these private names
-            return getattr(self, aliases[name])
         way = advice.MEMBERS.get(name, "")
         raise AttributeError(f"{type(self).__name__} has no attribute {name!r}. {way}".rstrip())
 
@@ -164,13 +186,13 @@ class ReplayBuffer(replay.ReplayBuffer):
             data = data.squeeze(-1) if timed else data
         data, ndim = self._taken(data), self._style.ndim
         if ndim > 1:
-            return super().extend(self._steps(data, ndim, None), **ours)
-        self._take_turns(1)
+            return self._write_steps(data, ndim, None, ours)
         return super().add(self._unnamed(data, 0), **ours)
 
     def extend(self, data: Any, *, update_priority: bool | None = None, **ours: Any) -> Any:
         """Write a batch, a list of items or the steps of a Workspace, and return their slots."""
-        if update_priority is False and self._core.prioritized:
+        ranked = update_priority is False and self._core.prioritized and is_tensor_collection(data)
+        if ranked and self.priority_key in data.keys(include_nested=True):
             raise ArgumentError(
                 "update_priority=False isn't taken: an item that has a priority_key entry gets "
                 "that priority. Leave the entry out, or call update_priority() afterwards."
@@ -185,16 +207,10 @@ class ReplayBuffer(replay.ReplayBuffer):
         if transform is not None and (data := undone(transform, data)) is None:
             return torch.zeros(0, dtype=torch.int64)
         if ndim > 1:
-            return super().extend(self._steps(self._taken(data), ndim, dim), **ours)
-        self._take_turns(1)
+            return self._write_steps(self._taken(data), ndim, dim, ours)
         if type(data) is list and not dim:
             return super().extend([self._unnamed(self._taken(item), 0) for item in data], **ours)
         return super().extend(self._unnamed(_swapped(self._taken(data), dim), 1), **ours)
-
-    def _take_turns(self, streams: int) -> None:
-        """Tell a slice sampler how many environments the next write has steps of."""
-        if isinstance(sampler := self._core.sampler, TrajectorySampler):
-            self._guard.run(_set_stride, sampler, streams)
 
     def _taken(self, data: Any) -> Any:
         """`data` as the storage takes it. The first write shows the form of an item."""
@@ -214,18 +230,26 @@ class ReplayBuffer(replay.ReplayBuffer):
         self._style.names = tuple(data.names[ndim:])
         return data.rename(None)
 
-    def _steps(self, data: Any, ndim: int, time: int | None) -> TensorDictBase:
-        """The steps in a write with `ndim` > 1. With no `time` dimension, one of each stream."""
+    def _write_steps(self, data: Any, ndim: int, time: int | None, ours: dict[str, Any]) -> Any:
+        """A write with `ndim` > 1. With no `time` dimension, it has one step of each stream."""
         if not isinstance(data, TensorDictBase) or data.ndim < ndim - (time is None):
             raise ShapeError(
                 f"A storage with ndim={ndim} takes a TensorDict with so many batch dimensions, or "
                 f"in add() one fewer, but got {data!r:.80}. Nothing was written."
             )
         data = data.unsqueeze(0) if time is None else _swapped(data, time)
-        self._take_turns(math.prod(data.batch_size[1:ndim]))
-        if data.ndim > ndim:
-            return data.rename(None).flatten(0, ndim - 1)
-        return data.rename(None).rename("time", *[None] * (ndim - 1))
+        style, count = self._style, math.prod(data.batch_size[1:ndim])
+        items = inputs.many_items(data.rename(None).flatten(0, ndim - 1), self._known)
+        alike = style.environments in (0, count) or not len(self)
+        found = self._extend(inputs.in_turns(items, count), **ours)
+        if len(items.streams):
+            style.environments = count if alike else -1
+        return found
+
+    def _environments(self) -> int:
+        if self._core.sampler.flat_slices or self._style.ndim == 1:
+            return super()._environments()
+        return self._style.environments
 
     def __setitem__(self, index: Any, data: Any) -> None:
         """Replace the items in these slots, or with a key, that entry of every item."""
@@ -263,13 +287,6 @@ class ReplayBuffer(replay.ReplayBuffer):
             entries = {key: entries[key] for key in keys_to_update if key in entries}
         self.update(self._slots(slice(None)), entries)
         return self
-
-    def remove(self, index: object, generation: object = None) -> Tensor:
-        if isinstance(self._core.sampler, TrajectorySampler):
-            raise UnsupportedError(
-                "Slices need steps that leave oldest first. Nothing was removed."
-            )
-        return super().remove(index, generation)
 
     def empty(self, empty_write_count: bool = True) -> None:
         """Drop every item."""
@@ -309,6 +326,7 @@ class ReplayBuffer(replay.ReplayBuffer):
             )
         index = index[0] if type(index) is tuple and len(index) == 1 else index
         filled = self._guard.run(lambda: self._core.slots.filled)
+        index = slice(None) if index is ... else index
         if isinstance(index, slice):
             slots = np.arange(*index.indices(filled))
             return slots[self._guard.run(lambda: self._core.slots.holds(slots))]
@@ -445,18 +463,6 @@ def _eviction(writer: object, sampler: object) -> dict[str, object]:
             'eviction="lowest" and priority_key= in place of the writer.'
         )
     return {"eviction": "lowest", "priority_key": writer.rank_key}
-
-
-def _set_stride(sampler: TrajectorySampler, stride: int) -> None:
-    known = sampler.trajectories.stride
-    if not stride:  # the write is empty
-        return
-    if len(sampler.slots) and known not in (stride, UNKNOWN):
-        raise ShapeError(
-            f"The stored steps are from {known} environments, but this write has {stride}. Nothing "
-            "was written.\nFor slices, every write has the same environments, in the same order."
-        )
-    sampler.trajectories.stride = stride
 
 
 def _swapped(data: Any, dim: int) -> Any:

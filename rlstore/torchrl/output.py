@@ -1,25 +1,16 @@
 """Gives a batch the containers, flags and labels that TorchRL's buffers give it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from tensordict import TensorDict, TensorDictBase
-from torch import Tensor
+from tensordict import TensorDictBase
 
 from rlstore.buffer.core import Core, Drawn
 from rlstore.buffer.options import Transform
-from rlstore.buffer.output import Finisher
+from rlstore.buffer.trajectories import Labels, SliceFinisher, put_labels
 from rlstore.errors import ArgumentError
-from rlstore.samplers.trajectory_slices import END, MASK, START, TrajectorySampler
-from rlstore.schema.gate import Schema
-from rlstore.schema.keys import Key
-from rlstore.schema.tensordicts import entries_of, put_entries
 from rlstore.torchrl.forms import Form, restored
-
-Labels = dict[Any, Any]
-"""What a sampler says of a batch, by TorchRL's keys, which may be nested."""
 
 
 @dataclass
@@ -33,24 +24,29 @@ class Style:
     generations: bool = False  # whether every sample has them
     form: Form | None = None
     names: tuple[str | None, ...] = ()  # of an item's own batch dimensions
+    environments: int = 0  # of each write with `ndim` > 1: 0 before the first, -1 if that varied
     written_before: int = 0  # items that count as written, although the buffer was emptied since
 
+    @property
+    def is_needed(self) -> bool:
+        """Whether it holds an argument that a buffer of the root would ignore."""
+        return self.ndim > 1 or self.dim_extend > 0 or self.collate_fn is not None
 
-class StyledFinisher(Finisher):
+
+class StyledFinisher(SliceFinisher):
     """A `Finisher` for TorchRL's conventions. If `labelled`, the labels are put in the batch."""
 
     def __init__(self, core: Core, transform: Transform | None, labelled: bool) -> None:
-        super().__init__(core.options, core.storage.memory.device, transform)
+        super().__init__(core, transform)
         self.style, self._labelled = Style(), labelled
-        self._slices = core.sampler if isinstance(core.sampler, TrajectorySampler) else None
+
+    def _mark(self, batch: object, labels: Labels) -> None:
+        labels["index"] = labels["index"].unsqueeze(-1)  # `presented` puts them in the batch
 
     def sample(self, drawn: Drawn, ahead: bool = False) -> tuple[object, Labels]:
-        batch, info = self.items(drawn, ahead)
-        if isinstance(batch, TensorDictBase) and (self._slices or not self._labelled):
+        batch, labels = self.items(drawn, ahead)
+        if isinstance(batch, TensorDictBase) and not (self._slices or self._labelled):
             batch.exclude(*drawn.draw.info, inplace=True)
-        labels: Labels = info
-        if self._slices:
-            labels = _slice_labels(self._slices, batch, info, drawn.stored or drawn.schema)
         shown = self.presented(batch, labels, bool(self._slices) or self.style.generations, True)
         if self._slices:
             labels["index"] = (labels["index"][..., 0],)
@@ -62,7 +58,7 @@ class StyledFinisher(Finisher):
         if style.names and isinstance(batch, TensorDictBase) and batch.ndim >= len(style.names):
             batch.names = [*batch.names[: -len(style.names)], *style.names]
         if self._labelled and missing:
-            _label(batch, labels)
+            put_labels(batch, labels)
         if style.collate_fn is None or not several:
             batch = restored(style.form, batch)
         elif style.as_list:
@@ -76,68 +72,5 @@ class StyledFinisher(Finisher):
             if self._labelled and isinstance(batch, TensorDictBase):
                 # A transform that selects keys mustn't lose them.
                 kept = batch.keys(include_nested=True)
-                _label(batch, {key: value for key, value in labels.items() if key not in kept})
+                put_labels(batch, {key: value for key, value in labels.items() if key not in kept})
         return batch
-
-
-def _label(batch: object, labels: Labels) -> None:
-    """Put `labels` in `batch`, each repeated over the batch dimensions that it lacks."""
-    if not isinstance(batch, TensorDictBase):
-        return
-    shape = batch.batch_size
-    for key, value in labels.items():
-        if value.ndim < len(shape) and value.shape == shape[: value.ndim]:
-            value = value.reshape(*value.shape, *[1] * (len(shape) - value.ndim)).expand(shape)
-        *above, name = (key,) if isinstance(key, str) else key
-        group = _stored(batch, above)
-        if type(group) is TensorDict and _fits(group, value):
-            put_entries(group, {name: value})
-        elif value.shape[: len(shape)] == shape:
-            batch.set(key, value)
-
-
-def _stored(batch: Any, key: Sequence[str]) -> Any:
-    """`batch.get(key, None)`, without the cost of its checks."""
-    for name in key:
-        batch = entries_of(batch).get(name) if isinstance(batch, TensorDictBase) else None
-    return batch
-
-
-def _fits(batch: TensorDict, value: Tensor) -> bool:
-    """Whether `value` can be put in `batch` unchecked."""
-    placed = batch.device in (None, value.device) and not batch.is_locked
-    return placed and value.shape[: batch.ndim] == batch.batch_size
-
-
-def _slice_labels(
-    sampler: TrajectorySampler, batch: Any, info: dict[str, Tensor], schema: Schema
-) -> Labels:
-    """TorchRL's flags for the slices that `info` describes, joined with those in `batch`."""
-    labels: Labels = dict(info)
-    starts, ends = labels.pop(START), labels.pop(END).unsqueeze(-1)
-    labels["index"] = labels["index"].unsqueeze(-1)
-    if MASK in labels:
-        labels["collector", "mask"] = labels.pop(MASK)
-
-    def mark(key: Key, marks: Tensor, always: bool = True) -> None:
-        stored = _stored(batch, key)
-        if stored is not None:
-            marks = marks.reshape(*starts.shape, *[1] * (stored.ndim - starts.ndim))
-            labels[_plain(key)] = torch.logical_or(stored, marks).to(stored.dtype)
-        elif always and key not in schema.fields:  # else `keys=` has left it out
-            labels[_plain(key)] = marks.clone()
-
-    if sampler.in_rows:
-        if sampler.slice_end_key:
-            labels[_plain(sampler.slice_end_key)] = ends
-    elif key := sampler.truncated_key:
-        mark(key, ends)
-        mark((*key[:-1], "done"), ends)
-        mark((*key[:-1], "terminated"), torch.zeros_like(ends))
-    if sampler.init_key:
-        mark(sampler.init_key, starts, always=False)
-    return labels
-
-
-def _plain(key: Key) -> str | Key:
-    return key if len(key) > 1 else key[0]

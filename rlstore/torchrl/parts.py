@@ -19,6 +19,7 @@ from rlstore.errors import ArgumentError, DiskError, StateError
 from rlstore.samplers import prioritized
 from rlstore.storage import presets
 from rlstore.storage.base import MAX_SIZE, Storage
+from rlstore.torchrl import advice
 
 Device = torch.device | str | int | None
 
@@ -37,6 +38,10 @@ class _Indexable(Storage):
         if self not in READERS or (read := READERS[self]()) is None:
             raise StateError("A storage is read through its buffer, and this one has none.")
         return read(index)
+
+    def __getattr__(self, name: str) -> Any:
+        way = advice.STORAGE_MEMBERS.get(name, "")
+        raise AttributeError(f"{type(self).__name__} has no attribute {name!r}. {way}".rstrip())
 
 
 class ListStorage(_Indexable, presets.ListStorage):
@@ -103,6 +108,14 @@ class LazyMemmapStorage(_Indexable, presets.LazyMemmapStorage):
         super().__init__(max_size, scratch_dir=scratch_dir, **ours)
         if auto_cleanup and self.scratch_dir is not None:
             weakref.finalize(self, _remove, self.memory.close, self.scratch_dir, os.getpid())
+
+
+def make_indexable(storage: Storage, ndim: int) -> None:
+    """Give the storage of a copied buffer, which is one of the root's, this module's class."""
+    for kind in ListStorage, LazyTensorStorage, LazyMemmapStorage:
+        if type(storage) in kind.__bases__:
+            storage.__class__ = kind
+            vars(storage)["ndim"] = ndim
 
 
 def _clear(path: Path) -> None:

@@ -249,6 +249,14 @@ def test_a_pickle_has_only_the_frames_that_were_written():
     assert len(pickle.dumps(ours)) < 200 * 1024
 
 
+def test_a_box_of_one_number():
+    space = spaces.Box(0, 9, ())
+    rb, seen = ReplayBuffer(2, space, spaces.Discrete(2), n_envs=2), np.float32([1, 2])
+    rb.add(seen, seen + 2, np.zeros(2, int), np.zeros(2), np.zeros(2), [{}, {}])
+    batch = rb.sample(20)
+    assert (batch.next_observations - batch.observations).tolist() == [2] * 20
+
+
 def test_a_cleanrl_loop():
     envs = gym.make_vec("Pendulum-v1", 2, "sync")
     envs.single_observation_space.dtype = np.float32

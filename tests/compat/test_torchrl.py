@@ -60,7 +60,7 @@ def test_writing_sampling_and_indexing(kind, storage):
     def script(lib):
         store = getattr(lib, storage)(10, device="cpu", compilable=False)
         rb = in_order(lib, kind, store, batch_size=4, pin_memory=False, compilable=False)
-        yield rb.extend(items())
+        yield rb.extend(data := items()), data
         yield int(rb.add(items(1, 6)[0]))
         yield list(rb)
         yield rb[2], rb[-1], rb[1:3], rb[-2:], rb[torch.tensor([4, 0])], rb["b", "c"]
@@ -82,7 +82,7 @@ def test_changing_stored_items():
         rb.extend(items())
         rb[1] = items(1, 50)[0]
         rb[2:4] = items(2, 60)
-        yield rb[:], rb.storage[1:3]
+        yield rb[...], rb.storage[1:3]
         rb.set_at_(("b", "c"), torch.tensor([7, 8]), torch.tensor([0, 5]))
         yield rb[:]
         rb.set_("a", torch.ones(6, 3))
@@ -132,7 +132,7 @@ def test_items_come_back_in_their_containers(form):
         yield rb.sample(7), rb[1]
         if lib is ours:
             rb = pickle.loads(pickle.dumps(rb))
-        yield rb[1:3]
+        yield rb[1:3], rb.storage[1:3], rb.storage.ndim
 
 
 def test_collate_fn():
@@ -168,6 +168,7 @@ def test_a_pass_is_over_slots_and_starts_again_as_the_buffer_grows(drop_last):
             rb.extend(torch.arange(start, start + 4))
             rb = copy.deepcopy(rb) if lib is ours else rb
             yield rb.sample(), rb.sample()
+        yield [next(iter(rb)) for _ in range(9)], list(rb), list(rb)
 
 
 def test_a_shuffled_pass_has_each_item_once():
@@ -175,6 +176,8 @@ def test_a_shuffled_pass_has_each_item_once():
     rb.extend(range(20))
     first, second = (torch.cat(list(rb)).tolist() for _ in range(2))
     assert sorted(first) == sorted(second) == list(range(20)) and first != second
+    begun = next(iter(rb))
+    assert sorted(torch.cat([begun, *rb]).tolist()) == list(range(20))
 
 
 def rollout(envs=2, steps=5):
@@ -365,6 +368,15 @@ def test_the_prioritized_presets():
             yield weights(rb), sorted(rb.sample().exclude("index_generation").keys())
 
 
+def test_only_a_tensordict_buffer_takes_priorities_from_its_items():
+    @on_both
+    def script(lib):
+        for kind in lib.PrioritizedReplayBuffer, lib.TensorDictPrioritizedReplayBuffer:
+            rb = kind(alpha=1, beta=1, storage=lib.LazyTensorStorage(9))
+            rb.extend(items(3).set("td_error", torch.tensor([1.0, 2.0, 4.0])))
+            yield weights(rb)
+
+
 def test_writers():
     @on_both
     def script(lib):
@@ -446,6 +458,11 @@ def test_auto_cleanup(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+class Overriding(ours.RandomSampler):
+    def sample(self, storage, batch_size):
+        return torch.zeros(batch_size, dtype=torch.int64), {}
+
+
 @pytest.mark.parametrize(
     ("call", "error", "words"),
     [
@@ -462,12 +479,17 @@ def test_auto_cleanup(tmp_path):
             ArgumentError,
             "rlstore.torchrl",
         ),
+        (lambda: setattr(ours.ReplayBuffer(), "_sampler", None), UnsupportedError, "extend"),
+        (lambda: setattr(ours.ReplayBuffer(), "_batch_size", 2), UnsupportedError, "sample"),
+        (lambda: ours.ReplayBuffer()._storage._storage, AttributeError, "scratch_dir"),
+        (lambda: ours.ReplayBuffer(sampler=Overriding()), ArgumentError, "rlstore.Sampler"),
+        (lambda: ours.H5StorageCheckpointer, UnsupportedError, "own format"),
         (lambda: ours.ReplayBuffer().share(), StateError, "shared=True"),
         (lambda: ours.PrioritizedSampler(9, 1, 1, reduction="min"), ArgumentError, '"mean"'),
         (lambda: ours.ReplayBuffer().extend(["a", 0]), rlstore.Error, "dtypes="),
         (
-            lambda: ours.PrioritizedReplayBuffer(alpha=1, beta=1).extend(
-                [1], update_priority=False
+            lambda: ours.TensorDictPrioritizedReplayBuffer(alpha=1, beta=1).extend(
+                items().set("td_error", torch.ones(6)), update_priority=False
             ),
             ArgumentError,
             r"update_priority\(\)",

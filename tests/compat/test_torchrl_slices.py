@@ -168,7 +168,7 @@ def test_the_steps_of_a_workspace_keep_to_their_environments(ndim):
     assert_same(batch["observation"][:, 1:], batch["next", "observation"][:, :-1])
     assert set(batch["stream"].flatten().tolist()) == {0, 1}
     interleaved = buffer(slice_len=3)
-    interleaved.extend(rb)
+    interleaved.extend(rb.get(["stream", ("next", "done")]))
     with pytest.raises(EmptyError, match="ndim=2"):
         interleaved.sample(3)
 
@@ -220,6 +220,7 @@ def test_passes(drop_last):
         )
         rb.extend(episodes(2, 2, 2, 2, 2))
         yield list(rb), list(rb)
+        yield [next(iter(rb)) for _ in range(5)], list(rb)
 
 
 def test_a_pass_is_shuffled_saved_and_skips_what_has_left():
@@ -239,7 +240,56 @@ def test_a_checkpoint_opens_at_the_root_and_is_format_2(tmp_path):
     rb.save(tmp_path)
     assert rb.state_dict()["version"] == 2
     batch = rlstore.load(tmp_path).sample(3)
-    assert batch["n"].tolist() == [0, 1, 2] and batch["slice_end"].tolist() == [0, 0, 1]
+    assert batch["n"].tolist() == [0, 1, 2] and slices(batch) == [(0, 1, 2)]
+
+
+def at_the_root(kind=ours.SliceSampler, **arguments):
+    storage = rlstore.LazyTensorStorage(20)
+    return rlstore.ReplayBuffer(storage=storage, sampler=kind(slice_len=3), **arguments)
+
+
+def two_environments():
+    """A rollout in which only the done flags tell episodes apart."""
+    steps = torch.stack([episodes(4), episodes(3, 1, start=10)]).exclude("episode")
+    return steps.refine_names(None, "time")
+
+
+SLICES = {(0, 1, 2), (1, 2, 3), (10, 11, 12)}  # of that rollout
+
+
+@pytest.mark.parametrize("kind", [ours.SliceSampler, ours.PrioritizedSliceSampler])
+def test_a_buffer_of_the_root_marks_slices_and_keeps_environments_apart(kind):
+    rb = at_the_root(kind)
+    rb.extend(two_environments())
+    batch, info = rb.sample(300, return_info=True)
+    assert set(slices(batch)) == SLICES and batch["is_init"][::3].all()
+    assert not rb[info["index"]]["next", "truncated"].any()
+    rb.update_tensordict_priority(batch.set("td_error", (batch["n"] == 10) * 1e9))
+    assert kind is ours.SliceSampler or slices(rb.sample(3)) == [(10, 11, 12)]
+    with pytest.raises(ShapeError, match="from 2 environments"):
+        rb.add(two_environments()[0, 0])
+    assert len(rb) == 8
+
+
+@pytest.mark.parametrize(
+    "sampler", [ours.RandomSampler, lambda: ours.SliceSampler(slice_len=2), rlstore.EpisodeSampler]
+)
+def test_a_copy_of_another_buffer_keeps_environments_apart(sampler):
+    source = ours.TensorDictReplayBuffer(
+        storage=ours.LazyTensorStorage(20, ndim=2), sampler=sampler
+    )
+    source.extend(two_environments())
+    for rb in buffer(ndim=2, slice_len=3), at_the_root():
+        rb.extend(source)
+        assert set(slices(rb.sample(300))) == SLICES
+
+
+def test_steps_with_a_further_batch_dimension_are_linked_by_environment():
+    steps = two_environments().rename(None).unsqueeze(-1)
+    storage, sampler = ours.LazyTensorStorage(20, ndim=2), rlstore.SliceSampler(slice_len=3)
+    rb = ours.TensorDictReplayBuffer(storage=storage, sampler=sampler)
+    rb.extend(steps)
+    assert set(map(tuple, rb.sample(99)["n"].view(-1, 3).tolist())) == SLICES
 
 
 def write_two_environments(rb):
@@ -266,6 +316,8 @@ def test_refusals(tmp_path):
         rb.sample(4)
     with pytest.raises(rlstore.Error, match="oldest first"):
         rb.remove([0])
+    with pytest.raises(ArgumentError, match="oldest first"):
+        at_the_root(eviction="reservoir")
     rb = buffer(slice_len=2)
     rb.extend(episodes(3).select("n"))
     with pytest.raises(EntryError, match="traj_key="):

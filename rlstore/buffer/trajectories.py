@@ -1,0 +1,142 @@
+"""What a buffer does for the slice samplers of `rlstore.torchrl`.
+
+It tells them how many environments a write has, and marks their slices in a batch.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+
+from rlstore.buffer.core import Core, Drawn
+from rlstore.buffer.inputs import Incoming
+from rlstore.buffer.options import Transform
+from rlstore.buffer.output import Finisher
+from rlstore.errors import ShapeError
+from rlstore.samplers.trajectories import UNKNOWN
+from rlstore.samplers.trajectory_slices import END, MASK, START, TrajectorySampler
+from rlstore.schema.gate import Schema
+from rlstore.schema.keys import Key
+from rlstore.schema.tensordicts import entries_of, put_entries
+
+T = TypeVar("T")
+Labels = dict[Any, Any]
+"""What a sampler says of a batch, by TorchRL's keys, which may be nested."""
+
+
+def write_in_turns(core: Core, write: Callable[[object], T], data: object) -> T:
+    """`write(data)`, if it has steps of as many environments as the stored ones are from."""
+    assert isinstance(core.sampler, TrajectorySampler)
+    trajectories = core.sampler.trajectories
+    known, stride = trajectories.stride, _stride(data) if isinstance(data, Incoming) else 1
+    if stride and stride != known:
+        if len(core.slots) and known != UNKNOWN:
+            raise ShapeError(
+                f"The stored steps are from {known} environments, but this write has {stride}. "
+                "Nothing was written.\nFor slices, every write has the same environments, in the "
+                "same order."
+            )
+        trajectories.stride = stride
+    return write(data)
+
+
+def _stride(items: Incoming) -> int:
+    """How many environments take turns in `items`. It is 0 if there are no items."""
+    streams = items.streams
+    if not streams.any():
+        return min(len(streams), 1)
+    stride = len(np.unique(streams))
+    if (streams[stride:] == streams[:-stride]).all():
+        return stride
+    if ("stream",) in items.leaves(lambda: None):  # which keeps their trajectories apart
+        return 1
+    raise ShapeError(
+        "These steps are from several environments that don't take turns. Nothing was written.\n"
+        "Use rlstore.SliceSampler, which follows each of them."
+    )
+
+
+class SliceFinisher(Finisher):
+    """A `Finisher` that sets the flags of a `TrajectorySampler`'s slices, if the core has one."""
+
+    def __init__(self, core: Core, transform: Transform | None) -> None:
+        super().__init__(core.options, core.storage.memory.device, transform)
+        self._slices = core.sampler if isinstance(core.sampler, TrajectorySampler) else None
+
+    def items(self, drawn: Drawn, ahead: bool = False) -> tuple[object, Labels]:
+        batch, labels = super().items(drawn, ahead)
+        if self._slices is None or START not in labels:  # the items were named, not drawn
+            return batch, labels
+        if isinstance(batch, TensorDictBase):
+            batch.exclude(*drawn.draw.info, inplace=True)
+        labels = _slice_labels(self._slices, batch, labels, drawn.stored or drawn.schema)
+        self._mark(batch, labels)
+        return batch, labels
+
+    def _mark(self, batch: object, labels: Labels) -> None:
+        put_labels(batch, labels)
+
+
+def put_labels(batch: object, labels: Labels) -> None:
+    """Put `labels` in `batch`, each repeated over the batch dimensions that it lacks."""
+    if not isinstance(batch, TensorDictBase):
+        return
+    shape = batch.batch_size
+    for key, value in labels.items():
+        if value.ndim < len(shape) and value.shape == shape[: value.ndim]:
+            value = value.reshape(*value.shape, *[1] * (len(shape) - value.ndim)).expand(shape)
+        *above, name = (key,) if isinstance(key, str) else key
+        group = _stored(batch, above)
+        if type(group) is TensorDict and _fits(group, value):
+            put_entries(group, {name: value})
+        elif value.shape[: len(shape)] == shape:
+            batch.set(key, value)
+
+
+def _stored(batch: Any, key: Sequence[str]) -> Any:
+    """`batch.get(key, None)`, without the cost of its checks."""
+    for name in key:
+        batch = entries_of(batch).get(name) if isinstance(batch, TensorDictBase) else None
+    return batch
+
+
+def _fits(batch: TensorDict, value: Tensor) -> bool:
+    """Whether `value` can be put in `batch` unchecked."""
+    placed = batch.device in (None, value.device) and not batch.is_locked
+    return placed and value.shape[: batch.ndim] == batch.batch_size
+
+
+def _slice_labels(
+    sampler: TrajectorySampler, batch: Any, info: dict[str, Tensor], schema: Schema
+) -> Labels:
+    """TorchRL's flags for the slices that `info` describes, joined with those in `batch`."""
+    labels: Labels = dict(info)
+    starts, ends = labels.pop(START), labels.pop(END).unsqueeze(-1)
+    if MASK in labels:
+        labels["collector", "mask"] = labels.pop(MASK)
+
+    def mark(key: Key, marks: Tensor, always: bool = True) -> None:
+        stored = _stored(batch, key)
+        if stored is not None:
+            marks = marks.reshape(*starts.shape, *[1] * (stored.ndim - starts.ndim))
+            labels[_plain(key)] = torch.logical_or(stored, marks).to(stored.dtype)
+        elif always and key not in schema.fields:  # else `keys=` has left it out
+            labels[_plain(key)] = marks.clone()
+
+    if sampler.in_rows:
+        if sampler.slice_end_key:
+            labels[_plain(sampler.slice_end_key)] = ends
+    elif key := sampler.truncated_key:
+        mark(key, ends)
+        mark((*key[:-1], "done"), ends)
+        mark((*key[:-1], "terminated"), torch.zeros_like(ends))
+    if sampler.init_key:
+        mark(sampler.init_key, starts, always=False)
+    return labels
+
+
+def _plain(key: Key) -> str | Key:
+    return key if len(key) > 1 else key[0]
