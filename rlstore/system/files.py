@@ -54,7 +54,11 @@ class Directory:
         return self.path / name if self.descriptor is None else name
 
     def names(self) -> list[str]:
-        return os.listdir(self.path if self.descriptor is None else self.descriptor)
+        if self.descriptor is None:
+            return os.listdir(self.path)
+        # Processes share the place in the listing, where one that was killed may have left it.
+        os.lseek(self.descriptor, 0, os.SEEK_SET)
+        return os.listdir(self.descriptor)
 
     def stat(self, name: str) -> os.stat_result:
         return os.stat(self._at(name), dir_fd=self.descriptor, follow_symlinks=False)

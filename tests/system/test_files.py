@@ -164,3 +164,16 @@ def test_short_writes_are_finished(monkeypatch):
     rb = buffer("memmap", size=100, shared=True)
     rb.extend(values)
     assert np.array_equal(rb[:], values)
+
+
+def test_a_writer_that_dies_while_listing_the_folder_hides_no_file(tmp_path):
+    rb = buffer("memmap", scratch_dir=tmp_path, shared=True, ragged=RAGGED)
+
+    def write():
+        rb.add(item(0))
+        listing = os.scandir(rb.storage.memory.folder._directory.descriptor)
+        next(listing)
+        os._exit(0)  # with the listing open: closing it would rewind it
+
+    in_fork(write)
+    assert rb[:]["id"].tolist() == [0]
