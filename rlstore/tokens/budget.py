@@ -19,7 +19,7 @@ _SEARCH_STEPS = 2_000_000  # about a second
 
 
 def split_by_budget(
-    lengths: Tensor | ArrayLike, max_tokens: int, *, ranks: int = 1
+    lengths: Tensor | ArrayLike, max_tokens: int | Tensor, *, ranks: int = 1
 ) -> list[list[Tensor]]:
     """Split rows into few micro-batches of at most `max_tokens`, for `ranks` processes.
 
@@ -27,7 +27,8 @@ def split_by_budget(
     is empty. Every rank gets as many, and their sizes are balanced. The same arguments always give
     the same split, so each rank can work it out for itself.
     """
-    budget, ranks = whole("max_tokens", max_tokens, 1, 2**40), whole("ranks", ranks)
+    most = max_tokens.tolist() if isinstance(max_tokens, Tensor) else max_tokens
+    budget, ranks = whole("max_tokens", most, 1, 2**40), whole("ranks", ranks)
     given = _checked(lengths, budget, ranks)
     rows = np.argsort(-given, kind="stable")
     sizes = given[rows]
@@ -67,6 +68,8 @@ def _checked(lengths: Tensor | ArrayLike, budget: int, ranks: int) -> np.ndarray
             f"Row {over[0]} has {given[over[0]]} tokens, but max_tokens is {budget}. Rows over the "
             f"budget: {len(over)}. Shorten or drop them, or pass max_tokens={given.max()}."
         )
+    if not len(given):
+        raise ArgumentError("There are 0 rows, and no micro-batch may be empty. Skip the step.")
     if len(given) < ranks:
         raise ArgumentError(
             f"Each of {ranks} ranks needs a row, but there are {len(given)} rows. "
@@ -83,7 +86,8 @@ def _fewest_bins(sizes: np.ndarray, budget: int, ranks: int) -> np.ndarray:
     """
     fitted = kernels.bins.first_fit(sizes, budget)
     enough = min(int(fitted.max()) // ranks + 1, len(sizes) // ranks)  # bins for each rank
-    too_few = max(int(sizes.sum()) - 1, 0) // (budget * ranks)
+    most_rows = int(np.searchsorted(sizes[::-1].cumsum(), budget, "right"))  # that a bin can hold
+    too_few = max((int(sizes.sum()) - 1) // budget, (len(sizes) - 1) // most_rows) // ranks
     best = None
     while enough - too_few > max(1, too_few // 100):
         middle = (enough + too_few) // 2
@@ -96,7 +100,7 @@ def _fewest_bins(sizes: np.ndarray, budget: int, ranks: int) -> np.ndarray:
     if best is None:
         if fitted.max() >= enough * ranks:
             fitted = _search(sizes, enough * ranks, budget, ranks)
-        best = _levelled(sizes, _spread(fitted, enough * ranks))
+        best = _levelled(sizes, _spread(fitted, enough * ranks), budget)
     return best
 
 
@@ -106,12 +110,12 @@ def _loads(sizes: np.ndarray, bins: np.ndarray) -> np.ndarray:
 
 def _try(sizes: np.ndarray, count: int, budget: int) -> np.ndarray | None:
     """`count` level bins, or None if they go over the budget."""
-    bins = _levelled(sizes, kernels.bins.lightest_first(sizes, count))
+    bins = _levelled(sizes, kernels.bins.lightest_first(sizes, count), budget)
     return bins if _loads(sizes, bins).max() <= budget else None
 
 
-def _levelled(sizes: np.ndarray, bins: np.ndarray) -> np.ndarray:
-    """`bins`, after rounds in which each heavy bin exchanges a row with a light one."""
+def _levelled(sizes: np.ndarray, bins: np.ndarray, budget: int) -> np.ndarray:
+    """`bins`, after rounds in which each heavy bin exchanges rows with a light one."""
     loads = _loads(sizes, bins)
     half = len(loads) // 2
     pairs = np.empty((half, 2), np.int64)
@@ -121,7 +125,7 @@ def _levelled(sizes: np.ndarray, bins: np.ndarray) -> np.ndarray:
             break
         # The heaviest meets the lightest, and in later rounds others.
         pairs[:, 0], pairs[:, 1] = ranking[::-1][:half], np.roll(ranking[:half], -round_)
-        kernels.bins.exchange(sizes, bins, loads, pairs.reshape(-1))
+        kernels.bins.exchange(sizes, bins, loads, pairs.reshape(-1), budget)
     return bins
 
 

@@ -37,6 +37,7 @@ def test_small_cases():
     assert loads([0] * 4, 1, ranks=3).shape == (3, 1)
     assert loads([5, 5, 0, 0], 5, ranks=4).shape == (4, 1)
     assert loads([3, 3, 2, 2, 2, 2], 7).tolist() == [[7, 7]]  # first fit takes three
+    assert len(split_by_budget([3, 4, 1], torch.tensor(4))[0]) == 2
     assert loads([5, 5, 4, 4, 3, 3, 3, 3, 10], 15, ranks=3).shape == (3, 1)
     assert loads([12, 12, 12, 6, 6, 4, 4, 4], 12, ranks=5).tolist() == [[12]] * 5
 
@@ -74,6 +75,7 @@ def test_a_split_that_only_a_search_finds(monkeypatch):
         lambda rng, n: rng.integers(2600, 3900, n),
         lambda rng, n: rng.lognormal(7, 1, n).clip(1, 4095).astype(int),
         lambda rng, n: rng.choice([128, 512, 1000, 2048, 4000], n),
+        lambda rng, n: rng.choice([100, 2100, 4000], n),  # needs exchanges of two rows for one
     ],
 )
 def test_short_rows_take_nearly_the_fewest_batches_and_are_balanced(draw):
