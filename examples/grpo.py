@@ -29,7 +29,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rlstore
 from rlstore import Ragged
-from rlstore.errors import StateError
+from rlstore.errors import RangeError, StateError
 from rlstore.losses import GRPOLoss
 from rlstore.ragged import lengths
 from rlstore.tokens import group_advantage, pack, split_by_budget, token_log_probs
@@ -126,15 +126,19 @@ class Generator:
 def score(buffer: rlstore.ReplayBuffer, reference: nn.Module, flags: Flags) -> int:
     """Add the late keys to the rollouts that lack them, and return how many those were."""
     slots = buffer.slots(lacks=["reward"])
-    if len(slots):
+    if not len(slots):
+        return 0
+    try:
         work = buffer.get(["prompt", "completion", "tokens"], slots)
-        (micro_batches,) = split_by_budget(lengths(work["tokens"]), flags.max_tokens)
-        for part in (work[rows] for rows in micro_batches):
-            late = {
-                "reward": list(map(reward, part["prompt"], part["completion"])),
-                "ref_log_prob": log_probs(reference, part["tokens"]),
-            }
-            buffer.update(part["index"], late, part["index_generation"])
+    except RangeError:  # the trainer has just dropped some of them as stale
+        return 0
+    (micro_batches,) = split_by_budget(lengths(work["tokens"]), flags.max_tokens)
+    for part in (work[rows] for rows in micro_batches):
+        late = {
+            "reward": list(map(reward, part["prompt"], part["completion"])),
+            "ref_log_prob": log_probs(reference, part["tokens"]),
+        }
+        buffer.update(part["index"], late, part["index_generation"])
     return len(slots)
 
 

@@ -1,5 +1,7 @@
 """Finds the late keys that a user's items bring, before those items are taken apart."""
 
+from collections.abc import Mapping
+
 import numpy as np
 from tensordict import TensorDict
 
@@ -9,14 +11,14 @@ from rlstore.schema.tensordicts import entries_of
 
 
 def evened(late: Late, items: list[object]) -> tuple[list[object], np.ndarray | None]:
-    """Dicts that all have the same late keys, and the bits of those that each came with.
+    """Items that all have the same late keys, and the bits of those that each came with.
 
     An item borrows what it lacks from another, so that the list can be read as one batch. The
     bits are None if no item had to.
     """
     values = [[value_at(item, key) for key in late.keys] for item in items]
     bits = [sum(1 << i for i, each in enumerate(own) if each is not None) for own in values]
-    if len(set(bits)) < 2 or any(type(item) is not dict for item in items):
+    if len(set(bits)) < 2 or any(_entries(item) is None for item in items):
         return items, None
     for key, column in zip(late.keys, zip(*values, strict=True), strict=True):
         if (lent := next((each for each in column if each is not None), None)) is not None:
@@ -34,10 +36,16 @@ def value_at(data: object, key: Key) -> object:
 
 
 def _with(data: object, key: Key, value: object) -> object:
-    """A copy of nested dicts that has `value` at `key`."""
+    """The entries of `data`, as nested dicts that also have `value` at `key`."""
     if not key:
         return value
-    entries = {} if data is None else data
-    if type(entries) is not dict:
+    if (entries := {} if data is None else _entries(data)) is None:
         return data
-    return entries | {key[0]: _with(entries.get(key[0]), key[1:], value)}
+    return {**entries, key[0]: _with(entries.get(key[0]), key[1:], value)}
+
+
+def _entries(data: object) -> Mapping[str, object] | None:
+    """The top level of a dict, or of a TensorDict that has no batch size for a dict to lose."""
+    if type(data) is TensorDict:
+        return None if data.batch_size else entries_of(data)
+    return data if type(data) is dict else None

@@ -134,6 +134,17 @@ def test_the_items_of_a_list_may_have_different_ones(kind):
     assert rb.get(["reward"], 1)["reward"] == 0.5 and not rb.can_sample()
 
 
+def test_so_may_the_tensordicts_of_a_list():
+    rb = buffer(late=["verdict", ("next", "value")])
+    late = [{"next": {"o": 0}}, {"verdict": "good", "next": {"o": 1}}]
+    late.append({"next": {"o": 2, "value": torch.ones(3)}})
+    items = [TensorDict({"text": "a" * i, **each}) for i, each in enumerate(late)]
+    rb.extend(items)
+    assert list(rb.get(["text"])["text"]) == ["", "a", "aa"] and "verdict" not in items[0]
+    assert list(rb.get(["verdict"], rb.slots(has=["verdict"]))["verdict"]) == ["good"]
+    assert rb.slots(has=[("next", "value")]).tolist() == [2]
+
+
 def test_columns_keep_their_names_as_a_key_comes_before_them(tmp_path, capsys):
     pytest.importorskip("lz4")
     storage = rlstore.LazyMemmapStorage(4, late=[("a", "late")], compress=["pixels"])
