@@ -29,15 +29,17 @@ class Shortcut:
     """Stands in for a TensorDictModule, and calls its network on tensors."""
 
     def __init__(self, policy: TensorDictModule) -> None:
-        self._network = policy.module
+        self.network = policy.module
+        self.gave_one_tensor = False  # whether the network has returned that, and not a tuple
         self.in_keys = [as_key(key) for key in policy.in_keys]
         self._out_keys = [as_key(key) for key in policy.out_keys]
 
     def __call__(self, given: Mapping[Key, object]) -> dict[Key, object] | TensorDictModule:
         """The outputs by key or, unless they are tensors of one kind, a module that writes them."""
-        result = self._network(*[given[key] for key in self.in_keys])
+        result = self.network(*[given[key] for key in self.in_keys])
         keys = self._out_keys
         if type(result) is Tensor and len(keys) == 1:
+            self.gave_one_tensor = True
             return {keys[0]: result}
         if type(result) is tuple and [*map(type, result)] == [Tensor] * len(keys):
             return dict(zip(keys, result, strict=True))

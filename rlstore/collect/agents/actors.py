@@ -4,7 +4,7 @@ A `GroupActor` calls an ordinary policy on a dense batch of like agents. A `Team
 a batch of environments, whose agents are the rows of jagged entries.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -65,6 +65,25 @@ class GroupActor(Actor):
         self._inputs = [(spec, dtype) for spec, dtype in self._offered if spec.key in read]
         self._read_at = [self._all_specs.index(spec) for spec, _ in self._inputs]
         self._wants_ids = AGENT_ID.key in read
+        self._direct: tuple[Callable[..., object], list[int]] | None = None
+        self._is_new = True  # until the policy's next call
+
+    def _direct_call(self) -> tuple[Callable[..., object], list[int]] | None:
+        """The policy's network and its arguments' places in the inputs, if no more is needed.
+
+        That is so if a call has shown that it maps dense inputs, as they are, to the action alone.
+        """
+        shortcut = self._shortcut
+        if not (shortcut and shortcut.gave_one_tensor) or self._moves or self._kept:
+            return None
+        places = {
+            spec.key: place
+            for (spec, dtype), place in zip(self._inputs, self._read_at, strict=True)
+            if spec.kind == "dense" and spec.dtype is dtype and spec is not AGENT_ID
+        }
+        if not places.keys() >= {*shortcut.in_keys}:
+            return None
+        return shortcut.network, [places[key] for key in shortcut.in_keys]
 
     @property
     def has_acted(self) -> bool:
@@ -75,6 +94,10 @@ class GroupActor(Actor):
     ) -> tuple[list[Bundle], Leaves]:
         """The agents' actions, and a copy of all else that the policy wrote."""
         count = len(agents)
+        if self._direct:
+            network, places = self._direct
+            action = network(*[torch.from_numpy(inputs[i].copy()) for i in places])
+            return [self._actions[0].action(action, count)], {}
         if count != self._batch[0]:
             self._batch, self._is_init = torch.Size([count]), np.zeros(count, np.bool_)
         if self._wants_stream:
@@ -88,6 +111,8 @@ class GroupActor(Actor):
         actions, written = self.act([inputs[i] for i in self._read_at], self._is_init, replaced)
         for key, state in self._state.items():
             _hand_out(agents, key, state)
+        if self._is_new:
+            self._direct, self._is_new = self._direct_call(), False
         return actions, {key: _copied(key, value, count) for key, value in written.items()}
 
     def rehearse(self, stream: int) -> Leaves:

@@ -1,14 +1,22 @@
 """Parallel environments, whose living agents all act in each step."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
 
 from rlstore.collect.agents.actors import Lineup, TeamActor
 from rlstore.collect.agents.crew import AgentLoop
-from rlstore.collect.agents.groups import AGENT_ID, Agent, Agents, Outcome, as_reward, role_of
+from rlstore.collect.agents.groups import (
+    AGENT_ID,
+    Agent,
+    Agents,
+    Group,
+    Outcome,
+    as_reward,
+    role_of,
+)
 from rlstore.collect.agents.records import Table, dense_line, finished, outcome_lines, prefixed
 from rlstore.collect.bundles import Bundle, rows_of
 from rlstore.collect.settings import Policies, Settings, sole
@@ -94,14 +102,25 @@ def _unreported(what: str, name: Hashable) -> EntryError:
     )
 
 
-class _Record:
-    """A group's part of one batch: who acted and who acts next in each step, and what they saw."""
+_Shown = tuple[Lineup, list[Bundle]]
+"""Some agents of one group, and what a policy is shown of them."""
 
-    def __init__(self, seen: Table, arrived: Table, following: Table) -> None:
-        self.seen, self.arrived, self.following = seen, arrived, following
-        self.counts: list[list[int]] = []
-        self.next_counts: list[list[int]] = []
-        self.outcomes: list[Outcome] = []
+
+class _Record(NamedTuple):
+    """A group's part of one batch."""
+
+    arrived: Table  # the views that the agents' actions led to
+    outcomes: list[Outcome]
+    seen: list[_Shown]  # for each step, those who acted
+    following: list[_Shown]  # and those who act next
+
+
+def _lines_of(group: Group, steps: Sequence[_Shown]) -> tuple[Leaves, np.ndarray]:
+    """The views and ids of the agents of some steps, and their number in each environment."""
+    table = Table([*group.shown_specs, AGENT_ID])
+    for lineup, bundles in steps:
+        table.add([*bundles, lineup.ids], len(lineup.ids))
+    return table.lines(), np.array([lineup.counts for lineup, _ in steps])
 
 
 class ParallelLoop(AgentLoop):
@@ -156,22 +175,21 @@ class ParallelLoop(AgentLoop):
     def _look(self, lineups: Sequence[Lineup]) -> list[list[Bundle]]:
         return [g.views(x.agents) for g, x in zip(self._groups, lineups, strict=True)]
 
+    def _show(self) -> list[_Shown]:
+        each = zip(self._groups, self._lineups, self._views, strict=True)
+        return [(lineup, group.shown(views)) for group, lineup, views in each]
+
     def run(self, steps: int, random_steps: int, acts: bool) -> Workspace:
         groups, teams = self._groups, self._teams
-        records = [
-            _Record(*map(Table, ([*g.shown_specs, AGENT_ID], g.specs, [*g.shown_specs, AGENT_ID])))
-            for g in groups
-        ]
+        records = [_Record(Table(group.specs), [], [], []) for group in groups]
         outcomes = [record.outcomes for record in records]
         states, next_states = Table(self._state_specs), Table(self._state_specs)
         of_teams: list[Outcome] = []
-        outputs = Workspace()
+        outputs, shown = Workspace(), self._show()
         for t in range(steps):
             lineups = self._lineups
-            shown = [group.shown(views) for group, views in zip(groups, self._views, strict=True)]
-            for record, lineup, bundles in zip(records, lineups, shown, strict=True):
-                record.seen.add([*bundles, lineup.ids], len(lineup.ids))
-                record.counts.append(lineup.counts)
+            for record, view in zip(records, shown, strict=True):
+                record.seen.append(view)
             states.add(self._global, len(teams))
             if self._joint is None:
                 self._act_by_group(t < random_steps)
@@ -181,19 +199,20 @@ class ParallelLoop(AgentLoop):
                     check_width(outputs, len(teams))
 
             of_teams += [team.step(outcomes) for team in teams]
-            views = self._look(lineups)
-            for record, lineup, bundles in zip(records, lineups, views, strict=True):
+            self._views = self._look(lineups)
+            for record, lineup, bundles in zip(records, lineups, self._views, strict=True):
                 record.arrived.add(bundles, len(lineup.ids))
-            if any(team.living is not x for team, x in zip(teams, self._rosters, strict=True)):
-                lineups = self._line_up()
-                views = self._look(lineups)
-            for group, record, lineup, bundles in zip(groups, records, lineups, views, strict=True):
-                record.following.add([*group.shown(bundles), lineup.ids], len(lineup.ids))
-                record.next_counts.append(lineup.counts)
-            self._lineups, self._views, self._global = lineups, views, self._states(self._envs)
+            if [team.living for team in teams] != self._rosters:
+                self._lineups = self._line_up()
+                self._views = self._look(self._lineups)
+            shown = self._show()
+            for record, view in zip(records, shown, strict=True):
+                record.following.append(view)
+            self._global = self._states(self._envs)
             next_states.add(self._global, len(teams))
-            if any(team.done for team in teams):
+            if True in [team.done for team in teams]:
                 self._restart()
+                shown = self._show()
 
         self._rehearse()
         batch = (steps, len(teams))
@@ -216,9 +235,10 @@ class ParallelLoop(AgentLoop):
                     inputs = inputs + rows_of(self._global, owners)
                 self._act(number, lineup.agents, inputs, random)
 
-    def _act_jointly(self, actor: TeamActor, shown: Sequence[list[Bundle]], random: bool) -> dict:
+    def _act_jointly(self, actor: TeamActor, shown: Sequence[_Shown], random: bool) -> dict:
         is_init = np.array([not team.steps for team in self._teams])
-        chosen, written = actor.act_for(self._lineups, shown, self._global, is_init, random)
+        views = [bundles for _, bundles in shown]
+        chosen, written = actor.act_for(self._lineups, views, self._global, is_init, random)
         for group, table, lineup, actions in zip(
             self._groups, self._actions, self._lineups, chosen, strict=True
         ):
@@ -244,11 +264,12 @@ class ParallelLoop(AgentLoop):
         ours: Leaves = {}
         written: Leaves = {}
         for number, (group, record) in enumerate(zip(self._groups, records, strict=True)):
-            counts, next_counts = np.array(record.counts), np.array(record.next_counts)
+            seen, counts = _lines_of(group, record.seen)
+            following, next_counts = _lines_of(group, record.following)
             outcome = record.arrived.lines() | outcome_lines(record.outcomes)
             for into, lines, sizes in (
-                (ours, record.seen.lines() | self._actions[number].drain(), counts),
-                (ours, prefixed(("next",), record.following.lines()), next_counts),
+                (ours, seen | self._actions[number].drain(), counts),
+                (ours, prefixed(("next",), following), next_counts),
                 (ours, prefixed(("next", "agents"), outcome), counts),
                 (written, self._written[number].drain(), counts),
             ):

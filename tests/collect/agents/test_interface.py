@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from tensordict.nn import TensorDictModule
 
 import rlstore
 from rlstore import Collector, errors, per_agent, rollout
@@ -259,3 +260,16 @@ def test_dense_state_stays_the_environments():
     options = {"frames_per_batch": 5, "max_steps": 3, "initial_state": {"calls": torch.ones(())}}
     steps = next(Collector(Crowd(churn=0), policy, **options))
     assert steps["calls"].flatten().tolist() == [1, 2, 3, 1, 2]
+
+
+@pytest.mark.parametrize("kind", [Crowd, Table])
+def test_a_plain_module_gets_its_arguments_in_order_and_may_edit_them(kind):
+    def choose(state, seen):
+        action = (2 * state[:, 0] + seen[:, 0]).long() % 4
+        seen.zero_()
+        return action
+
+    module = TensorDictModule(choose, ["state", "observation"], ["action"])
+    flat = per_agent(rollout(kind, 20, {"red": module, "blue": module}, state=True))
+    assert flat["action"].equal((2 * flat["state"][:, 0].long() + flat["agent_id"]) % 4)
+    assert flat["observation"][:, 1].equal(flat["state"][:, 0])
