@@ -91,7 +91,8 @@ def many_items(
     count, steps = math.prod(shape), shape[time]
     if not count:
         return _no_items()
-    order = np.moveaxis(np.arange(count).reshape(shape), time, 0).ravel() if time else None
+    time_first = time, *range(time), *range(time + 1, len(shape))
+    order = np.arange(count).reshape(shape).transpose(time_first).ravel() if time else None
     source = Plain(data, shape) if as_it_is else _leaves(data, len(shape), known())
     return Incoming(source, np.arange(count) % (count // steps), order, (shape, time))
 

@@ -120,19 +120,19 @@ class FramePool(Pool):
 
         # Where each frame of a step lay in the step before: in its twin, or one layer higher.
         shift = depth if self.sides == 2 else 1
-        inside, outside = np.flatnonzero(earlier >= 0), np.flatnonzero(stored >= 0)
+        inside, outside = (earlier >= 0).nonzero()[0], (stored >= 0).nonzero()[0]
         borrowed = np.zeros(0, np.int64)
         for ref in range(min(depth, refs - shift)):
             if len(inside):
                 rows = same(inside, ref, ref + shift, earlier)
-                source[rows, ref] = earlier[rows] * refs + ref + shift
+                source[rows, ref] = earlier[rows] * refs + (ref + shift)
             if len(outside):
                 rows = same(outside, ref, ref + shift, stored)
                 source[rows, ref] = source.size + len(borrowed) + np.arange(len(rows))
-                borrowed = np.append(borrowed, stored[rows] * refs + ref + shift)
+                borrowed = np.concatenate([borrowed, stored[rows] * refs + (ref + shift)])
         for ref in range(1, depth):
             # An episode's first stack is padded with copies of one frame.
-            rows = np.flatnonzero(source[:, ref] == steps * refs + ref)
+            rows = (source[:, ref] == steps * refs + ref).nonzero()[0]
             if len(rows):
                 source[same(rows, ref, ref - 1), ref] -= 1
             if self.sides == 2:
@@ -143,11 +143,11 @@ class FramePool(Pool):
     def plan(self, sides: Payload, source: np.ndarray, borrowed: np.ndarray) -> FramePlan:
         """Follow each frame's chain of repeats to its end, and collect the frames that are new."""
         depth, refs = self.depth, source.shape[1]
-        ends = np.append(source.ravel(), source.size + np.arange(len(borrowed)))
-        while not np.array_equal(further := ends[ends], ends):
+        ends = np.concatenate([source.ravel(), source.size + np.arange(len(borrowed))])
+        while ((further := ends[ends]) != ends).any():
             ends = further
         is_end = ends == np.arange(len(ends))
-        new = np.flatnonzero(is_end[: source.size])
+        new = is_end[: source.size].nonzero()[0]
         side, position = new % refs // depth, new // refs * depth + new % depth
         # In the order of the steps, which is the order in which frames will be freed.
         if type(sides[0]) is np.ndarray and len(runs := runs_of(len(new), sides[0])) > 1:

@@ -1,6 +1,8 @@
 """Rows of one shape, in one array."""
 
 from collections.abc import Iterator
+from functools import partial
+from operator import setitem
 
 import numpy as np
 
@@ -22,7 +24,7 @@ class Table(Column[Array, Array, Array]):
         shape = (capacity, *part.shape)
         self.array = memory.block(name, shape, part.dtype, part.on_host, zeros=False)
         self.found_on_host = isinstance(self.array, np.ndarray)
-        self.put = self.array.__setitem__  # type: ignore[method-assign,assignment]  # saves a call per key
+        self.put = partial(setitem, self.array)  # type: ignore[method-assign,assignment]  # saves a call per key
 
     def put(self, slot: int, row: Array) -> None:
         self.array[slot] = row  # type: ignore[assignment]

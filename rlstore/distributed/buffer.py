@@ -168,10 +168,10 @@ class RayReplayBuffer:
         return self._write(items, return_generation, timeout)
 
     def _write(self, items: inputs.Incoming, generations: bool, timeout: float | None) -> Any:
-        flag("return_generation", generations)
+        generations = flag("return_generation", generations)
         seconds = None if timeout is None else real("timeout", timeout)
-        index, generation = map(torch.tensor, self._enter().write(items, seconds))
-        return (index, generation) if generations else index
+        found = tuple(map(torch.tensor, self._enter().write(items, generations, seconds)))
+        return found if generations else found[0]
 
     def update(self, index: object, entries: object, generation: object = None) -> Tensor:
         """`ReplayBuffer.update`. Each shard's part is atomic."""
@@ -263,8 +263,9 @@ class RayReplayBuffer:
     ) -> Any:
         """`ReplayBuffer.sample`, with the chances and weights of one buffer of all the items."""
         options, chosen = self._enter().options, None if keys is None else inputs.named(keys)
-        flag("return_info", return_info)
-        want = Want(options.count(batch_size), chosen, True)
+        # A batch that is drawn ahead may go to a later call, which asks for more.
+        informed = flag("return_info", return_info) or bool(options.prefetch)
+        want = Want(options.count(batch_size), chosen, informed)
         batch = self._receiver.take(want, None if timeout is None else real("timeout", timeout))
         return batch[:2] if return_info else batch.data
 

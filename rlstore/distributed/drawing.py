@@ -57,9 +57,7 @@ class Proportional:
         guess = counts
         asked = {i: min(n + math.ceil(self._spare - 0.1), count) for i, n in enumerate(guess)}
         while asked:
-            calls = {
-                shard: (want._replace(size=wanted), seeds[shard]) for shard, wanted in asked.items()
-            }
+            calls = {i: (n, want.keys, want.generations, seeds[i]) for i, n in asked.items()}
             tickets = fleet.send("draw", calls, {i: n * self._draw_bytes for i, n in asked.items()})
             fleet.settle()
             for shard, outcome in fleet.receive(tickets).items():

@@ -121,25 +121,25 @@ class Front:
 
     # Writing.
 
-    def write(self, items: Incoming, timeout: float | None) -> np.ndarray:
-        """Write items, and return `[2, n]`: the index and the generation of each."""
+    def write(self, items: Incoming, generations: bool, timeout: float | None) -> np.ndarray:
+        """Write items. Return a row with the index of each, and with `generations` one of those."""
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         if not len(items.streams):
-            return np.zeros((2, 0), np.int64)
+            return np.zeros((1 + generations, 0), np.int64)
         while True:
             with self._writing, suppress(_Outvoted):
                 self.fleet.settle()  # new items take the largest priority so far
                 checked = self.intake.take(items, self.schema(), self._infer, self.known)
                 if items.rollout:
                     self.intake.check_rollout(*items.rollout, int(self.offsets[-1]))
-                outcome = self._write(checked, deadline)
+                outcome = self._write(checked, generations, deadline)
                 if not isinstance(outcome, str):
                     return outcome
                 if time.monotonic() >= deadline:
                     raise WaitError(f"Nothing could be written in {timeout:g} s. {outcome}")
             time.sleep(_NAP)
 
-    def _write(self, items: Checked, deadline: float) -> np.ndarray | str:
+    def _write(self, items: Checked, generations: bool, deadline: float) -> np.ndarray | str:
         """`write`, or else why the items must wait."""
         schema, payload, streams, order, _, scores = items
         if schema is not self._schema:
@@ -160,12 +160,13 @@ class Front:
             if reason := next(filter(None, lacks.values()), None):
                 return self._unless_stuck(counts, reason)
         self._serial += 1
-        head = (self._writer, self._serial, self.entries)
+        head = (self._writer, self._serial, self.entries, generations)
         calls: dict[int, tuple[Any, ...]] = {}
         for shard, rows in groups.items():
             part = payload if len(groups) == 1 else [select(part, rows) for part in payload]
-            calls[shard] = (*head, stamps if stamps is None else stamps[rows], part, streams[rows])
-        most = max(nbytes_of([*part, numbers]) for *_, part, numbers in calls.values())
+            own = stamps if stamps is None else stamps[rows]
+            calls[shard] = (*head, own, part, streams[rows].astype(np.int64, copy=False).tobytes())
+        most = max(nbytes_of(part) + len(numbers) for *_, part, numbers in calls.values())
         method = "write"
         if (chunks := chunks_for(most)) > 1:
             method, calls = "write_chunks", {i: tuple(cut(c, chunks)) for i, c in calls.items()}
@@ -181,12 +182,12 @@ class Front:
                 break
             time.sleep(_NAP)  # another writer has taken the room that these shards had
         _raise_refusal(answers | {shard: WaitError(answers[shard]) for shard in calls})
-        written = np.empty((2, len(streams)), np.int64)
-        for shard, rows in groups.items():
-            slots, generations = answers[shard]
-            rows = rows if order is None else order[rows]
-            written[:, rows] = slots + self.offsets[shard] * (slots >= 0), generations
-        return written
+        rows = np.concatenate([*groups.values()])
+        written = np.empty((1 + generations, len(streams)), np.int64)
+        for row, parts in zip(written, zip(*map(answers.get, groups), strict=True), strict=True):
+            row[rows] = np.frombuffer(b"".join(parts), np.int64)
+        written[0] += self.offsets[owners] * (written[0] >= 0)
+        return written if order is None else written[:, order.argsort()]
 
     def _unless_stuck(self, counts: dict[int, int], reason: str) -> str:
         """`reason`, unless the reader of groups waits too, while these shards lack so much room."""
@@ -229,11 +230,11 @@ class Front:
             return
         index, priorities, generations = read_update(sampler, index, priority, generation)
         sampler.check_priorities(priorities)
-        skipped = index == -1
-        owners, slots = self.located(index[~skipped], stored=generations is None)
-        priorities, calls = priorities[~skipped], {}
+        named = index != -1
+        owners, slots = self.located(index[named], stored=generations is None)
+        priorities, calls = priorities[named], {}
         for shard, rows in self.grouped(owners).items():
-            known = None if generations is None else generations[~skipped][rows]
+            known = None if generations is None else generations[named][rows]
             calls[shard] = (slots[rows], priorities[rows], known)
         self.fleet.tell("update_priority", calls)
 
@@ -303,7 +304,8 @@ class Front:
     def _held(self, owners: np.ndarray, slots: np.ndarray) -> np.ndarray:
         """Whether each slot holds an item. Shards are asked if their last word doesn't say."""
         held = slots < np.array([status.dense for status in self.fleet.statuses])[owners]
-        held[~held] = self.asked("holds", owners[~held], slots[~held])
+        if not held.all():
+            held[~held] = self.asked("holds", owners[~held], slots[~held])
         return held
 
     def asked(

@@ -67,7 +67,8 @@ def merged(
         info["episode"], names = np.arange(len(owners)).repeat(lengths), ["time"]
     elif used[0].lengths is not None:
         shape, names = (len(owners), int(lengths[0])), [None, "time"]
-    info = {name: array.reshape(*shape, *array.shape[1:]) for name, array in info.items()}
+    if len(shape) > 1:
+        info = {name: array.reshape(*shape, *array.shape[1:]) for name, array in info.items()}
     extras: Extras | None = None
     generations = None
     if used[0].extras is not None:

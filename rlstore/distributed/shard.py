@@ -114,12 +114,13 @@ class Shard:
     def _status(self, core: Core) -> Status:
         slots, sampler = core.slots, core.sampler
         sampler.catch_up()
-        dense = len(slots) if slots.filled == len(slots) else 0
+        size = len(slots)
+        dense = size if slots.filled == size else 0
         peak = core.prioritized.peak if core.prioritized else 0.0
         (mass, least), contents = sampler.masses(), core.storage.contents
         mass, seen = mass if self._mass is None else self._mass, contents and contents.schema.seen
         history = self._ledger.history
-        return Status(history, len(slots), dense, mass, least, (self._era, peak), seen or 0)
+        return Status(history, size, dense, mass, least, (self._era, peak), seen or 0)
 
     def status(self, core: Core) -> None:
         """Every answer has it."""
@@ -182,17 +183,19 @@ class Shard:
         writer: int,
         serial: int,
         entries: str,
+        generations: bool,
         stamps: np.ndarray | None,
         payload: Payload,
-        streams: np.ndarray,
-    ) -> np.ndarray | str:
-        """Write items that the caller has checked, and return their slots and generations.
+        packed_streams: bytes,
+    ) -> list[bytes] | str:
+        """Write items that the caller has checked. Return their slots, and if asked `generations`.
 
         If they must wait for room, return why. Groups in several shards come with `stamps`.
+        Integers travel as the bytes of their int64, which pickle far faster than an array.
         """
+        streams = np.frombuffer(packed_streams, np.int64)
         if (end := self._ledger.end_of(writer, serial)) is not None:
-            slots = core.slots.find(np.arange(end - len(streams), end))
-            return np.stack([slots, core.generations.of(slots)])
+            return _receipt(core, core.slots.find(np.arange(end - len(streams), end)), generations)
         schema, theirs = self._fitting(core, entries)
         if reason := lack_of_room(core, len(streams), None if stamps is None else 1):
             return reason
@@ -206,16 +209,18 @@ class Shard:
             raise
         if self._offers and stamps is not None:
             self._offers.stamps[slots[slots >= 0]] = stamps[slots >= 0]
-        return np.stack([slots, core.generations.of(slots)])
+        return _receipt(core, slots, generations)
 
-    def write_chunks(self, core: Core, *chunks: bytes) -> np.ndarray | str:
+    def write_chunks(self, core: Core, *chunks: bytes) -> list[bytes] | str:
         return self.write(core, *joined(chunks, self._room))
 
     def update_priority(
         self, core: Core, slots: np.ndarray, priorities: np.ndarray, generations: np.ndarray | None
     ) -> None:
         """Set checked priorities. An item that has gone since the check is skipped."""
-        core.update_priority(slots, priorities, _or_current(core, slots, generations))
+        if generations is None and len(core.slots) < core.slots.capacity:
+            slots = np.where(core.slots.holds(slots), slots, -1)
+        core.update_priority(slots, priorities, generations)
 
     def update(
         self,
@@ -244,16 +249,18 @@ class Shard:
 
     # Reading.
 
-    def draw(self, core: Core, want: Want, seed: int) -> Piece | None:
+    def draw(
+        self, core: Core, count: int, keys: Keys, generations: bool, seed: int
+    ) -> Piece | None:
         """Independent draws. With the same seed, a larger count only adds to them."""
-        ready = core.ready(want.size, want.keys)
-        if len(core.slots) and (among := core.sampler.among):
+        ready = core.ready(count, keys)
+        if (among := core.sampler.among) and len(core.slots):
             slots, sampler = among.by_slot(), core.prioritized
             self._mass = float(sampler.tree.leaves[slots].sum() if sampler else len(slots))
-        if not (ready and want.size):
+        if not (ready and count):
             return None
         _seed(core, seed)
-        return self.take(core, want)
+        return self.take(core, Want(count, keys, generations))
 
     def take(self, core: Core, want: Want) -> Piece | None:
         """A batch that the caller gets whole, so its uses are counted."""
@@ -405,6 +412,11 @@ def _seed(core: Core, seed: int) -> None:
     core.random.host.bit_generator.state = {**_STATE, "state": {"state": seed, "inc": 1}}
 
 
+def _receipt(core: Core, slots: np.ndarray, generations: bool) -> list[bytes]:
+    found = [slots, core.generations.of(slots)] if generations else [slots]
+    return [each.astype(np.int64, copy=False).tobytes() for each in found]
+
+
 def _or_current(core: Core, slots: np.ndarray, generations: np.ndarray | None) -> np.ndarray:
     return core.generations.of(slots) if generations is None else generations
 
@@ -412,10 +424,9 @@ def _or_current(core: Core, slots: np.ndarray, generations: np.ndarray | None) -
 def _piece(core: Core, drawn: Drawn) -> Piece:
     """What travels of a batch. Its uses are counted here."""
     draw, lengths = drawn.draw, None
-    info = {
-        name: array.reshape(len(draw.slots), *array.shape[len(draw.shape) :])
-        for name, array in draw.info.items()
-    }
+    info = dict(draw.info)
+    if (ndim := len(draw.shape)) > 1:
+        info = {name: a.reshape(len(draw.slots), *a.shape[ndim:]) for name, a in info.items()}
     if core.sampler.window or core.sampler.group_size:
         lengths = np.full(draw.shape[0], draw.shape[1])
     elif core.sampler.linked:

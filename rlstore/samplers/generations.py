@@ -9,6 +9,7 @@ the offset before it, or of the buffer's seed, and of some of the era's first it
 """
 
 import hashlib
+import zlib
 from collections.abc import Callable, Iterable
 
 import numpy as np
@@ -146,5 +147,5 @@ class Generations:
 def _hashed(number: int, *more: int | bytes) -> int:
     digest = hashlib.blake2b(digest_size=8)
     for each in (number, *more):
-        digest.update(each if isinstance(each, bytes) else b"%d," % each)
+        digest.update(b"%d," % (zlib.crc32(each) if isinstance(each, bytes) else each))
     return int.from_bytes(digest.digest()) % OFFSETS

@@ -184,7 +184,7 @@ class Schema:
                 raw = flatten(data, len(batch), known=self.known)
                 self._check_keys([k for k in raw if k in self.fields or not is_absent(raw[k])])
                 values = [raw[key] for key in self.fields]
-            for field, value in zip(self.fields.values(), values, strict=True):
+            for field, value in zip(self.fields.values(), values):  # noqa: B905
                 if (part := field.as_it_is(value, batch)) is not None:
                     payload.append(part)
                 elif parts := _converted(field, value, batch):

@@ -23,8 +23,9 @@ class Judge:
         the caller to the most further comparisons. `like` is a part whose rows are about as large
         as those compared.
         """
-        answers = [same_rows(*pair(run)) for run in runs_of(len(steps), like)]
-        return answers[0] if len(answers) == 1 else np.concatenate(answers)
+        if len(runs := runs_of(len(steps), like)) == 1:
+            return same_rows(*pair(runs[0]))
+        return np.concatenate([same_rows(*pair(run)) for run in runs])
 
 
 class Rehearsal(Judge):

@@ -153,9 +153,9 @@ def select(part: PartData, index: np.ndarray) -> PartData:
 
 def runs_of(count: int, like: PartData) -> list[slice]:
     """`count` rows like those of the part `like`, cut up so that a copy of each run is small."""
-    if count < 2:
-        return [slice(None)]
     values, rows = like if type(like) is Rows else (like, like)
+    if count < 2 or count * values.nbytes <= _RUN_BYTES * len(rows):
+        return [slice(None)]
     step = max(_RUN_BYTES * len(rows) // max(values.nbytes, 1), 1)
     return [slice(start, start + step) for start in range(0, count, step)]
 

@@ -45,7 +45,7 @@ class HostTransfer(Transfer[C]):
         ]
         self._width = sum(table.width for table in self._tables if table)
         self._takes: list[Callable[[np.ndarray], PartData]] = [
-            partial(table.array.take, axis=0) if table else column.take
+            table.take if table else column.take
             for column, table in zip(columns, self._tables, strict=True)
         ]
         self._puts = [column.put for column in columns if isinstance(column, Column)]
@@ -143,6 +143,9 @@ class _HostTable:
         """`count` rows, cut into jobs."""
         step = max(JOB // max(self.width, _LEAST_WIDTH), 1)
         return (slice(start, start + step) for start in range(0, count, step))
+
+    def take(self, slots: np.ndarray) -> np.ndarray:
+        return self.array.take(slots, 0)
 
     def copy_in_numpy(self, slots: np.ndarray, out: np.ndarray) -> None:
         self.array.take(slots, 0, out, "clip")  # any other mode goes through a second buffer

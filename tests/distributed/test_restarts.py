@@ -1,6 +1,7 @@
 import copy
 import shutil
 
+import numpy as np
 import pytest
 import torch
 
@@ -54,7 +55,7 @@ def test_a_repeated_write_is_known_after_other_writers(sharded, tmp_path, monkey
     write = sent[-1]
     other.extend(torch.arange(3, 5))
     actor.kill()
-    assert call(*write)[1][0].tolist() == [0, 1, 2]
+    assert np.frombuffer(call(*write)[1][0], np.int64).tolist() == [0, 1, 2]
     assert rb[:].tolist() == [0, 1, 2, 3, 4]
 
 
