@@ -8,6 +8,7 @@ import numpy as np
 from rlstore.buffer import inputs
 from rlstore.buffer.core import Core, Drawn, Keys, uncapturable
 from rlstore.buffer.intake import Intake
+from rlstore.buffer.stages import Request
 from rlstore.errors import EmptyError, EntryError
 from rlstore.kernels.fused import capturing
 from rlstore.samplers.base import Draw
@@ -90,7 +91,11 @@ def assign(core: Core, index: object, data: object) -> None:
     leaves = inputs.replacements(data, slots.shape, ignored, core.storage.known())
     if contents is not None and slots.size:
         for stage in core.intake.stages:
-            stage.check_update(data, contents.schema)
+            core.drawer.catch_up()  # before a stage follows the links
+            draw = Draw(slots.ravel(), slots.shape, {})
+            request = Request(contents.schema, draw, core.random, draw.slots)
+            if stage.may_have_made(data, contents, core.chains, request):
+                stage.check_update(data, contents.schema)
         schema = contents.schema.including(leaves)
         store(core, slots.ravel(), schema, None, schema.encode(leaves))
 

@@ -67,7 +67,7 @@ class AgentSums(NamedTuple):
         return extras
 
     def finish(self, batch: TensorDict, found: Found, sum_dtype: torch.dtype) -> None:
-        specs = [found.schema.fields[key].spec for key in self.keys]
+        specs = [found.schema.fields[key].spec.plain for key in self.keys]
         for spec in (*specs, Spec((*self.prefix, STEPS), "ragged", torch.int64, (None, 1))):
             if spec.key == (*self.prefix, "reward"):
                 spec = spec._replace(dtype=sum_dtype)
@@ -89,8 +89,9 @@ class AgentSums(NamedTuple):
             "agent_sizes",
             *key[len(self.prefix) :],
         ) in contents.schema.fields
-        if isinstance(field, RaggedField) and field.dims == (0,) and not end_to_end:
-            (rows,) = contents.read(slots, None, unused, tuple(contents.schema.positions[key]))
+        spec = field and field.spec.plain
+        if spec and spec.kind == "ragged" and spec.varying == (0,) and not end_to_end:
+            rows = contents.read_plain(key, slots, unused)
             assert isinstance(rows, Rows)
             if counts is None or np.array_equal(rows.extents[:, 0], counts):
                 return rows

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Mapping
+from typing import cast
 
 import numpy as np
 import torch
 from tensordict import TensorDict
+from torch import Tensor
 
 from rlstore.buffer.agent_sums import STEPS, agent_sums
 from rlstore.buffer.options import Options
@@ -46,7 +48,7 @@ class NStep(Stage):
                 'n_step and gamma sum ("next", "reward"), and the item has none. '
                 'Nothing was written.\nPut the reward under "next".'
             )
-        spec = schema.fields[REWARD].spec
+        spec = schema.fields[REWARD].spec.plain
         if spec.kind != "dense" or spec.dtype.is_complex:
             raise DtypeError(
                 f'n_step sums ("next", "reward") over steps, so it must be real and of one shape, '
@@ -63,9 +65,29 @@ class NStep(Stage):
                 'changed, or batch.exclude("next").'
             )
 
+    def may_have_made(
+        self, given: object, contents: Contents, chains: Chains | None, request: Request
+    ) -> bool:
+        """Only if its rewards are still the sums. A sample that has got others can be stored."""
+        if not (self.n > 1 and isinstance(given, Mapping) and STEPS in given.keys()):  # noqa: SIM118
+            return False
+        following, dtype = given.get("next", None), contents.schema.fields[REWARD].dtype
+        rewards = following.get("reward", None) if isinstance(following, Mapping) else None
+        stored = to_tensor(contents.read_dense(REWARD, request.slots), dtype)
+        if type(rewards) is not Tensor or rewards.numel() != stored.numel():
+            return False
+        request.schema = contents.schema.only((REWARD,))[0]
+        found = cast("Array", self.read(contents, chains, request)[SUMS])
+        sums = to_tensor(found, summed_dtype(dtype))
+        changed = sums != stored
+        # An episode may have gone on since the sample, which changes a few of its sums.
+        return bool(
+            2 * (rewards.to(sums).reshape(sums.shape) == sums)[changed].sum() > changed.sum()
+        )
+
     def read(self, contents: Contents, chains: Chains | None, request: Request) -> Extras:
-        position = contents.schema.positions[REWARD][0]
-        shape, dtype, *_ = contents.schema.parts[position]
+        spec = contents.schema.fields[REWARD].spec
+        shape = cast("tuple[int, ...]", spec.shape)
         extras: Extras = {}
         if chains is None or self.n == 1:
             steps = np.ones(len(request.slots), np.int64)
@@ -78,7 +100,8 @@ class NStep(Stage):
             steps[request.draw.padding] = 0
         if request.next_slots is not None:
             if REWARD in request.schema.fields:
-                extras[SUMS] = self._sum(contents.read_fixed(position, chain.ravel()), dtype, steps)
+                rewards = contents.read_dense(REWARD, chain.ravel())
+                extras[SUMS] = self._sum(rewards, spec.dtype, steps)
             for group in agent_sums(contents.schema, request.schema):
                 extras |= group.read(contents, chain, steps, self._sum)
         return extras | {STEPS: steps.repeat(math.prod(shape)).reshape(len(steps), *shape)}

@@ -104,6 +104,12 @@ class Stage(ABC):
     def check_update(self, given: object, schema: Schema) -> None:  # noqa: B027
         """Refuse to store the entries of `schema` from `given` if this stage has changed them."""
 
+    def may_have_made(
+        self, given: object, contents: Contents, chains: Chains | None, request: Request
+    ) -> bool:
+        """Whether `check_update` applies to the whole items `given` for the requested slots."""
+        return True
+
     @abstractmethod
     def read(self, contents: Contents, chains: Chains | None, request: Request) -> Extras:
         """Read what `finish` will need."""

@@ -71,12 +71,14 @@ def written_priorities(
     """The checked priorities that new items bring under `key`, if they have that entry."""
     if key not in schema.fields:
         return None
-    spec, part = schema.fields[key].spec, payload[schema.positions[key][0]]
+    field = schema.fields[key]
+    spec = field.spec.plain
     if spec.kind not in ("dense", "ragged") or spec.dtype.is_complex:
         raise DtypeError(
             f"{show(key)} is the priority_key, so it must hold real numbers. Nothing was written."
             "\nRename the entry, or choose another priority_key."
         )
+    part = field.plain_part(iter(payload[schema.positions[key][0] :]))
     values = part.values if isinstance(part, Rows) else part
     if spec.dtype not in NATIVE:
         values = to_tensor(

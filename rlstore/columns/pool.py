@@ -28,7 +28,7 @@ from rlstore.system.pages import Stretches, release
 
 HEAD, TAIL = 0, 1
 _GAPS = 0.1  # the share of unused units between rows above which the rows are packed
-_LEAST_GROWTH, _LEAST_SLACK = 1.012, 0.003  # for compressed frames that haven't shrunk
+_LEAST_GROWTH, _LEAST_SLACK = 1.008, 0.003  # for compressed frames that haven't shrunk
 
 Staged = tuple[int, Array, np.ndarray]
 """The address at which new units go, those units, and the spans of the slots that get them."""

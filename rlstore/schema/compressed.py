@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Iterator
+from copy import deepcopy
+from itertools import islice
 
 import numpy as np
 import torch
@@ -88,12 +90,22 @@ class CompressedField(Field):
     def decode(
         self, parts: Iterator[PartData], batch: torch.Size, output: Output
     ) -> Tensor | TextEntry:
+        return self._inner.decode(iter([self._unpacked(parts, output.unpacked)]), batch, output)
+
+    def plain_part(self, parts: Iterator[PartData]) -> PartData:
+        own = deepcopy(list(islice(parts, len(self.parts))))  # unpacking may overwrite them
+        return self._inner.plain_part(iter([self._unpacked(iter(own), {})]))
+
+    def _unpacked(
+        self, parts: Iterator[PartData], earlier: dict[object, blocks.Unpacked]
+    ) -> PartData:
+        """The part of the inner field. `earlier` has what the same read has unpacked so far."""
         (data, sizes), key = _rows(next(parts)), self.spec.key
         extents: np.ndarray | None = next(parts) if self.spec.varying else None  # type: ignore[assignment]
         lengths = np.full(len(sizes), self._bytes) if extents is None else self._lengths(extents)
         # An entry and its twin have most frames in common. Only what was unpacked from these same
         # `parts` is sure to be unchanged.
-        twin = output.unpacked.pop((parts, twin_of(key)), None)
+        twin = earlier.pop((parts, twin_of(key)), None)
         try:
             if extents is not None and not np.array_equal(sizes > 0, lengths != 0):
                 raise blocks.Damaged
@@ -101,11 +113,10 @@ class CompressedField(Field):
             found = blocks.unpacked(data, table, int(lengths.sum()), self._allocate, twin)
         except blocks.Damaged:
             raise self._damaged() from None
-        output.unpacked[parts, key] = found
+        earlier[parts, key] = found
         count = len(sizes) if extents is None else int(sizes_of(extents).sum())
         values = found.values.view(self._native).reshape(count, *self._shape)
-        part = values if extents is None else Rows(values, extents)
-        return self._inner.decode(iter([part]), batch, output)
+        return values if extents is None else Rows(values, extents)
 
     def _allocate(self, nbytes: int) -> np.ndarray:
         recycler = self._recycler if nbytes <= _MOST_KEPT else Recycler()

@@ -164,6 +164,13 @@ class Field(ABC):
         """
         return None
 
+    def plain_part(self, parts: Iterator[PartData]) -> PartData:
+        """The one part that a dense or ragged entry would have if it were stored as `spec.plain`.
+
+        This field's parts are taken from `parts`, and aren't changed.
+        """
+        return next(parts)
+
     def frames(self, part: PartData) -> PartData:
         """The part of some stacks, with a row for each of their frames. It shares their memory."""
         assert not isinstance(part, Rows)

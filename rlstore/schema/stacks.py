@@ -55,9 +55,13 @@ class StackedField(Field):
         return frames.reshape(len(stacks), *self.parts[0].shape)
 
     def decode(self, parts: Iterator[PartData], batch: torch.Size, output: Output) -> Tensor:
+        stacks = self.plain_part(parts)
+        return output.tensor(stacks.reshape((*batch, *self._dense.shape)), self.dtype)
+
+    def plain_part(self, parts: Iterator[PartData]) -> Array:
         frames: Array = next(parts)  # type: ignore[assignment]
         stacks = _swapped(frames, *self._layout, joins=True)
-        return output.tensor(stacks.reshape((*batch, *self._dense.shape)), self.dtype)
+        return stacks.reshape((len(frames), *self._dense.shape))
 
 
 def _swapped(array: Array, runs: int, frames: int, width: int, joins: bool) -> Array:

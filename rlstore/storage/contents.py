@@ -15,13 +15,11 @@ from rlstore.columns.column import Column, Readable
 from rlstore.columns.filling import Filling
 from rlstore.columns.frames import FramePool, Side
 from rlstore.columns.table import Table
-from rlstore.devices import CPU
 from rlstore.disk.streams import Source
 from rlstore.errors import UnsupportedError
 from rlstore.kernels import fused
 from rlstore.memory.base import Memory
-from rlstore.schema.arrays import Array, to_numpy, to_tensor
-from rlstore.schema.field import Output
+from rlstore.schema.arrays import Array, to_tensor
 from rlstore.schema.gate import Schema
 from rlstore.schema.growing import blank_rows
 from rlstore.schema.keys import Key, show
@@ -173,13 +171,14 @@ class Contents:
         """`read`, for only the part at `position`, whose rows have one shape."""
         return self._transfer((position,)).gather(slots)[0]  # type: ignore[return-value]
 
-    def read_dense(self, key: Key, slots: np.ndarray) -> Array:
-        """The values at `slots` of an entry that its user sees as dense, however it is stored."""
-        field, parts = self.schema.fields[key], self.read_parts(self.schema.positions[key], slots)
-        if field.spec.kind == "dense":
-            return parts[0]  # type: ignore[return-value]
-        values = field.decode(iter(parts), torch.Size([len(slots)]), Output(CPU))
-        return values if self.memory.device else to_numpy(values)  # type: ignore[arg-type,return-value]
+    def read_plain(self, key: Key, slots: Index, padding: np.ndarray | None = None) -> PartData:
+        """`read`, for one dense or ragged entry. Its frames are unpacked and put together."""
+        parts = self._transfer(tuple(self.schema.positions[key])).gather(slots, padding)
+        return self.schema.fields[key].plain_part(iter(parts))
+
+    def read_dense(self, key: Key, slots: Index) -> Array:
+        """`read_plain`, for an entry whose rows have one shape."""
+        return cast("Array", self.read_plain(key, slots))
 
     def use(self, slots: Slots) -> None:
         """Take up `slots`, which hold the same items. `takes_one` says whether `put` can serve."""

@@ -127,8 +127,8 @@ class Lowest(Eviction):
         if not single or spec.dtype.is_complex:
             raise ShapeError(
                 f'eviction="lowest" needs one real number for each item, but {show(self.key)} is '
-                f"{spec.kind} {spec.shape_text}. Nothing was written.\nReduce it to one, or name "
-                "another entry in priority_key=."
+                f"{spec.plain.kind} {spec.shape_text}. Nothing was written.\n"
+                "Reduce it to one, or name another entry in priority_key=."
             )
 
     def scores(self, schema: Schema, payload: Payload) -> np.ndarray | None:

@@ -164,7 +164,7 @@ def twins(schema: Schema, keys: Sequence[Key]) -> list[tuple[int, int]]:
 
 
 def _described(spec: Spec) -> str:
-    return f"{spec.kind} {dtype_name(spec.dtype)} {spec.shape_text}"
+    return f"{spec.plain.kind} {dtype_name(spec.dtype)} {spec.shape_text}"
 
 
 def _scalar(schema: Schema, key: Key) -> int | None:

@@ -248,3 +248,30 @@ def test_minari_gets_the_pixels(tmp_path, monkeypatch):
     (rb := buffer(**FRAMES, **COMPRESS)).extend(steps)
     dataset = rlstore.datasets.to_minari(rb, "screens-v0")
     assert np.array_equal(dataset[0].observations[1:], steps["next"]["observation"])
+
+
+def test_small_frames_of_noise_cost_under_2_percent_more():
+    plain, rb = buffer(size=300), buffer(size=300, compress=[()])
+    for _ in range(20):
+        for each in (plain, rb):
+            each.extend(torch.from_numpy(screens(37, noise=True, side=50)))
+    assert plain.nbytes < rb.nbytes < 1.02 * plain.nbytes
+
+
+def test_compressed_rewards_are_summed():
+    rb = buffer(compress=[()], n_step=2, gamma=0.5)
+    rewards = torch.arange(48.0).view(3, 16)
+    rb.extend([{"next": {"reward": reward, "done": False}} for reward in rewards])
+    batch = rb.sample(20)
+    sums = rewards + 0.5 * torch.cat([rewards[1:], torch.zeros(1, 16)])
+    assert torch.equal(batch["next", "reward"], sums[batch["index"]])
+
+
+@pytest.mark.parametrize("ragged", [None, ["td_error"]])
+def test_compressed_errors_give_priorities(ragged):
+    storage = rlstore.LazyTensorStorage(2, compress=[()], ragged=ragged)
+    rb = rlstore.TensorDictPrioritizedReplayBuffer(storage=storage, alpha=1, beta=1)
+    rb.add({"td_error": torch.linspace(0, 1, 16)})
+    rb.add({"td_error": torch.linspace(0, 4, 16)})
+    batch = rb.sample(50)
+    assert torch.allclose(batch["priority_weight"], torch.tensor([1, 0.25])[batch["index"]])

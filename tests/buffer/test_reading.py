@@ -13,7 +13,16 @@ from tensordict import TensorDict
 
 import rlstore
 from rlstore import Hindsight, errors
-from tests.buffer.support import RAGGED, assert_frequencies, buffer, episodes, flat, item, items_of
+from tests.buffer.support import (
+    RAGGED,
+    assert_frequencies,
+    buffer,
+    episodes,
+    flat,
+    item,
+    items_of,
+    storage,
+)
 from tests.distributed.conftest import sharded  # noqa: F401
 
 ACHIEVED, DESIRED = (("observation", name) for name in ("achieved_goal", "desired_goal"))
@@ -408,3 +417,26 @@ def test_in_another_process(shared, method):
         child.start()
         child.join()
     assert child.exitcode == 0
+
+
+@pytest.mark.parametrize("draws", ["random", "slices"])
+def test_an_n_step_sample_can_be_assigned_unless_it_has_the_sums(columns, draws):
+    sampler = rlstore.SliceSampler(slice_len=2) if draws == "slices" else None
+    rb = rlstore.ReplayBuffer(storage=storage(columns, 20), sampler=sampler, n_step=3, gamma=0.5)
+
+    def write(*rewards):
+        rb.extend([{"action": 0, "next": {"reward": r, "done": False}} for r in rewards])
+
+    write(1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0)
+    batch = rb.sample(100)
+    write(9.0)
+    with pytest.raises(errors.ArgumentError, match="must not be stored"):
+        rb[batch["index"]] = batch
+    batch["next"], batch["action"] = rb[batch["index"]]["next"], batch["action"] + 1
+    rb[batch["index"]] = batch
+    assert rb[:][REWARD].tolist() == list(range(1, 10))
+    assert rb[:]["action"].tolist() == [1] * 8 + [0]
+    batch[REWARD] = -batch[REWARD]
+    rb[batch["index"]] = batch
+    assert rb[:][REWARD].tolist() == [*range(-1, -9, -1), 9]
+    assert rb.sample(300)["index"].max() == 8

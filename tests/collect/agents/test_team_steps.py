@@ -12,8 +12,9 @@ AGENTS = ("next", "agents")
 TOTALS = [(*AGENTS, "step_count"), (*AGENTS, "episode_reward")]
 
 
-def buffer(**options):
-    return rlstore.ReplayBuffer(storage=rlstore.LazyTensorStorage(200), **options)
+def buffer(compress=None, **options):
+    storage = rlstore.LazyTensorStorage(200, compress=compress)
+    return rlstore.ReplayBuffer(storage=storage, **options)
 
 
 def followed(stored, slot, group):
@@ -54,9 +55,12 @@ def test_n_step_sums_the_rewards_of_each_agent_and_of_the_team(unlike, dtype):
             assert list(zip(*rows, strict=True)) == followed(stored, slot, group)
 
 
-def test_n_step_gives_the_padding_of_slices_no_agents():
+@pytest.mark.parametrize("compress", [None, [()]])
+def test_n_step_gives_the_padding_of_slices_no_agents(compress):
+    if compress:
+        pytest.importorskip("lz4")
     sampler = rlstore.SliceSampler(slice_len=8, strict_length=False)
-    rb = buffer(n_step=3, gamma=0.5, sampler=sampler)
+    rb = buffer(compress, n_step=3, gamma=0.5, sampler=sampler)
     rb.extend(next(Collector(Crowd, frames_per_batch=20, max_steps=5)))
     stored, batch = [rb[i] for i in range(len(rb))], rb.sample(4).reshape(-1)
     real, slots = batch["step_mask"].flatten().tolist(), batch["index"].flatten().tolist()
