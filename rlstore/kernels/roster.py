@@ -58,17 +58,23 @@ def leave(
     places: np.ndarray,
     queued: np.ndarray,
     used: np.ndarray,
+    state: np.ndarray,
+    flag: int,
     slots: np.ndarray,
 ) -> None:
-    """Free those of `slots` that hold an item."""
+    """Free those of `slots` that hold an item. `state[flag]` is set once they are all marked."""
     for slot in slots:
         prefetch(numbers, slot)
         prefetch(places, slot)
+    for slot in slots:
+        numbers[slot] = -abs(numbers[slot])
+    state[flag] = 1
     for slot in slots:
         if numbers[slot]:
             numbers[slot], counts[_SIZE] = 0, counts[_SIZE] - 1
             _flip(queued, places[slot], -1)
             _flip(used, slot, -1)
+    state[flag] = 0
 
 
 @compiled

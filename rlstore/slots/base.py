@@ -16,7 +16,7 @@ from rlstore.disk.streams import Chunked
 from rlstore.memory.base import Memory
 from rlstore.schema.arrays import ArrayT
 
-FIRST, NEXT, BASE, TRIED, FAILED, LOADS, LISTED = range(7)
+FIRST, NEXT, BASE, TRIED, FAILED, LOADS, LISTED, LEAVING = range(8)
 STATE_SIZE = 8
 RUN = 1 << 14  # slots that are looked at together, where all of them would take too much memory
 NO_SLOTS = np.zeros(0, np.int64)
@@ -52,6 +52,7 @@ class Slots(ABC):
     | `TRIED`, `FAILED` | the counts of links |
     | `LOADS` | how often the items were replaced with saved ones |
     | `LISTED` | what `NEXT` was when a ring became a roster |
+    | `LEAVING` | 1 once a roster has marked all the items that leave together, until they have |
     """
 
     in_turn: bool  # whether items can only leave oldest first

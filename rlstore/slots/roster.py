@@ -4,6 +4,9 @@ The array "numbers" has, for each slot, 1 + the number of its item, or 0. A writ
 that it needs, writes their rows, gives them their numbers, and then raises `NEXT` past those. So a
 number at or above `NEXT` is a write that was never finished. "uses" counts how often each item has
 been received. "order" only makes items quick to find, and can be worked out again from "numbers".
+
+Items that leave together, such as a group, do so in one store. Their numbers are first made
+negative, and they count as stored until `LEAVING` is set.
 """
 
 from collections.abc import Iterator
@@ -19,6 +22,7 @@ from rlstore.memory.base import Memory
 from rlstore.slots.base import (
     BASE,
     FIRST,
+    LEAVING,
     LISTED,
     NEXT,
     NO_SLOTS,
@@ -86,6 +90,9 @@ class Roster(Slots):
 
     def recover(self) -> None:
         numbers, state = self._numbers, self.state
+        marked = np.flatnonzero(numbers < 0)
+        numbers[marked] = 0 if state[LEAVING] else -numbers[marked]
+        state[LEAVING] = 0
         slots = np.flatnonzero(numbers)
         stale = (numbers[slots] > state[NEXT]) | (numbers[slots] <= state[FIRST])
         numbers[slots[stale]], slots = 0, slots[~stale]
@@ -173,8 +180,8 @@ class Roster(Slots):
         self.remove(slots if freed is NO_SLOTS else np.concatenate([slots, freed]))
 
     def remove(self, slots: np.ndarray) -> None:
-        """Free these slots, if they aren't free."""
-        kernels.roster.leave(*self._arrays, slots)
+        """Free these slots, if they aren't free. A kill leaves all of them freed, or none."""
+        kernels.roster.leave(*self._arrays, self.state.obj, LEAVING, slots)
 
     def fill(self, placement: Placement) -> None:
         numbers = (placement.offered >= 0).nonzero()[0] + placement.number

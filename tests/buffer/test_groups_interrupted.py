@@ -1,11 +1,17 @@
 """Late keys and groups: wherever a call is interrupted or its process is killed."""
 
 import itertools
+import linecache
+import os
+import sys
+from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 
 import rlstore
+from rlstore import kernels
 from tests.buffer.support import buffer, items_of
 from tests.buffer.test_leaving_interrupted import dies_at
 from tests.interrupts import POINTS, sweep
@@ -137,3 +143,55 @@ def test_a_killed_call(setup, call, stride, folders):
         if not died:
             assert found == outcomes[1] and line
             return
+
+
+@pytest.mark.parametrize("setup", ["live", "shared"])
+@pytest.mark.parametrize("call", ["sample", "extend"])
+def test_a_kill_inside_the_loop_that_frees_groups_leaves_none_in_part(
+    setup, call, folders, monkeypatch
+):
+    make, change = CALLS[call]
+    model = make(setup, next(folders))
+    whole = Counter(model.rb.get(["group"])["group"].tolist())
+    change(model)  # so that the children needn't compile
+    model.close()
+    leave, sizes = kernels.roster.leave.py_func, set()
+
+    def dying(line):
+        lines = itertools.count()
+
+        def trace(frame, event, argument):
+            if event == "line" and "numbers[slot]" in source(frame) and next(lines) == line:
+                os._exit(9)
+            return trace if frame.f_code is leave.__code__ else None
+
+        def interpreted(*arguments):
+            sys.settrace(trace)
+            leave(*arguments)
+            os._exit(0)
+
+        return interpreted
+
+    def source(frame):
+        return linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+
+    kernels.roster._flip(np.zeros(2, np.int64), 0, 1)
+    for line in itertools.count():
+        subject = make(setup, next(folders))
+
+        def run(start, subject=subject, line=line):
+            subject.rb = subject.new() if subject.live else subject.rb
+            monkeypatch.setattr(kernels.roster, "prefetch", lambda array, index: None)
+            monkeypatch.setattr(kernels.roster, "leave", dying(line))
+            change(subject)
+
+        if subject.live:
+            subject.close()
+        died = dies_at(-1, run)
+        with subject.new() if subject.live else subject.rb as rb:
+            found = Counter(rb.get(["group"])["group"].tolist())
+        assert found.items() <= whole.items(), line
+        sizes.add(found.total())
+        if not died:
+            break
+    assert len(sizes) == 2  # all of them stayed, or all left
