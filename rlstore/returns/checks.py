@@ -39,10 +39,13 @@ def check_alike(inputs: Mapping[str, Tensor]) -> None:
     shape, device = reward.shape, reward.device
     for name, tensor in inputs.items():
         if tensor.shape != shape:
+            shared = tensor.dtype is torch.bool and tensor.shape == (*shape[:-1], 1)
             raise ShapeError(
                 f"The inputs must have one shape, but have: "
                 f"{listing(inputs, lambda x: tuple(x.shape))}. Nothing is broadcast: "
                 "match them with squeeze, unsqueeze or expand."
+                + " For a vector of rewards, pass each flag as flag.expand_as(reward)."
+                * shared
             )
         if tensor.device != device:
             raise DtypeError(

@@ -302,9 +302,12 @@ def _aligned(entries: dict[Key, Tensor], batch_dims: int) -> dict[Key, Tensor]:
             aligned[key] = x.reshape(*shape[:batch_dims], *ones).expand(shape)
         else:
             shapes = ", ".join(f"{show(name)} {tuple(y.shape)}" for name, y in entries.items())
+            per_step = key in _VALUES and x.shape in (shape[:batch_dims], (*shape[:batch_dims], 1))
             raise ShapeError(
                 f"{show(key)} must have the reward's shape, give or take a last dimension of 1, "
                 f"but the shapes are: {shapes}. Nothing was written."
+                + "\nFor a vector of rewards, give a value for each, or first sum them."
+                * per_step
             )
     return aligned
 

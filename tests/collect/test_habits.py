@@ -122,8 +122,23 @@ def test_vectors_of_rewards_are_summed_over_n_steps_and_discounted_by_component(
     rewards = buffer.sample(50)["next", "reward"].tolist()
     assert set(map(tuple, rewards)) == {(6, -6), (5, -5), (3, -3)}
     reward, done = steps["next", "reward"], steps["next", "done"]
+    with pytest.raises(errors.ShapeError, match=r"flag.expand_as\(reward\)"):
+        rlstore.returns.reward2go(reward, done, 1.0, time_dim=0)
     returns = rlstore.returns.reward2go(reward, done.expand_as(reward), 1.0, time_dim=0)
     assert returns[:, 0].tolist() == [[6, -6], [5, -5], [3, -3]]
+
+
+def test_gae_takes_a_batch_with_vectors_of_rewards_as_it_is():
+    def gae(outputs):
+        def network(steps):
+            return torch.zeros(*steps.batch_size, outputs)
+
+        return rlstore.returns.GAE(gamma=1.0, lmbda=1.0, value_network=network)
+
+    steps = rollout(partial(Paying, lambda n: [n, -n]), 4, num_envs=2)
+    with pytest.raises(errors.ShapeError, match="give a value for each"):
+        gae(1)(steps)
+    assert gae(2)(steps)["advantage"].tolist() == [[[n, -n]] * 2 for n in (6, 5, 3, 1)]
 
 
 class Goals(Counting):
