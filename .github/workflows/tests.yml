@@ -13,6 +13,7 @@ concurrency:
   cancel-in-progress: true
 
 jobs:
+  # A new install, so the newest release of each dependency.
   tests:
     runs-on: ubuntu-latest
     timeout-minutes: 45
@@ -26,6 +27,18 @@ jobs:
           cache: pip
       - run: bash .ci/run
       - run: make docs
+
+  oldest:
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v6
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - run: make test-oldest
 
   # The library's own tests, without the peers and Ray. Those that need POSIX skip on Windows.
   other-systems:

@@ -33,7 +33,7 @@ def _set(tree: np.ndarray, slot: int, leaf: int, by_age: bool) -> None:
 
 
 @compiled
-def _bucket(buckets: np.ndarray, value: int) -> int:
+def _bucket(buckets: np.ndarray, value: int) -> np.int64:
     mixed = np.uint64(value) * np.uint64(0xBF58476D1CE4E5B9)
     return np.int64((mixed ^ mixed >> np.uint64(32)) % np.uint64(len(buckets)))
 

@@ -40,7 +40,7 @@ def with_a_global_network(data):
         ({"policy": threading.Lock().acquire, "workers": 1}, "policy can't be sent"),
         ({"initial_state": {"h": torch.zeros(1)}}, "there is none"),
         ({"frames_per_batch": 0}, "frames_per_batch"),
-        ({"frames_per_batch": 6.0}, "frames_per_batch"),
+        ({"frames_per_batch": 6.5}, "frames_per_batch"),
         ({"total_frames": -2}, "total_frames"),
         ({"num_envs": 0}, "num_envs"),
         ({"workers": -1}, "workers"),
