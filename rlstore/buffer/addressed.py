@@ -127,6 +127,8 @@ def encoded(
             "changed.\nPass them in a dict: update(index, {key: values})."
         )
     stored = stored.including(leaves)
+    # A late key that is nothing but None hasn't come yet.
+    leaves = {k: x for k, x in leaves.items() if not (x.absent and k in stored.late.keys)}
     keys = tuple(key for key, leaf in leaves.items() if key in stored.fields or not leaf.absent)
     if isinstance(stored, GrowingSchema):
         stored.given(keys)

@@ -6,14 +6,16 @@ from collections.abc import Collection, Sequence
 import numpy as np
 import torch
 
-from rlstore.errors import EntryError
+from rlstore.errors import DtypeError, EntryError
 from rlstore.schema.arrays import numpy_dtype
 from rlstore.schema.branches import trimmed
 from rlstore.schema.brought import value_at
+from rlstore.schema.cells import NONE
 from rlstore.schema.field import Spec
 from rlstore.schema.gate import Leaves, Schema, in_nested_order
-from rlstore.schema.keys import Key, listed
+from rlstore.schema.keys import Key, listed, show
 from rlstore.schema.late import ARRIVED
+from rlstore.schema.leaves import NOT_COME
 from rlstore.schema.parts import Part, PartData, Payload, Rows
 from rlstore.schema.rules import Rules
 from rlstore.schema.tree import Known
@@ -45,6 +47,13 @@ class GrowingSchema(Schema):
         self.parts.append(Part((), torch.int64, on_host=True))
 
     def including(self, leaves: Leaves) -> Schema:
+        for key in self.late.keys:
+            leaf = leaves.get(key)
+            if leaf is not None and leaf.kind == "text" and not leaf.absent and NONE in leaf.cells:
+                raise DtypeError(
+                    f"{show(key)} has None among its values. Nothing was written.\nThe key is "
+                    f"late, so {NOT_COME}."
+                )
         new = {
             key: leaf
             for key, leaf in leaves.items()

@@ -31,7 +31,13 @@ TextEntry: TypeAlias = NonTensorData | NonTensorStack
 """Strings or other Python values, as a TensorDict holds them."""
 
 AS_OBJECTS = "A storage with dtypes={key: object} keeps plain Python values as they are."
+NOT_COME = (
+    "leave the items whose value hasn't come out of update(), or give extend() a list of dicts"
+)
 
+_IN_PLACE_OF_NONE = (
+    f"If the key is late, {NOT_COME}. Otherwise put a number, such as 0 or NaN, in place of None. "
+)
 _NUMBERS = (bool, int, float, complex)
 
 
@@ -346,7 +352,7 @@ def _from_list(elements: Sequence[object], ndim: int) -> Leaf:
         return Leaf([cell for leaf in texts for cell in leaf.cells], batch)
     if len(kinds) > 1 and kinds != {"dense", "ragged"}:
         found = {leaf.what for leaf in leaves}
-        fix = "Put a number, such as 0 or NaN, in place of None. " * ("None" in found)
+        fix = _IN_PLACE_OF_NONE * ("None" in found)
         raise DtypeError(
             f"mixes {' and '.join(sorted(found))} values.\n{fix}To keep plain Python values of "
             "any kind, pass dtypes={key: object}. The key of a bare value is ()."

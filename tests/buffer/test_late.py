@@ -324,3 +324,18 @@ def test_refused_calls():
     with pytest.raises(errors.EntryError, match='lacks= takes late keys, and "id" isn\'t one'):
         rb.slots(lacks=["id"])
     assert not len(rb)
+
+
+@pytest.mark.parametrize("value", [1.0, torch.ones(2), "good"])
+def test_the_advice_for_a_none_among_late_values_works(value):
+    rb = buffer(late=["reward"])
+    with pytest.raises(errors.DtypeError, match=r"key is late.* give extend\(\) a list of dicts"):
+        rb.extend({"id": [0, 1], "reward": [value, None]})
+    rb.extend([{"id": 0, "reward": value}, {"id": 1, "reward": None}, {"id": 2}])
+    with pytest.raises(errors.DtypeError, match=r"key is late.* leave the items .* out of update"):
+        rb.update([1, 2], {"reward": [value, None]})
+    rb.update([1, 2], {"reward": [None, None]})
+    rb.update(1, {"reward": None})
+    assert rb.slots(lacks=["reward"]).tolist() == [1, 2]
+    rb.update([1], {"reward": [value]})
+    assert rb.slots(lacks=["reward"]).tolist() == [2]
