@@ -19,3 +19,11 @@ class Batch(Timed):
     param_names = ("task", "collector", "device")
     calls, repeat = 6, (3, 10, 5.0)  # more than the two batches that async workers have ready
     operation = staticmethod(collect.batch)
+
+
+class MaskedStep(Timed):
+    """One random step of Taxi under its action mask, with the values that `info=` keeps."""
+
+    params, param_names = (list(collect.TAXI_INFOS),), ("kept",)
+    calls, per = 1, collect.TAXI_STEPS
+    operation = staticmethod(collect.taxi)

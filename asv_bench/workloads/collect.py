@@ -18,6 +18,12 @@ TASKS = ["halfcheetah", "pong"]
 ROLLOUTS = ["simple", "transformed", "serial", "parallel"]
 COLLECTORS = {"single": {}, "sync": {"workers": 2}, "async": {"workers": 2, "sync": False}}
 PENDULUM_STEPS = 200
+TAXI_STEPS = 50
+TAXI_INFOS = {
+    "nothing": None,
+    "mask and number": {"action_mask": [True] * 6, "prob": 0.0},
+    "absent key": {"success": False},
+}
 
 
 class PixelPolicy(nn.Module):
@@ -86,6 +92,12 @@ def function_pendulum() -> Operation:
         return {"action": net(step["observation"])}
 
     return rlstore.Collector(IDS["pendulum"], actor, frames_per_batch=PENDULUM_STEPS).__next__
+
+
+def taxi(kept: str) -> Operation:
+    """Random steps of Taxi, which obey the mask in its info."""
+    options = {"frames_per_batch": TAXI_STEPS, "seed": 0, "info": TAXI_INFOS[kept]}
+    return rlstore.Collector("Taxi", **options).__next__
 
 
 def bare_pendulum(num_envs: int) -> Operation:
