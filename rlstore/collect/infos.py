@@ -17,6 +17,7 @@ from torch import Tensor
 from rlstore.collect.bundles import Bundle, numbers
 from rlstore.collect.masks import MASK
 from rlstore.collect.spaces import layout_of, space_like
+from rlstore.collect.spelling import Spelling
 from rlstore.errors import ArgumentError, DtypeError, EntryError, ShapeError
 from rlstore.schema.field import Spec
 from rlstore.schema.keys import Key, as_key, show
@@ -95,6 +96,7 @@ class Infos:
 
     def __init__(self, defaults: Mapping[Key, object], info: object, count: int) -> None:
         self._kept, self._count = Kept(defaults), count
+        self._spelling = Spelling(defaults)
         self.specs = self._kept.specs
         self.stepped(info)
 
@@ -130,6 +132,7 @@ class Infos:
     def after_step(self, done: np.ndarray) -> list[Bundle]:
         """The kept values of the last step. Same-step autoreset moves those into "final_info"."""
         count = self._count
+        self._spelling.check(self._info)
         finals = values_in(self._info, ("final_info",), count) if np.count_nonzero(done) else []
 
         def values_of(key: Key) -> list[object]:

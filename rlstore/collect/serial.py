@@ -94,7 +94,10 @@ class Serial(VectorEnv):
                 batched[i] = seen
             else:
                 return batched
-        return concatenate(self.single_observation_space, self._seen, batched)
+        try:
+            return concatenate(self.single_observation_space, self._seen, batched)
+        except TypeError:  # Gymnasium takes no record for a dict
+            return self._layout.build(iter(self._layout.gather(self._seen)))
 
     def _check(self, outcome: object, method: str, names: tuple[str, ...]) -> None:
         if not (isinstance(outcome, (tuple, list)) and len(outcome) == len(names)):

@@ -19,6 +19,7 @@ from rlstore.errors import DtypeError, EntryError, RangeError, ShapeError, Unsup
 from rlstore.schema.arrays import torch_dtype
 from rlstore.schema.cells import cell_of, is_document, value_of
 from rlstore.schema.field import Spec
+from rlstore.schema.foreign import record_of
 from rlstore.schema.keys import Key, show
 
 
@@ -90,6 +91,12 @@ class _Documents(spaces.Space):
     """The space of lists with strings in them, such as chat messages."""
 
 
+class _Records(spaces.Dict):
+    """The space of a dataclass, or of another record. `kind` makes one from its fields."""
+
+    kind: Callable[..., object]
+
+
 def space_like(value: object) -> spaces.Space | None:
     """The widest space of values like `value`, if any. An empty array stands for any length."""
     if isinstance(value, str):
@@ -97,6 +104,12 @@ def space_like(value: object) -> spaces.Space | None:
     if isinstance(value, Mapping):
         members = {name: space_like(member) for name, member in value.items()}
         return spaces.Dict(list(members.items())) if _all_there(members.values()) else None
+    if (fields := record_of(value, 0)) is not None:
+        if not isinstance(plain := space_like(fields), spaces.Dict):
+            return None
+        records = _Records(list(plain.spaces.items()))
+        records.kind = type(value)
+        return records
     if isinstance(value, tuple):
         parts = list(map(space_like, value))
         return spaces.Tuple(parts) if _all_there(parts) else None
@@ -141,15 +154,18 @@ class _Array(Layout):
 
 
 class _Group(Layout):
-    """A Dict, or a Tuple, whose keys become "0", "1" and so on."""
+    """A Dict, or a Tuple, whose keys become "0", "1" and so on. A record can stand for a dict."""
 
     def __init__(self, space: spaces.Space, key: Key) -> None:
         self._key, self._named = key, isinstance(space, spaces.Dict)
+        self._kind = space.kind if isinstance(space, _Records) else None
         members = space.spaces.items() if self._named else enumerate(space.spaces)
         self._parts = {name: layout_of(part, (*key, str(name))) for name, part in members}
         self.leaves = [leaf for part in self._parts.values() for leaf in part.leaves]
 
     def _members(self, value: Any) -> Sequence[object]:
+        if self._named and type(value) is not dict:
+            value = record_of(value, 0) or value
         try:
             if len(value) == len(self._parts):
                 return [value[name] for name in self._parts]
@@ -162,7 +178,10 @@ class _Group(Layout):
         )
 
     def _joined(self, members: Sequence[object]) -> object:
-        return dict(zip(self._parts, members, strict=True)) if self._named else tuple(members)
+        if not self._named:
+            return tuple(members)
+        fields = dict(zip(self._parts, members, strict=True))
+        return self._kind(**fields) if self._kind else fields
 
     def read(self, batched: object, count: int | None) -> list[Bundle]:
         pairs = zip(self._parts.values(), self._members(batched), strict=True)

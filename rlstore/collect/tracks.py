@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rlstore.collect.bundles import Bundle, named, packed
-from rlstore.collect.dtypes import Dtypes, dtype_of
+from rlstore.collect.dtypes import Dtypes, check_rounding, dtype_of
 from rlstore.errors import CapacityError, Error, ShapeError
 from rlstore.schema.arrays import NATIVE
 from rlstore.schema.cast import exact_cast
@@ -141,10 +141,12 @@ def workspace_of(variables: dict[Key, Variable]) -> Workspace:
 def _leaf(spec: Spec, track: Track | Tensor, dtypes: Dtypes, cast: Cast) -> Leaf:
     if not isinstance(track, list):
         values = track if isinstance(track, Tensor) else torch.from_numpy(track)
+        check_rounding(spec.key, values, dtypes)
         return Leaf(cast(spec.key, values, dtype_of(spec, dtypes)), tuple(track.shape[:2]))
     batch, elements = (len(track), len(track[0])), [each for bundle in track for each in bundle]
     if spec.kind == "text":
         return Leaf(elements, batch)
     rows = packed(spec, elements)
+    check_rounding(spec.key, rows.values, dtypes)
     rows = replace(rows, values=cast(spec.key, rows.values, dtype_of(spec, dtypes)))
     return Leaf(rows, batch, carried=True)

@@ -14,6 +14,7 @@ from rlstore.collect.bundles import Bundle, SpaceLeaf, numbers
 from rlstore.collect.infos import Kept, is_shown, values_in
 from rlstore.collect.masks import Masks, mask_in
 from rlstore.collect.spaces import Layout, layout_of
+from rlstore.collect.spelling import Spelling
 from rlstore.errors import ArgumentError, DtypeError, UnsupportedError
 from rlstore.returns.lives import RESERVED, streams_of
 from rlstore.schema.field import Spec
@@ -60,7 +61,7 @@ class Group:
         self.keep_info({})
 
     def keep_info(self, defaults: Mapping[Key, object]) -> None:
-        self._kept = Kept(defaults)
+        self._kept, self._spelling = Kept(defaults), Spelling(defaults)
         self.specs = [*self._seen.specs, *self._kept.specs]
         self.shown_specs = [spec for spec in self.specs if is_shown(spec)]
 
@@ -86,6 +87,7 @@ class Group:
         bundles = self._seen.gather([agent.seen for agent in agents])
         if self._kept.specs:
             infos = [agent.info for agent in agents]
+            self._spelling.check(infos)
             bundles += self._kept.read(lambda key: values_in(infos, key, len(infos)))
         return bundles
 

@@ -7,8 +7,9 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from rlstore.collect.dtypes import Dtypes, dtype_of
+from rlstore.collect.dtypes import Dtypes, check_rounding, dtype_of
 from rlstore.collect.infos import Kept, is_shown, misfit, values_in
+from rlstore.collect.spelling import Spelling
 from rlstore.collect.tensors.alarms import Alarms
 from rlstore.collect.tensors.finals import by_row
 from rlstore.errors import DtypeError, ShapeError, UnsupportedError
@@ -29,6 +30,7 @@ class DeviceInfos:
         alarms: Alarms,
     ) -> None:
         self._count, self._device, self._alarms = count, device, alarms
+        self._dtypes, self._spelling = dtypes, Spelling(defaults)
         self._hosts = {key: Kept({key: default}) for key, default in defaults.items()}
         self._defaults: dict[Spec, Tensor] = {}
         for key, host in self._hosts.items():
@@ -50,6 +52,7 @@ class DeviceInfos:
 
     def after_step(self, info: object, done: Tensor) -> list[Tensor]:
         """The values of a step. Where it ended an episode, they may be in "final_info"."""
+        self._spelling.check(info)
         bundles = [self._read(spec, info) for spec in self.specs]
         if isinstance(info, Mapping) and (finals := info.get("final_info")) is not None:
             pairs = zip(self.specs, bundles, strict=True)
@@ -81,6 +84,7 @@ class DeviceInfos:
                 if mask is not None:
                     given = by_row(torch.as_tensor(mask, device=value.device).bool(), value)
                     value = value.where(given, default.to(value.device))
+            check_rounding(spec.key, value, self._dtypes)
             return self._alarms.cast(spec.key, value.to(self._device), spec.dtype)
         except (DtypeError, ShapeError) as error:
             raise misfit(error, key) from None

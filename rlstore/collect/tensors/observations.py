@@ -12,6 +12,7 @@ from rlstore.collect.tensors.alarms import Alarms
 from rlstore.errors import DtypeError, EntryError, ShapeError
 from rlstore.schema.arrays import NATIVE, from_user_array
 from rlstore.schema.field import Spec
+from rlstore.schema.foreign import record_of
 from rlstore.schema.keys import Key, listed, show
 
 
@@ -21,9 +22,12 @@ def is_numeric(value: object) -> TypeGuard[np.ndarray]:
 
 
 def leaves_of(value: object, key: Key = ("observation",)) -> dict[Key, object]:
-    """What is inside nested dicts and tuples, by key."""
-    if isinstance(value, Tensor) or not isinstance(value, (Mapping, TensorDictBase, tuple)):
+    """What is inside nested dicts, tuples and records, by key."""
+    if isinstance(value, Tensor):
         return {key: value}
+    if not isinstance(value, (Mapping, TensorDictBase, tuple)):
+        fields = record_of(value, 1)
+        return {key: value} if fields is None else leaves_of(fields, key)
     leaves: dict[Key, object] = {}
     for name, member in enumerate(value) if isinstance(value, tuple) else value.items():
         leaves |= leaves_of(member, (*key, str(name)))
