@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 def whole(name: str, value: object, low: int = 1, high: int | None = None) -> int:
     """Return `value` as an int, if it is a whole number in [low, high], such as 3 or 1e6."""
-    is_whole = isinstance(value, Integral) or (isinstance(value, Real) and value % 1 == 0)
+    is_whole = isinstance(value, (int, Integral)) or (isinstance(value, Real) and value % 1 == 0)
     if is_whole and not isinstance(value, bool):
         number = int(value)  # type: ignore[call-overload]
         if number >= low and (high is None or number <= high):
@@ -25,7 +25,7 @@ def whole(name: str, value: object, low: int = 1, high: int | None = None) -> in
 
 def real(name: str, value: object, low: float = 0.0, high: float = math.inf) -> float:
     """Return `value` as a float, if it is a finite number in [low, high]."""
-    if isinstance(value, Real) and not isinstance(value, bool):
+    if isinstance(value, (float, Real)) and not isinstance(value, bool):
         number = float(value)
         if math.isfinite(number) and low <= number <= high:
             return number

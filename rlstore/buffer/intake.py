@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 
 from rlstore.buffer import inputs
-from rlstore.buffer.nstep import NStep
 from rlstore.buffer.options import Options
 from rlstore.buffer.stages import Stage
 from rlstore.buffer.updates import written_priorities
@@ -20,6 +19,14 @@ from rlstore.schema.notices import warn
 from rlstore.schema.parts import Payload
 from rlstore.schema.tree import Known
 from rlstore.storage.eviction import RULES
+
+
+def _n_step(options: Options) -> Stage | None:
+    if options.gamma is None:
+        return None
+    from rlstore.buffer.nstep import NStep
+
+    return NStep(options.n_step, options.gamma)
 
 
 def _time_offsets(options: Options) -> Stage | None:
@@ -39,7 +46,7 @@ def _hindsight(options: Options) -> Stage | None:
 
 
 # In the order in which they run: hindsight changes the entries that time offsets have read.
-STAGES: list[Callable[[Options], Stage | None]] = [NStep.asked_for, _time_offsets, _hindsight]
+STAGES: list[Callable[[Options], Stage | None]] = [_n_step, _time_offsets, _hindsight]
 
 
 def stages_for(options: Options) -> list[Stage]:

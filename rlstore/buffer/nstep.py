@@ -10,7 +10,6 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from rlstore.buffer.agent_sums import STEPS, agent_sums
-from rlstore.buffer.options import Options
 from rlstore.buffer.stages import Extras, Found, Info, Request, Stage
 from rlstore.errors import ArgumentError, DtypeError, EntryError
 from rlstore.samplers.chains import Chains
@@ -32,10 +31,6 @@ class NStep(Stage):
     """
 
     adds = (STEPS,)
-
-    @classmethod
-    def asked_for(cls, options: Options) -> "NStep | None":
-        return None if options.gamma is None else cls(options.n_step, options.gamma)
 
     def __init__(self, n: int, gamma: float) -> None:
         self.n, self.gamma, self.linked = n, gamma, n > 1

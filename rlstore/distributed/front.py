@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -222,8 +223,11 @@ class Front:
 
     def grouped(self, owners: np.ndarray) -> dict[int, np.ndarray]:
         """The positions at which each shard's number stands, for those that occur."""
-        groups = ((shard, (owners == shard).nonzero()[0]) for shard in range(len(self.fleet)))
-        return {shard: rows for shard, rows in groups if len(rows)}
+        rows = owners.astype(np.uint16).argsort(kind="stable")  # a radix sort, at this width
+        spans = pairwise([0, *np.bincount(owners).cumsum().tolist()])
+        return {
+            shard: rows[start:stop] for shard, (start, stop) in enumerate(spans) if stop > start
+        }
 
     def update_priority(self, index: object, priority: object, generation: object) -> None:
         if (sampler := self.prioritized) is None:

@@ -12,7 +12,7 @@ from rlstore.ragged.operations import describe, is_dense
 from rlstore.returns.checks import as_flags, holds
 from rlstore.returns.history import OF_THE_STEP, History, NestedKey, needs_history
 from rlstore.schema.keys import Key, listed, show
-from rlstore.schema.tensordicts import entries_of, new_tensordict
+from rlstore.schema.tensordicts import find_at, new_tensordict
 
 
 def path_of(key: NestedKey) -> Key:
@@ -56,15 +56,7 @@ class States:
 
     def find(self, key: NestedKey) -> Any:
         """The entry, or None."""
-        entry = self.data
-        for name in (*self.prefix, key) if type(key) is str else (*self.prefix, *key):
-            kind = type(entry)  # asking an abstract class about its instances is slow
-            if kind is not TensorDict and (
-                entry is None or kind is Tensor or not isinstance(entry, TensorDictBase)
-            ):
-                return None
-            entry = entries_of(entry).get(name)
-        return entry
+        return find_at(self.data, (*self.prefix, key) if type(key) is str else (*self.prefix, *key))
 
     def get(self, key: NestedKey, fix: str = "") -> Any:
         entry = self.find(key)

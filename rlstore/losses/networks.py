@@ -120,7 +120,6 @@ def inputs_of(
     name: str, network: TensorDictModuleBase, states: States, action: object = None
 ) -> Inputs:
     """What `network` reads of `states`. `action` replaces the stored one, with all its parts."""
-    fix = f"{name} reads it."
     inputs = {}
     for key in network.in_keys:
         if action is not None and key == "action":
@@ -129,8 +128,10 @@ def inputs_of(
             inputs[key] = action.get(key[1:], None) if isinstance(action, TensorDictBase) else None
             if inputs[key] is None:
                 raise EntryError(f"{name} reads {show(key)}, but the action has no such part.")
-        elif states.find(key) is not None or not is_made_by(network, key):
-            inputs[key] = states.filled(states.get(key, fix), key)
+        elif (entry := states.find(key)) is not None:
+            inputs[key] = states.filled(entry, key)
+        elif not is_made_by(network, key):
+            inputs[key] = states.get(key, f"{name} reads it.")  # which refuses
     return inputs
 
 

@@ -14,6 +14,8 @@ from rlstore.losses.bootstrapping import with_statistics
 from rlstore.losses.copies import true_copy
 
 _PREFIX = "target_"
+Layers = list[tuple[nn.Module, nn.Module]]
+"""Modules, each with its counterpart in a target."""
 
 
 def target_of(name: str, network: nn.Module, argument: str, delayed: bool) -> nn.Module | None:
@@ -65,34 +67,30 @@ class _Update:
                 f"{type(self).__name__} needs a loss with target networks, but this "
                 f"{type(loss_module).__name__} has none. Is a delay_ argument False?"
             )
-        self._parameters(self._layers())
+        self._match()
 
-    def _layers(self) -> list[tuple[nn.Module, nn.Module]]:
-        """Each module of the networks, with its counterpart in their targets."""
-        layers = []
-        waiting = list(self._pairs)
+    def _match(self) -> tuple[list[Tensor], list[Tensor], Layers]:
+        """The targets' parameters, those that they follow, and the layers with other state.
+
+        A parameter that is tied comes once.
+        """
+        targets: dict[int, Tensor] = {}
+        sources: dict[int, Tensor] = {}
+        stateful, waiting, no_extra = [], list(self._pairs), nn.Module.get_extra_state
         while waiting:
             source, target = waiting.pop()
-            ours, theirs = source._modules, target._modules
-            if "_orig_mod" in ours or "_orig_mod" in theirs:
-                waiting.append((_uncompiled(source), _uncompiled(target)))
-                continue
-            layers.append((source, target))
+            state, their_state = source.__dict__, target.__dict__  # twice as fast as attributes
+            ours, theirs = state["_modules"], their_state["_modules"]
             if ours or theirs:
+                if "_orig_mod" in ours or "_orig_mod" in theirs:
+                    waiting.append((_uncompiled(source), _uncompiled(target)))
+                    continue
                 if ours.keys() != theirs.keys():
                     raise _changed(source)
                 for name, child in theirs.items():
                     if (original := ours[name]) is not None and child is not None:
                         waiting.append((original, child))
-        return layers
-
-    @staticmethod
-    def _parameters(layers: list[tuple[nn.Module, nn.Module]]) -> tuple[list[Tensor], list[Tensor]]:
-        """The targets' parameters, each once even if it is tied, and those that they follow."""
-        targets: dict[int, Tensor] = {}
-        sources: dict[int, Tensor] = {}
-        for source, target in layers:
-            ours, theirs = source._parameters, target._parameters
+            ours, theirs = state["_parameters"], their_state["_parameters"]
             if ours or theirs:
                 if ours.keys() != theirs.keys():
                     raise _changed(source)
@@ -101,23 +99,24 @@ class _Update:
                         if (original := ours[name]) is None or original.shape != tensor.shape:
                             raise _changed(source)
                         targets[id(tensor)], sources[id(tensor)] = tensor, original
-        return list(targets.values()), list(sources.values())
+            if state["_buffers"] or type(source).get_extra_state is not no_extra:
+                stateful.append((source, target))
+        return list(targets.values()), list(sources.values()), stateful
 
     @staticmethod
-    def _copy_other_state(layers: list[tuple[nn.Module, nn.Module]]) -> None:
+    def _copy_other_state(layers: Layers) -> None:
         """Copy what isn't a parameter: buffers, such as running statistics, and extra state."""
         targets, sources = [], []
         for source, target in layers:
-            if source._buffers:
-                for name, buffer in source._buffers.items():
-                    if buffer is None:
-                        continue
-                    held = target._buffers[name] if name in target._buffers else None  # noqa: SIM401
-                    if held is not None and held.shape == buffer.shape:
-                        targets.append(held)
-                        sources.append(buffer)
-                    elif name not in source._non_persistent_buffers_set:
-                        target._buffers[name] = buffer.clone()
+            for name, buffer in source._buffers.items():
+                if buffer is None:
+                    continue
+                held = target._buffers[name] if name in target._buffers else None  # noqa: SIM401
+                if held is not None and held.shape == buffer.shape:
+                    targets.append(held)
+                    sources.append(buffer)
+                elif name not in source._non_persistent_buffers_set:
+                    target._buffers[name] = buffer.clone()
             if type(source).get_extra_state is not nn.Module.get_extra_state:
                 target.set_extra_state(copy.deepcopy(source.get_extra_state()))
         if targets:
@@ -125,13 +124,12 @@ class _Update:
 
     @torch.no_grad()
     def _move(self, tau: float) -> None:
-        layers = self._layers()
-        targets, sources = self._parameters(layers)
+        targets, sources, stateful = self._match()
         if targets and tau == 1:
             torch._foreach_copy_(targets, sources)
         elif targets:
             self._blend(targets, sources, tau)
-        self._copy_other_state(layers)
+        self._copy_other_state(stateful)
 
     def _blend(self, targets: list[Tensor], sources: list[Tensor], tau: float) -> None:
         raise NotImplementedError
@@ -173,7 +171,7 @@ class SoftUpdate(_Update):
         return {"unrounded": {i: values.clone() for i, values in self._unrounded.items()}}
 
     def load_state_dict(self, state_dict: Mapping[str, Mapping[int, Tensor]]) -> None:
-        unrounded, targets = state_dict.get("unrounded"), self._parameters(self._layers())[0]
+        unrounded, targets = state_dict.get("unrounded"), self._match()[0]
         sizes = {kind[0]: sum(targets[i].numel() for i in kind) for kind in _kinds(targets)}
         if not isinstance(unrounded, Mapping) or not all(
             isinstance(values, Tensor) and values.shape == (sizes.get(i),)

@@ -61,7 +61,8 @@ class Prioritized(BaseSampler):
 
     @peak.setter
     def peak(self, mass: float) -> None:
-        self._peak[0] = max(self.peak, mass)
+        if mass > self._peak.item():
+            self._peak[0] = mass
 
     @property
     def alpha(self) -> float:

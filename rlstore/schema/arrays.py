@@ -66,7 +66,9 @@ def to_tensor(array: Array, dtype: torch.dtype) -> Tensor:
 def from_user_array(array: np.ndarray) -> Tensor:
     """A tensor with the values of any numeric array. It may share the array's memory."""
     native = array.dtype.newbyteorder("=")
-    if native not in _TORCH or isinstance(array, np.ma.MaskedArray):
+    # NumPy loads `ma` at its first use, which is slow.
+    masked = type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray)
+    if native not in _TORCH or masked:
         what = "a masked array" if native in _TORCH else f"an array of dtype {array.dtype}"
         raise DtypeError(f"is {what}, which no tensor can hold.\nConvert it to a numeric array.")
     flags = array.flags

@@ -45,6 +45,19 @@ def entry_at(data: TensorDict, key: tuple[str, ...]) -> Any:
     return data
 
 
+def find_at(data: Any, key: tuple[str, ...]) -> Any:
+    """The entry at a path in any TensorDict, or None."""
+    for name in key:
+        kind = type(data)  # asking an abstract class about its instances is slow
+        if kind is TensorDict:
+            data = data._tensordict.get(name)
+        elif data is None or kind is torch.Tensor or not isinstance(data, TensorDictBase):
+            return None
+        else:
+            data = entries_of(data).get(name)
+    return data
+
+
 def put_at(data: TensorDict, key: tuple[str, ...], entry: object) -> None:
     """`put_entries`, for one entry at a path. Missing groups on the way are made."""
     for name in key[:-1]:
