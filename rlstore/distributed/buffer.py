@@ -170,7 +170,7 @@ class RayReplayBuffer:
     def _write(self, items: inputs.Incoming, generations: bool, timeout: float | None) -> Any:
         generations = flag("return_generation", generations)
         seconds = None if timeout is None else real("timeout", timeout)
-        found = tuple(map(torch.tensor, self._enter().write(items, generations, seconds)))
+        found = tuple(map(torch.from_numpy, self._enter().write(items, generations, seconds)))
         return found if generations else found[0]
 
     def update(self, index: object, entries: object, generation: object = None) -> Tensor:

@@ -188,7 +188,7 @@ class Front:
         for row, parts in zip(written, zip(*map(answers.get, groups), strict=True), strict=True):
             row[rows] = np.frombuffer(b"".join(parts), np.int64)
         written[0] += self.offsets[owners] * (written[0] >= 0)
-        return written if order is None else written[:, order.argsort()]
+        return written if order is None else written.take(order.argsort(), 1)
 
     def _unless_stuck(self, counts: dict[int, int], reason: str) -> str:
         """`reason`, unless the reader of groups waits too, while these shards lack so much room."""
