@@ -131,4 +131,5 @@ class _Placed(Output):
             array = torch.from_numpy(array)
         return self.tensor(array, array.dtype)
 
-    later = numbers
+    def later(self, array: Array) -> Tensor:
+        return self.numbers(array)
