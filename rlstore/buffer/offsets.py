@@ -120,7 +120,7 @@ class TimeOffsets(Stage):
             slots, beyond = chains.around(drawn, offsets)
             if (padding := request.draw.padding) is not None:
                 beyond[padding], padding = True, padding.repeat(len(offsets))
-            extras |= read_entries(contents, name, leaves, slots.ravel(), padding)
+            extras |= read_entries(contents, name, leaves, slots.ravel(), padding, runs=True)
             extras[name] = beyond
         return extras
 

@@ -48,9 +48,15 @@ def read_entries(
     keys: tuple[Key, ...],
     slots: np.ndarray,
     padding: np.ndarray | None = None,
+    runs: bool = False,
 ) -> Extras:
-    """The entries `keys` of the items at `slots`, as extras that `Found.entry` decodes."""
+    """The entries `keys` of the items at `slots`, as extras that `Found.entry` decodes.
+
+    `runs` says that the slots are often consecutive.
+    """
     positions = contents.schema.only(keys)[1]
+    if runs:
+        contents.expect_runs(positions)
     payload = contents.read(slots, None, padding, positions)
     return {f"{name}.{position}": part for position, part in zip(positions, payload, strict=True)}
 

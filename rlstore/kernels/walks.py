@@ -81,6 +81,44 @@ def pick(
 
 
 @compiled
+def _around_evenly(
+    links: np.ndarray,
+    after: np.ndarray,
+    oldest: int,
+    starts: np.ndarray,
+    offsets: np.ndarray,
+    out: np.ndarray,
+    beyond: np.ndarray,
+) -> np.ndarray:
+    """`around`, for the rows whose links are alike, as when streams take turns. Return the rest."""
+    capacity, ahead, back = len(after), 0, 0
+    for offset in offsets:
+        ahead, back = max(ahead, offset), max(back, -offset)
+    uneven, count = np.empty(len(starts), np.int64), 0
+    for i in range(len(starts)):
+        if i + _ROWS_AHEAD < len(starts):
+            for at in range(0, min(ahead + 1, _STEPS_AHEAD), _LINE):
+                prefetch(after, starts[i + _ROWS_AHEAD] + at)
+        start = slot = starts[i]
+        stride, most = after[start], 0
+        while most < ahead and 0 < stride < capacity - slot and after[slot] == stride:
+            slot, most = slot + stride, most + 1
+        even = most == ahead or after[slot] == 0
+        slot, age = start, start - oldest + capacity * (start < oldest)
+        link, least = links[start, 0] if back else 0, 0
+        while -least < back and 0 < link <= min(age, slot) and links[slot, 0] == link:
+            slot, age, least = slot - link, age - link, least - 1
+        even = even and (-least == back or not 0 < links[slot, 0] <= age)
+        for k in range(len(offsets)):
+            steps = min(max(offsets[k], least), most)
+            out[i, k] = start + steps * (stride if steps > 0 else link)
+            beyond[i, k] = steps != offsets[k]
+        uneven[count] = i
+        count += not even
+    return uneven[:count]
+
+
+@compiled
 def around(
     links: np.ndarray,
     after: np.ndarray,
@@ -96,15 +134,14 @@ def around(
     `beyond[i, k]` says whether it stopped short. `order` sorts the offsets by their size.
     """
     capacity, slots, short = len(after), np.empty(_BLOCK, np.int64), np.empty(_BLOCK, np.bool_)
-    for first in range(0, len(starts), _BLOCK):
-        count = min(_BLOCK, len(starts) - first)
-        for i in range(count):
-            for at in range(0, min(offsets[order[-1]] + 1, _STEPS_AHEAD), _LINE):
-                prefetch(after, starts[first + i] + at)
+    uneven = _around_evenly(links, after, oldest, starts, offsets, out, beyond)
+    for first in range(0, len(uneven), _BLOCK):
+        rows = uneven[first : first + _BLOCK]
+        count = len(rows)
         for backward in (False, True):
             reached, going = 0, count
             for i in range(count):
-                slots[i], short[i] = starts[first + i], False
+                slots[i], short[i] = starts[rows[i]], False
             for k in order:
                 if (offsets[k] < 0) != backward:
                     continue
@@ -122,4 +159,4 @@ def around(
                         going += slot != slots[i]
                         slots[i], short[i] = slot, slot == slots[i]
                 for i in range(count):
-                    out[first + i, k], beyond[first + i, k] = slots[i], short[i]
+                    out[rows[i], k], beyond[rows[i], k] = slots[i], short[i]

@@ -163,6 +163,10 @@ class Contents:
         under = self._under_next if positions is None else [self._under_next[p] for p in positions]
         return reader.gather([next_slots if each else slots for each in under], padding)
 
+    def expect_runs(self, positions: tuple[int, ...]) -> None:
+        """Take note that the parts at these positions are often read at consecutive slots."""
+        self._transfer(positions).expect_runs()
+
     def read_parts(self, positions: Iterable[int], slots: Index) -> Payload:
         """`read`, for only the parts at these positions of a payload."""
         return self._transfer(tuple(positions)).gather(slots)

@@ -48,6 +48,9 @@ class Transfer(Generic[C]):
         rows = self._gather(slots)
         return rows if padding is None else [blank(part, padding) for part in rows]
 
+    def expect_runs(self) -> None:
+        """Take note that the slots of gathers will often be consecutive."""
+
     def _gather(self, slots: Any) -> Payload:
         return [c.take(s) for c, s in zip(self.columns, self._each(slots), strict=True)]
 

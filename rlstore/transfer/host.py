@@ -50,6 +50,10 @@ class HostTransfer(Transfer[C]):
         ]
         self._puts = [column.put for column in columns if isinstance(column, Column)]
         self._gathered, self._due, self._compiled = 0, _SOON, False
+        self._in_runs = False
+
+    def expect_runs(self) -> None:
+        self._in_runs = True  # the compiled gather copies each run at once
 
     def _gather(self, slots: Any) -> Payload:
         shared = type(slots) is not list
@@ -68,7 +72,8 @@ class HostTransfer(Transfer[C]):
         if self._gathered > _LATER or kernels.started():
             pairs = zip(self._tables, self._takes, strict=True)
             self._takes = [
-                table.taker() if table and table.is_far else take for table, take in pairs
+                table.taker() if table and (table.is_far or self._in_runs) else take
+                for table, take in pairs
             ]
             self._compiled, self._due = True, sys.maxsize
         else:
