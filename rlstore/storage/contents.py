@@ -236,8 +236,7 @@ class Contents:
             repeats = partial(self._repeats, kept, dropped)
             linked = self.linker.link(payload, placement.number, streams, repeats)
             rows = [kept[position] for position in self._plain]
-            for pool, found in repeats(linked):
-                rows.append(pool.plan(*found))
+            rows += [pool.plan(*found) for pool, found in repeats(linked)]
             rows.append(linked.rows[dropped:] if dropped else linked.rows)
         if count and self._filling.claimed < self.slots.capacity:
             self._filling.admit(rows, count, self.slots.filled, int(placement.slots.max()) + 1)
