@@ -181,7 +181,7 @@ class _Group(Layout):
         if not self._named:
             return tuple(members)
         fields = dict(zip(self._parts, members, strict=True))
-        return self._kind(**fields) if self._kind else fields
+        return self._kind(**{str(n): v for n, v in fields.items()}) if self._kind else fields
 
     def read(self, batched: object, count: int | None) -> list[Bundle]:
         pairs = zip(self._parts.values(), self._members(batched), strict=True)

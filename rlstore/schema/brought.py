@@ -1,6 +1,7 @@
 """Finds the late keys that a user's items bring, before those items are taken apart."""
 
 from collections.abc import Mapping
+from typing import cast
 
 import numpy as np
 from tensordict import TensorDict
@@ -47,5 +48,5 @@ def _with(data: object, key: Key, value: object) -> object:
 def _entries(data: object) -> Mapping[str, object] | None:
     """The top level of a dict, or of a TensorDict that has no batch size for a dict to lose."""
     if type(data) is TensorDict:
-        return None if data.batch_size else entries_of(data)
+        return None if cast(TensorDict, data).batch_size else entries_of(data)
     return data if type(data) is dict else None

@@ -13,7 +13,10 @@ from rlstore.schema.keys import Key
 from rlstore.schema.leaves import Leaf
 
 _REWARD = ("next", "agents", "reward")
-_UNKNOWN = {("next", "agents", "step_count"): 0, ("next", "agents", "episode_reward"): torch.nan}
+_UNKNOWN: dict[Key, float] = {
+    ("next", "agents", "step_count"): 0,
+    ("next", "agents", "episode_reward"): torch.nan,
+}
 
 
 def lacking(keys: Collection[Key]) -> list[Key]:

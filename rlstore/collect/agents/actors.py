@@ -5,7 +5,7 @@ a batch of environments, whose agents are the rows of jagged entries.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -97,7 +97,7 @@ class GroupActor(Actor):
         if self._direct:
             network, places = self._direct
             action = network(*[torch.from_numpy(inputs[i].copy()) for i in places])
-            return [self._actions[0].action(action, count)], {}
+            return [cast(Bundle, self._actions[0].action(action, count))], {}
         if count != self._batch[0]:
             self._batch, self._is_init = torch.Size([count]), np.zeros(count, np.bool_)
         if self._wants_stream:
