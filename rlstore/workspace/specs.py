@@ -124,7 +124,10 @@ def common_dims(leaves: Sequence[Leaf]) -> tuple[tuple[int, ...], bool]:
     vary, so that an edge list `[2, E]` doesn't end up varying in both.
     """
     packs = [(leaf.data, leaf.carried) for leaf in leaves if isinstance(leaf.data, Packed)]
-    dims = {dim for dim, size in enumerate(shown_sizes(leaves)) if size is None}
+    shown = shown_sizes(leaves)
+    dims = {dim for dim, size in enumerate(shown) if size is None}
+    for leaf in leaves:  # one without rows shows no size, but still has its fixed ones
+        dims.update(d for d, size in enumerate(spec_of(leaf).shape) if size not in (None, shown[d]))
     dims.update(d for pack, carried in packs if carried or not len(pack.extents) for d in pack.dims)
     if dims or not packs:
         return tuple(sorted(dims)), True

@@ -360,3 +360,13 @@ def test_one_huge_row_pads_no_other():
     payload = (10_000 + 999) * 16 * 4
     for each in (ws, ws.select_batch(slice(None)), ws.select_subtime([0] * 50, 20)):
         assert payload <= each._variables.by_key["x",].values.data.nbytes <= 2 * payload
+
+
+@pytest.mark.parametrize("shape", [(3, 1, 2), (0, 1, 2), (3, 5, 1)])
+def test_other_sizes_after_every_written_step_was_replaced_by_a_gap(shape):
+    ws = Workspace()
+    ws.set("x", 1, torch.nested.nested_tensor([torch.ones(2, 2, 2)] * 2, layout=torch.jagged))
+    ws.copy_time(0, 1, 1)
+    step = torch.randn(2, *shape)
+    ws.set("x", 2, step)
+    assert elements(ws["x"], 2)[4:] == elements(step, 1)
