@@ -99,6 +99,13 @@ def _narrowed(values: engine.TensorHandle, kind: tl.dtype) -> engine.TensorHandl
     return engine.TensorHandle(rounded.astype(np.uint16), kind.scalar)
 
 
+def _spread(kind: tl.dtype, scalar: engine.TensorHandle) -> engine.TensorHandle:
+    """A tile of one scalar. Triton's own gives a comparison's result the type of its operands."""
+    if scalar.data.dtype == np.bool_:
+        scalar = engine.TensorHandle(scalar.data, tl.int1)
+    return engine.InterpreterBuilder.create_splat(engine.interpreter_builder, kind, scalar)
+
+
 _AS_ON_A_CARD = {
     "options": dataclasses.replace(
         engine.interpreter_builder.options,
@@ -107,6 +114,7 @@ _AS_ON_A_CARD = {
     ),
     "create_assert": _assert,
     "create_fp_trunc": _narrowed,
+    "create_splat": _spread,
 }
 
 
