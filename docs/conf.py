@@ -1,7 +1,6 @@
 """Sphinx's settings for the manual, which `make docs` builds."""
 
 import re
-from importlib import import_module
 from typing import Any
 
 from sphinx.application import Sphinx
@@ -27,20 +26,16 @@ def _described(module: re.Match[str]) -> str:
     """A module's section of api.md, with the docstring of each name and member that it lists."""
     lines = []
     for name, rest in _NAME.findall(module[3]):
-        kind = "exception" if rest.startswith(":") else "class" if name[0].isupper() else "function"
-        lines.append(f".. auto{kind}:: {module[2]}.{name}")
-        if module[2] != "rlstore" and _is_at_the_root_too(module[2], name):
-            lines.append("   :no-index:")
+        if rest.startswith(" = "):
+            lines.append(f"\n`{name}` is `{rest[3:]}`.")
             continue
+        kind = "exception" if rest.startswith(":") else "class" if name[0].isupper() else "function"
+        lines.append(f"\n.. auto{kind}:: {module[2]}.{name}")
         if kind == "exception":
             lines.append("   :show-inheritance:")
         for member, call in re.findall(r"^  \.(\w+)(\(?)", rest, re.M):
             lines.append(f"\n   .. auto{'method' if call else 'attribute'}:: {member}")
     return "\n".join([f"{module[1]}```{{eval-rst}}", *lines, "```"])
-
-
-def _is_at_the_root_too(module: str, name: str) -> bool:
-    return getattr(import_module(module), name) is getattr(rlstore, name, None)
 
 
 def _literal_bars(app: Sphinx, *arguments: Any) -> None:
@@ -60,5 +55,7 @@ def _for_the_site(app: Sphinx, page: str, source: list[str]) -> None:
 
 
 def setup(app: Sphinx) -> None:
+    for name in ("SliceSampler", "SliceSamplerWithoutReplacement", "PrioritizedSliceSampler"):
+        getattr(rlstore.torchrl, name).__name__ = name  # or Sphinx would show only "alias of"
     app.connect("source-read", _for_the_site)
     app.connect("autodoc-process-docstring", _literal_bars)
