@@ -20,8 +20,10 @@ docs: $(call extra,docs)
 	$(PYTHON) -m sphinx --fresh-env --fail-on-warning --quiet docs build/docs $(ARGS)
 	@echo "Open build/docs/index.html"
 
+# A test that hangs fails after five minutes, and shows where it was.
 test: $(call extra,dev)
-	$(PYTHON) -m pytest --numprocesses auto --maxprocesses 4 --dist loadscope $(ARGS)
+	$(PYTHON) -m pytest --numprocesses auto --maxprocesses 4 --dist loadscope \
+		-o faulthandler_timeout=300 -o faulthandler_exit_on_timeout=true $(ARGS)
 
 test-slow: $(call extra,dev)
 	$(PYTHON) -m pytest -m slow $(ARGS)

@@ -1,5 +1,6 @@
 import re
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -48,3 +49,11 @@ def pytest_runtest_makereport(item, call):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _no_earlier_threads(monkeypatch):
+    """A queue would wait for ever for a thread that an earlier test left, such as tqdm's."""
+    living = threading.enumerate
+    earlier = set(living()) - {threading.current_thread()}
+    monkeypatch.setattr(threading, "enumerate", lambda: [t for t in living() if t not in earlier])

@@ -1,7 +1,6 @@
 """Items that leave out of turn: by `remove`, by an eviction rule, or by being used up."""
 
 import multiprocessing
-import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -302,8 +301,7 @@ def test_a_close_wakes_whoever_waits(thread, call):
         waiting.result(60)
 
 
-def test_nobody_waits_alone(monkeypatch):
-    monkeypatch.setattr(threading, "enumerate", lambda: [threading.current_thread()])
+def test_nobody_waits_alone():
     rb = queue()
     with pytest.raises(errors.EmptyError):
         rb.sample()
