@@ -6,6 +6,7 @@ every other entry stay the same.
 """
 
 import sys
+from collections.abc import Callable
 from functools import cache, wraps
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -44,19 +45,25 @@ def _wrap_broadcasting(utils: ModuleType) -> None:
     """
     from rlstore.ragged.rows import broadcast_rows
 
-    expand = utils.expand_as_right
+    def by_rows(expand: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        def expand_for_entry(*arguments: Tensor) -> Tensor:
+            expanded, entry = expand(*arguments), arguments[-1]
+            if is_ours(entry) and is_dense(expanded) and entry._pool.indices is None:
+                return broadcast_rows(expanded, entry)
+            return expanded
 
-    def expand_as_right(tensor: Tensor, dest: Tensor) -> Tensor:
-        expanded = expand(tensor, dest)
-        if is_ours(dest) and is_dense(expanded) and dest._pool.indices is None:
-            return broadcast_rows(expanded, dest)
-        return expanded
+        return expand_for_entry
 
+    # The second is the first with a cache, which tensordict has from 0.16 on.
+    names = [
+        name for name in ("expand_as_right", "_expand_as_right_by_shape") if name in vars(utils)
+    ]
+    wrapped = {name: by_rows(vars(utils)[name]) for name in names}
     exporters = (utils.__name__, "tensordict.tensordict")  # from which other programs take it
-    for name, module in list(sys.modules.items()):
-        inside = name.startswith("tensordict.") and name not in exporters
-        if inside and vars(module).get("expand_as_right") is expand:
-            vars(module)["expand_as_right"] = expand_as_right
+    for path, module in list(sys.modules.items()):
+        if path.startswith("tensordict.") and path not in exporters:
+            used = [name for name in names if vars(module).get(name) is vars(utils)[name]]
+            vars(module).update({name: wrapped[name] for name in used})
 
 
 def _wrap_printing(utils: ModuleType) -> None:

@@ -79,6 +79,8 @@ def closing_over(value, function):
 
 
 def scripted():
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
     with warnings.catch_warnings(action="ignore"):
         return torch.jit.script(nn.Sequential(linear(), nn.Tanh()))
 
