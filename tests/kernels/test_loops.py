@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import rlstore
-from rlstore import kernels
+from rlstore import jobs, kernels
 from rlstore.memory.base import Memory
 from rlstore.samplers.tree import MassTree
-from rlstore.transfer import host, threads
+from rlstore.transfer import host
 from tests.buffer.support import RAGGED, assert_whole, buffer, item
 
 
@@ -73,7 +73,7 @@ def test_no_more_threads_than_torch_may_use(small_jobs, count):
         seen.add(threading.get_ident())
         together.wait(30)
 
-    threads.spread([job] * 3 * count)
+    jobs.spread([job] * 3 * count)
     assert len(seen) == count and threading.get_ident() in seen
 
 
@@ -87,7 +87,7 @@ def test_an_error_on_a_thread_reaches_the_caller(small_jobs):
             raise MemoryError
 
     with pytest.raises(MemoryError):
-        threads.spread([job] * 2)
+        jobs.spread([job] * 2)
 
 
 @pytest.mark.parametrize("length", [1, 2, 7, 40])
