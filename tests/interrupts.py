@@ -24,7 +24,7 @@ import torch
 import rlstore
 
 PACKAGE = str(Path(rlstore.__file__).parent)
-POINTS = [pytest.param(8, id="seeded"), pytest.param(None, id="all", marks=pytest.mark.slow)]
+POINTS = [pytest.param(5, id="seeded"), pytest.param(None, id="all", marks=pytest.mark.slow)]
 PATIENCE = 60  # seconds after which a look is taken to hang
 
 # These only read a call's arguments, so a few points are better spent on the other lines.

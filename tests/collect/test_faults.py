@@ -119,6 +119,7 @@ next(rlstore.Collector("CartPole-v1", stuck, frames_per_batch=1, workers=1))
     ],
     ids=["ctrl-c", "killed while a worker holds the GIL"],
 )
+@pytest.mark.slow
 def test_no_process_outlives_the_parent(tmp_path, number, stuck):
     script = tmp_path / "unguarded.py"  # it has no `if __name__ == "__main__"`, and needs none
     script.write_text(SCRIPT.format(stuck=stuck))

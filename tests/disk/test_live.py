@@ -149,6 +149,7 @@ def test_a_write_that_was_cut_short_leaves_a_gap_that_is_never_drawn(tmp_path, d
 
 
 @pytest.mark.linux
+@pytest.mark.slow
 def test_a_buffer_larger_than_the_memory_allowed():
     assert "12,207 items" in python("-m", "tests.disk.large", "--megabytes=200", "--allowed=50")
 

@@ -205,6 +205,7 @@ def test_threads_write_to_the_same_shards(rb):
     assert sorted(rb[:]["id"].tolist()) == list(range(20))
 
 
+@pytest.mark.slow
 def test_a_killed_shard_keeps_its_writes_or_reports_their_loss(rb):
     durable, volatile = shards_of(rb)
     node = node_of(durable)
@@ -279,6 +280,7 @@ def apex(tmp_path, monkeypatch, **flags):
     return example["main"](example["Flags"](out=tmp_path, **flags))
 
 
+@pytest.mark.slow
 def test_the_example_trains(tmp_path, monkeypatch):
     few = {"collectors": 1, "shards": 1, "episodes": 2, "final_episodes": 2}
     result = apex(tmp_path, monkeypatch, steps=400, random_steps=200, **few)

@@ -8,6 +8,7 @@ for _name in ("nbclient", "ipykernel", "matplotlib", "gymnasium"):
     pytest.importorskip(_name)
 
 
+@pytest.mark.slow
 def test_it_runs_in_a_kernel_and_plots_a_policy_that_reaches_the_goal():
     ran, times = notebook.in_kernel()
     outputs = [output for cell in ran.cells for output in cell.get("outputs", [])]

@@ -107,6 +107,7 @@ def test_on_policy(tmp_path, algorithm):
     assert_trains("on_policy", tmp_path, f"--algorithm {algorithm} --steps 128 --horizon 8")
 
 
+@pytest.mark.slow
 def test_on_policy_with_a_worker_learns_what_it_does_without(tmp_path):
     for workers in (0, 1):
         train("on_policy", tmp_path / str(workers), f"--steps 256 --horizon 8 --workers {workers}")

@@ -11,6 +11,7 @@ from asv_bench.compare import rounds
 from tests.bench.dashboard.project import FINE, UNPAIRED
 
 
+@pytest.mark.slow
 def test_the_machines_load_neither_hides_a_slowdown_nor_makes_one(project, reader):
     """Each commit is measured on another day, at another speed."""
     project.build()
@@ -41,6 +42,7 @@ def test_unchanged_commits_give_no_finding_and_a_readme_no_measurement(project, 
     assert project.build("--again", "--last=1") == [same]
 
 
+@pytest.mark.slow
 def test_a_longer_or_older_range_adds_to_what_was_measured(project, reader):
     commits = [project.first, *(project.commit("Tidy up") for _ in range(4))]
     assert project.build("--last=3") == commits[2:]
@@ -67,6 +69,7 @@ def test_a_comment_keeps_the_history_and_a_new_workload_is_a_break(project, read
     assert reader.open_graph("control.Add").texts(".badge.break") == []
 
 
+@pytest.mark.slow
 def test_a_new_parameter_keeps_the_history_from_before_it(project, reader):
     project.build("--filter=Add")
     project.edit("control", '`add` of one step."""', '"""; params, param_names = [[1]], ["steps"]')
@@ -78,6 +81,7 @@ def test_a_new_parameter_keeps_the_history_from_before_it(project, reader):
     assert "no longer in the suite" in reader.text("#above")
 
 
+@pytest.mark.slow
 def test_a_renamed_benchmarks_findings_do_not_stand_for_ever(project, reader):
     broken = project.commit("Drop sample", sample="raise KeyError('gone')")
     project.build("--last=1", status=3)
@@ -91,6 +95,7 @@ def test_a_renamed_benchmarks_findings_do_not_stand_for_ever(project, reader):
     assert reader.open_tiles() == ["Add", "Draw", "Sample"]
 
 
+@pytest.mark.slow
 def test_a_filter_leaves_no_dead_tile_and_takes_away_no_live_one(project, reader):
     project.build("--filter=Add")
     assert reader.open_tiles() == ["Add"]
@@ -99,6 +104,7 @@ def test_a_filter_leaves_no_dead_tile_and_takes_away_no_live_one(project, reader
     assert reader.open_tiles() == ["Add", "Sample"]
 
 
+@pytest.mark.slow
 def test_the_commit_that_mends_a_crash_cannot_hide_a_slowdown(project, reader):
     broken = project.commit("Break", sample="import os; os.abort()")
     project.build("--filter=Sample", status=3)
@@ -115,6 +121,7 @@ def test_the_commit_that_mends_a_crash_cannot_hide_a_slowdown(project, reader):
     assert reader.findings(which="mended")[slow][0].endswith(f"mended by {quick}")
 
 
+@pytest.mark.slow
 def test_a_package_that_cannot_be_imported_is_a_crash_of_everything(project, reader):
     broken = project.commit("Mistype", sample="return (")
     assert project.build("--last=1", status=3) == [broken]
@@ -125,6 +132,7 @@ def test_a_package_that_cannot_be_imported_is_a_crash_of_everything(project, rea
     ]
 
 
+@pytest.mark.slow
 def test_only_the_suite_can_skip_a_case_with_not_implemented_error(project, reader):
     refusal = "def sample(device):\n    raise NotImplementedError('it needs a package')"
     project.edit("workload", "def sample(device):", refusal)
@@ -135,6 +143,7 @@ def test_only_the_suite_can_skip_a_case_with_not_implemented_error(project, read
     assert "control.Sample(cpu) not measured: it needs a package" in page
 
 
+@pytest.mark.slow
 def test_a_slowdown_among_commits_that_were_passed_over_is_found(project, reader):
     project.build()
     slow = project.commit("Check the batch", sample="return 240e-6")
@@ -146,6 +155,7 @@ def test_a_slowdown_among_commits_that_were_passed_over_is_found(project, reader
     assert list(reader.open().findings()) == [slow]
 
 
+@pytest.mark.slow
 def test_a_name_that_was_lost_among_commits_passed_over_is_still_a_crash(project, reader):
     project.build("--filter=Add")
     project.commit("Drop add", add="pass\ndel add")
@@ -155,6 +165,7 @@ def test_a_name_that_was_lost_among_commits_passed_over_is_still_a_crash(project
     assert reader.verdicts()[last] == "1 crashed, of 1 measured"
 
 
+@pytest.mark.slow
 def test_a_slowdown_that_stays_unconfirmed_is_named_until_it_is_settled(
     project, reader, monkeypatch
 ):
@@ -171,6 +182,7 @@ def test_a_slowdown_that_stays_unconfirmed_is_named_until_it_is_settled(
     assert reader.texts(".suspects tr") == []
 
 
+@pytest.mark.slow
 def test_a_commit_that_takes_too_long_is_published_and_finished_later(project, reader, capsys):
     """A hang in every case would otherwise hold up each build until the workflow is stopped."""
     stuck = project.commit("Wait", sample="import time; time.sleep(2); raise TimeoutError")
@@ -180,6 +192,7 @@ def test_a_commit_that_takes_too_long_is_published_and_finished_later(project, r
     assert reader.open().verdicts() == {stuck: "1 crashed, of 2 measured"}
 
 
+@pytest.mark.slow
 def test_ctrl_c_publishes_the_finished_commits_and_the_next_build_goes_on(
     project, reader, monkeypatch
 ):
@@ -197,6 +210,7 @@ def test_ctrl_c_publishes_the_finished_commits_and_the_next_build_goes_on(
     assert project.build("--filter=Add") == [second]
 
 
+@pytest.mark.slow
 def test_a_damaged_result_is_named_and_measured_again(project, capsys):
     project.build()
     (file,) = project.results.glob("here/*-*.json")

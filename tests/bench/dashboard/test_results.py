@@ -92,6 +92,7 @@ def test_results_for_an_unknown_source_are_refused(project, run_gpu_script, caps
     assert "Commit or fetch that source" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_restored_cache_and_a_second_machines_results_are_kept(project, reader, tmp_path, npm):
     earlier = Project(tmp_path / "earlier", npm)
     slow = earlier.commit("Check the batch", sample="return 240e-6")
