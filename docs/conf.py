@@ -55,7 +55,5 @@ def _for_the_site(app: Sphinx, page: str, source: list[str]) -> None:
 
 
 def setup(app: Sphinx) -> None:
-    for name in ("SliceSampler", "SliceSamplerWithoutReplacement", "PrioritizedSliceSampler"):
-        getattr(rlstore.torchrl, name).__name__ = name  # or Sphinx would show only "alias of"
     app.connect("source-read", _for_the_site)
     app.connect("autodoc-process-docstring", _literal_bars)

@@ -11,17 +11,20 @@ import re
 import pytest
 
 import rlstore
+from rlstore.samplers.base import BaseSampler
+from rlstore.samplers.priorities import Prioritized
+from rlstore.storage.base import Storage
 from tests.support import ROOT
 
 MODULES = ["", ".ragged", ".returns", ".losses", ".tokens", ".distributed", ".datasets", ".errors"]
 MODULES += [".torchrl", ".sb3"]
 # Of these, users call only the members listed. The others are for the buffer.
 PARTS = {
-    "Storage": ["max_size", "device"],
-    "LazyMemmapStorage": ["scratch_dir"],
-    "Prioritized": ["alpha", "beta", "eps"],
-    "SliceSampler": ["slice_len"],
-    "BaseSampler": [],
+    Storage: ["max_size", "device"],
+    rlstore.LazyMemmapStorage: ["scratch_dir"],
+    Prioritized: ["alpha", "beta", "eps"],
+    rlstore.SliceSampler: ["slice_len"],
+    BaseSampler: [],
 }
 
 
@@ -35,13 +38,18 @@ def signature(function):
 
 def members(cls):
     ours = [base for base in cls.__mro__ if base.__module__.startswith("rlstore.")]
-    listed = [PARTS[base.__name__] for base in ours if base.__name__ in PARTS]
+    listed = [PARTS[base] for base in ours if base in PARTS]
     if listed:
         return list(dict.fromkeys(name for names in listed for name in names))
     if len(ours) > 1 and ours[1].__name__ in [*rlstore.__all__, "PrioritizedReplayBuffer"]:
         ours = ours[:1]
     foreign = {name for base in cls.__mro__ if base not in ours for name in vars(base)}
-    names = {name for base in ours for name in vars(base) if not name.startswith("_")}
+    names = {
+        name
+        for base in ours
+        for name, value in vars(base).items()
+        if not name.startswith("_") and hasattr(value, "__get__")  # not an attribute's default
+    }
     return sorted(names - (foreign - {"forward", "values"}))
 
 

@@ -32,10 +32,10 @@ from rlstore.errors import (
 )
 from rlstore.kernels.fused import capturing
 from rlstore.kernels.rows import upload
+from rlstore.samplers import trajectory_slices
 from rlstore.samplers.episodes import EpisodeSampler
 from rlstore.samplers.priorities import Prioritized
 from rlstore.samplers.slices import SliceSampler
-from rlstore.samplers.trajectory_slices import TrajectorySampler
 from rlstore.schema.parts import all_on_host, on_host, starts_of, unit_index
 from rlstore.schema.tensordicts import entries_of, new_tensordict, put_entries
 
@@ -348,7 +348,7 @@ def _checked_buffers(buffers: object) -> dict[str, Buffer]:
                 f"{name!r} must be a ReplayBuffer or a RayReplayBuffer, but is a "
                 f"{type(buffer).__name__}. Give one Mixture all the buffers."
             )
-        if isinstance(buffer.sampler, TrajectorySampler):
+        if isinstance(buffer.sampler, trajectory_slices.SliceSampler):
             raise ArgumentError(
                 f"The sampler of {name!r} counts steps, as TorchRL's does, so its slices would be "
                 "taken apart. Give it an rlstore.SliceSampler, which counts slices."

@@ -19,6 +19,7 @@ from rlstore.disk.manifest import LIVE, VERSION, Json, distrusted, version_of
 from rlstore.disk.streams import Arrays, Chunked, Source
 from rlstore.errors import ArgumentError
 from rlstore.memory.base import Memory
+from rlstore.samplers import slot_passes, trajectory_slices
 from rlstore.samplers.base import BaseSampler
 from rlstore.samplers.custom import Custom
 from rlstore.samplers.episodes import EpisodeSampler
@@ -28,13 +29,7 @@ from rlstore.samplers.passes import SamplerWithoutReplacement
 from rlstore.samplers.prioritized import PrioritizedSampler
 from rlstore.samplers.random import Random
 from rlstore.samplers.slices import PrioritizedSliceSampler, SliceSampler
-from rlstore.samplers.slot_passes import SlotPasses
 from rlstore.samplers.trajectories import saved_stride
-from rlstore.samplers.trajectory_slices import (
-    PrioritizedTrajectorySampler,
-    TrajectoryPasses,
-    TrajectorySampler,
-)
 from rlstore.samplers.uniform import RandomSampler
 from rlstore.slots.base import LOADS
 from rlstore.storage.base import Storage, saved_slots
@@ -54,10 +49,10 @@ SAMPLERS: dict[str, type[BaseSampler]] = {
         PrioritizedSliceSampler,
         EpisodeSampler,
         FifoSampler,
-        TrajectorySampler,
-        TrajectoryPasses,
-        PrioritizedTrajectorySampler,
-        SlotPasses,
+        trajectory_slices.SliceSampler,
+        trajectory_slices.SliceSamplerWithoutReplacement,
+        trajectory_slices.PrioritizedSliceSampler,
+        slot_passes.SamplerWithoutReplacement,
         GroupSampler,
     )
 }
@@ -84,8 +79,6 @@ def export(core: Core, transformed: bool, sink: Callable[[Json, dict[str, Chunke
         content["version"] = 2
     if core.prioritized and core.prioritized.annealed:
         content["annealed"] = True
-    if isinstance(core.sampler, (TrajectorySampler, SlotPasses)):  # which 0.1 lacks
-        content["version"] = 2
     eras = core.generations.export()
     with core.storage.memory.in_order():
         return sink(content, core.storage.export() | core.drawer.export() | eras)
@@ -188,7 +181,7 @@ def fill(core: Core, source: Source, keeps_beta: bool) -> None:
         copy_into(core, saved, source)
 
     always(copy, saved.release)
-    if isinstance(core.sampler, TrajectorySampler) and "stride" in source.names():
+    if isinstance(core.sampler, trajectory_slices.SliceSampler) and "stride" in source.names():
         core.sampler.trajectories.stride = saved_stride(source)
     if source.kind != LIVE:
         core.balance[0] = _balance(content)

@@ -17,7 +17,7 @@ from rlstore.buffer.options import Transform
 from rlstore.buffer.output import Finisher
 from rlstore.errors import ShapeError
 from rlstore.samplers.trajectories import UNKNOWN
-from rlstore.samplers.trajectory_slices import END, MASK, START, TrajectorySampler
+from rlstore.samplers.trajectory_slices import END, MASK, START, SliceSampler
 from rlstore.schema.gate import Schema
 from rlstore.schema.keys import Key
 from rlstore.schema.tensordicts import entries_of, put_entries
@@ -29,7 +29,7 @@ Labels = dict[Any, Any]
 
 def write_in_turns(core: Core, write: Callable[[object], T], data: object) -> T:
     """`write(data)`, if it has steps of as many environments as the stored ones are from."""
-    assert isinstance(core.sampler, TrajectorySampler)
+    assert isinstance(core.sampler, SliceSampler)
     trajectories = core.sampler.trajectories
     known, stride = trajectories.stride, _stride(data) if isinstance(data, Incoming) else 1
     if stride and stride != known:
@@ -60,11 +60,11 @@ def _stride(items: Incoming) -> int:
 
 
 class SliceFinisher(Finisher):
-    """A `Finisher` that sets the flags of a `TrajectorySampler`'s slices, if the core has one."""
+    """A `Finisher` that sets the flags of the slices that `rlstore.torchrl`'s samplers draw."""
 
     def __init__(self, core: Core, transform: Transform | None) -> None:
         super().__init__(core.options, core.storage.memory.device, transform)
-        self._slices = core.sampler if isinstance(core.sampler, TrajectorySampler) else None
+        self._slices = core.sampler if isinstance(core.sampler, SliceSampler) else None
 
     def items(self, drawn: Drawn, ahead: bool = False) -> tuple[object, Labels]:
         batch, labels = super().items(drawn, ahead)
@@ -110,7 +110,7 @@ def _fits(batch: TensorDict, value: Tensor) -> bool:
 
 
 def _slice_labels(
-    sampler: TrajectorySampler, batch: Any, info: dict[str, Tensor], schema: Schema
+    sampler: SliceSampler, batch: Any, info: dict[str, Tensor], schema: Schema
 ) -> Labels:
     """TorchRL's flags for the slices that `info` describes, joined with those in `batch`."""
     labels: Labels = dict(info)

@@ -34,11 +34,11 @@ from rlstore.errors import (
     UnsupportedError,
     WaitError,
 )
+from rlstore.samplers import slot_passes
 from rlstore.samplers.base import BaseSampler
 from rlstore.samplers.custom import Custom
 from rlstore.samplers.groups import GroupSampler, too_few_groups
 from rlstore.samplers.random import Random
-from rlstore.samplers.slot_passes import SlotPasses
 from rlstore.schema.gate import Schema
 from rlstore.schema.keys import Key
 from rlstore.schema.parts import Payload, select
@@ -362,7 +362,7 @@ def needs_one_shard(described: Json, shards: int) -> str | None:
         return "groups" if shards == 1 else None
     if described["sampler"]["type"] == Custom.name:
         return "a Sampler of your own"
-    if described["sampler"]["type"] == SlotPasses.name:
+    if described["sampler"]["type"] == slot_passes.SamplerWithoutReplacement.name:
         return "a sampler of rlstore.torchrl"
     found = (
         f"{name}={described['options'][name]!r}"

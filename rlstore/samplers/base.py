@@ -91,7 +91,7 @@ class BaseSampler(Drawer):
     waits = False  # whether `sample` waits for items, and needs `max_uses` to get past them
     in_passes = False  # whether it draws each item once in a pass, rather than independently
     window: int | None = None  # the steps in one draw, if it draws slices
-    flat_slices = False  # whether it is a `TrajectorySampler`, whose batches count steps
+    flat_slices = False  # whether it is a slice sampler of `rlstore.torchrl`, which counts steps
     burn_in = 0  # how many of those come before the step that has the slice's mass
     version = 1  # the oldest format version that can hold it
     group_size: int | None = None  # the items in one draw, if it draws groups
@@ -195,7 +195,8 @@ class BaseSampler(Drawer):
 
     def __repr__(self) -> str:
         arguments = ", ".join(f"{name}={value!r}" for name, value in self.arguments().items())
-        return f"{type(self).__name__}({arguments})"
+        module = "torchrl." if self.name.startswith("torchrl.") else ""  # the root has its namesake
+        return f"{module}{type(self).__name__}({arguments})"
 
 
 def first_others(slots: np.ndarray, count: int, promised: np.ndarray) -> Draw | NoBatch:

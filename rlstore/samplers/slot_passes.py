@@ -7,13 +7,13 @@ import numpy as np
 
 from rlstore.atomic import publish
 from rlstore.disk.streams import Chunked, Source
+from rlstore.samplers import passes
 from rlstore.samplers.base import Draw, NoBatch
-from rlstore.samplers.passes import SamplerWithoutReplacement
 from rlstore.samplers.random import Random
 from rlstore.slots.base import Slots
 
 
-class SlotPasses(SamplerWithoutReplacement):
+class SamplerWithoutReplacement(passes.SamplerWithoutReplacement):
     """Goes through the slots in use, in passes, and gives whichever item each now holds.
 
     A pass starts again when the number of items changes. Iterating goes on with one that was left.
@@ -23,7 +23,7 @@ class SlotPasses(SamplerWithoutReplacement):
         shuffle: if False, go from the lowest slot to the highest.
     """
 
-    name, takes_late = "SlotPasses", False
+    name, version, takes_late = "torchrl.SamplerWithoutReplacement", 2, False
 
     def begin_pass(self, random: Random) -> None:
         if self.position < len(self._places):

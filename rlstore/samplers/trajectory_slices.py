@@ -1,7 +1,8 @@
 """The slice samplers of `rlstore.torchrl`, which have TorchRL's arguments and meanings.
 
-Unlike `SliceSampler`, they count a batch in steps, choose a trajectory before a place in it, and
-need no links. A draw says where each slice starts and ends, and the buffer turns that into flags.
+Unlike `rlstore.SliceSampler`, they count a batch in steps, choose a trajectory before a place in
+it, and need no links. A draw says where each slice starts and ends, and the buffer turns that into
+flags.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -32,7 +33,7 @@ START, END, MASK = "slice start", "slice end", "step mask"  # in the info of a d
 _TRIES = 4  # rounds of drawing by priority, before the steps that may start a slice are listed
 
 
-class TrajectorySampler(BaseSampler):
+class SliceSampler(BaseSampler):
     """Draws slices of trajectories, end to end: a trajectory uniformly, and then a place in it.
 
     Args:
@@ -49,16 +50,19 @@ class TrajectorySampler(BaseSampler):
             ends are marked under `slice_end_key`. `time_dim_name` names the second dimension.
         span: by how many steps a slice may reach past a trajectory's start and its end, where it
             is cut. True allows all but one.
+        replacement: if False, this makes a `SliceSamplerWithoutReplacement`.
         cache_values, compile, use_gpu: make TorchRL faster, and change nothing here.
+        fragmented, step_key, ends, trajectories: TorchRL's other ways to find trajectories, which
+            are refused.
     """
 
     takes_late = False  # also for a subclass that has priorities
-    name, flat_slices = "TrajectorySampler", True
+    name, version, flat_slices = "torchrl.SliceSampler", 2, True
     adds: tuple[str, ...] = ("index", START, END, MASK)
 
     def __new__(cls, *arguments: object, replacement: bool = True, **others: object) -> Self:
-        plain = cls is TrajectorySampler and not replacement
-        return super().__new__(TrajectoryPasses if plain else cls)  # type: ignore[arg-type,return-value]
+        made = SliceSamplerWithoutReplacement if cls is SliceSampler and not replacement else cls
+        return super().__new__(made)  # type: ignore[arg-type,return-value]
 
     def __init__(
         self,
@@ -244,14 +248,15 @@ class TrajectorySampler(BaseSampler):
         return take_over
 
 
-class TrajectoryPasses(TrajectorySampler):
+class SliceSamplerWithoutReplacement(SliceSampler):
     """Goes through the trajectories in passes, and draws one slice of each.
 
     Args:
-        drop_last, shuffle: as for `SamplerWithoutReplacement`. The others are the parent's.
+        drop_last, shuffle: as for `SamplerWithoutReplacement`.
+        others: the arguments of `SliceSampler`.
     """
 
-    name, in_passes = "TrajectoryPasses", True
+    name, in_passes = "torchrl.SliceSamplerWithoutReplacement", True
 
     def __init__(self, *, drop_last: bool = False, shuffle: bool = True, **others: Any) -> None:
         super().__init__(**others)
@@ -316,17 +321,18 @@ class TrajectoryPasses(TrajectorySampler):
         return take_over
 
 
-class PrioritizedTrajectorySampler(TrajectorySampler, PrioritizedSampler):
+class PrioritizedSliceSampler(SliceSampler, PrioritizedSampler):
     """Draws slices by the priority of their first step. Every step has a priority of its own.
 
     Args:
         max_capacity, alpha, beta, eps, reduction, max_priority_within_buffer: as for
-            `PrioritizedSampler`. The others are `SliceSampler`'s.
-        dtype: of TorchRL's sums. They are float64 here.
+            `rlstore.PrioritizedSampler`.
+        dtype: changes nothing, since priorities are float64.
+        others: the arguments of `SliceSampler`.
     """
 
-    name = "PrioritizedTrajectorySampler"
-    adds = (*TrajectorySampler.adds, "priority_weight", "index_generation")
+    name = "torchrl.PrioritizedSliceSampler"
+    adds = (*SliceSampler.adds, "priority_weight", "index_generation")
 
     def __init__(
         self,
@@ -340,12 +346,12 @@ class PrioritizedTrajectorySampler(TrajectorySampler, PrioritizedSampler):
         max_priority_within_buffer: bool = False,
         **others: Any,
     ) -> None:
-        TrajectorySampler.__init__(self, **others)
+        SliceSampler.__init__(self, **others)
         arguments = max_capacity, alpha, beta, eps, reduction, max_priority_within_buffer
         PrioritizedSampler.__init__(self, *arguments)
 
     def check(self, capacity: int, batch_size: int | None, distinct: bool) -> None:
-        TrajectorySampler.check(self, capacity, batch_size, distinct)
+        SliceSampler.check(self, capacity, batch_size, distinct)
         PrioritizedSampler.check(self, capacity, batch_size, distinct)
 
     def shortage(self, count: int) -> Callable[[], str] | None:

@@ -4,12 +4,12 @@ A script moves by importing them from here. This doesn't import TorchRL.
 """
 
 from rlstore.errors import UnsupportedError
-from rlstore.samplers.slot_passes import SlotPasses as SamplerWithoutReplacement
+from rlstore.samplers.slot_passes import SamplerWithoutReplacement
 from rlstore.samplers.trajectory_slices import (
-    PrioritizedTrajectorySampler as PrioritizedSliceSampler,
+    PrioritizedSliceSampler,
+    SliceSampler,
+    SliceSamplerWithoutReplacement,
 )
-from rlstore.samplers.trajectory_slices import TrajectoryPasses as SliceSamplerWithoutReplacement
-from rlstore.samplers.trajectory_slices import TrajectorySampler as SliceSampler
 from rlstore.samplers.uniform import RandomSampler
 from rlstore.torchrl.advice import CLASSES
 from rlstore.torchrl.buffers import (

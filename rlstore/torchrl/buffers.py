@@ -23,7 +23,7 @@ from rlstore.errors import ArgumentError, ShapeError, StateError, UnsupportedErr
 from rlstore.samplers.base import BaseSampler
 from rlstore.samplers.custom import Sampler
 from rlstore.samplers.trajectories import UNKNOWN
-from rlstore.samplers.trajectory_slices import TrajectorySampler
+from rlstore.samplers.trajectory_slices import SliceSampler
 from rlstore.schema.tensordicts import entries_of
 from rlstore.storage import presets
 from rlstore.storage.base import Storage
@@ -117,7 +117,7 @@ class ReplayBuffer(replay.ReplayBuffer):
             )
         super().__init__(storage=store, sampler=drawer, transform=transform, **ours)
         self._style = self._finisher.style = style
-        if ndim > 1 and isinstance(drawer, TrajectorySampler):
+        if ndim > 1 and isinstance(drawer, SliceSampler):
             drawer.trajectories.stride = UNKNOWN
 
     def _finisher_for(self, core: Core, plain: Finisher) -> Finisher:

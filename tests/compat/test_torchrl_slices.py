@@ -307,6 +307,20 @@ def test_another_process_writes():
         assert slices(rb.sample(3)) == [(0, 1, 2)] and rb.write_count == 6
 
 
+@pytest.mark.parametrize("kind", [name for name in ours.__all__ if name.endswith("SliceSampler")])
+def test_a_sampler_is_told_from_its_namesake_at_the_root(kind, tmp_path):
+    assert getattr(ours, kind).__name__ == kind
+    rb = buffer(kind=kind, slice_len=2)
+    rb.extend(episodes(3, 4))
+    rb.save(tmp_path / "saved")
+    other = rlstore.ReplayBuffer(
+        storage=rlstore.LazyTensorStorage(20), sampler=getattr(rlstore, kind)(slice_len=2)
+    )
+    with pytest.raises(ArgumentError, match=rf"has torchrl\.{kind}\(.*this one has {kind}\("):
+        other.loads(tmp_path / "saved")
+    assert type(rlstore.load(tmp_path / "saved").sampler) is getattr(ours, kind)
+
+
 def test_refusals(tmp_path):
     rb = buffer(slice_len=3)
     rb.extend(episodes(2, 1))
