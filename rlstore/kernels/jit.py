@@ -20,6 +20,7 @@ import llvmlite
 import numba
 import numpy as np
 from numba.core.caching import FunctionCache
+from numba.core.runtime import rtsys
 from numba.core.serialize import dumps
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
@@ -42,6 +43,12 @@ class _Cache(FunctionCache):
         super().__init__(function)
         stem = Path(self.cache_path, self._impl.filename_base)
         self._cache_file = _Entries(stem, _origin(Path(function.__code__.co_filename).parent))
+
+    def load_overload(self, signature: object, context: object) -> object:
+        # Numba would first import all that its compiler knows, SciPy included, which takes as long
+        # as importing Numba. Machine code that is compiled already needs only the runtime.
+        rtsys.initialize(context)
+        return self._load_overload(signature, context)
 
     def save_overload(self, signature: object, result: object) -> None:
         with suppress(OSError):

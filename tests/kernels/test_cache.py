@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 from rlstore.kernels import jit
-from tests.support import in_fork
+from tests.support import in_fork, python
 
 LOOP = """
 import runpy
@@ -55,6 +55,23 @@ def entries(package):
 def test_each_dtype_is_compiled_once(package):
     hits = [call(package, dtype) for dtype in [np.float32, np.float64] * 2]
     assert hits == [False, False, True, True]
+
+
+AFTER_A_CACHED_LOOP = """
+import os, runpy, sys
+os.environ["NUMBA_CACHE_DIR"] = "cache"
+import numpy as np
+loop = runpy.run_path(os.path.abspath("package/loop.py"), run_name="__main__")["scaled"]
+for dtype in (np.float32, np.int64):
+    print(loop(np.array([1, 3], dtype)), "numba.np.arraymath" in sys.modules)
+"""
+
+
+def test_numbas_compiler_is_loaded_only_to_compile(package):
+    loop = runpy.run_path(str(package / "loop.py"), run_name="__main__")["scaled"]
+    loop(np.ones(2, np.float32))
+    printed = python("-c", AFTER_A_CACHED_LOOP, cwd=package.parent)
+    assert printed.splitlines() == ["6.0 False", "6 True"]
 
 
 def test_two_writers_in_every_order(package, monkeypatch):
