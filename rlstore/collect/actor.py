@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
-from typing import Any, Protocol, TypeGuard
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -15,19 +15,19 @@ from rlstore.collect.bundles import Bundle, packed
 from rlstore.collect.dtypes import Dtypes, dtype_of
 from rlstore.collect.settings import Policy, State
 from rlstore.collect.shortcut import shortcut_of
+from rlstore.devices import CPU
 from rlstore.errors import ArgumentError, EntryError, Error, ShapeError
 from rlstore.ragged.jagged import jagged_of
 from rlstore.ragged.layout import Packed, offsets_of
+from rlstore.ragged.operations import is_dense
 from rlstore.ragged.tensor import Ragged
 from rlstore.schema.arrays import Array, dtype_name, from_user_array
 from rlstore.schema.cells import value_of
 from rlstore.schema.field import Spec
 from rlstore.schema.keys import Key, as_key, listed, show
 from rlstore.schema.leaves import as_leaf, text_entry
-from rlstore.schema.tensordicts import entries_of, new_tensordict
-from rlstore.schema.tree import Nested, flatten, nest
-
-_CPU = torch.device("cpu")
+from rlstore.schema.tensordicts import entries_of, nested_tensordict, new_tensordict
+from rlstore.schema.tree import flatten, nest
 
 
 def declare_state(initial_state: object) -> State:
@@ -42,19 +42,13 @@ def declare_state(initial_state: object) -> State:
     for name, branch in initial_state.items():
         for key, value in flatten(branch, 0, as_key(name)).items():
             value = from_user_array(value) if isinstance(value, np.ndarray) else value
-            if not _is_dense(value):
+            if not is_dense(value):
                 raise ArgumentError(
                     f"initial_state[{show(key)}] must be a dense tensor, the state of one "
                     f"environment, but is a {type(value).__name__}."
                 )
             state[key] = value.detach().clone()
     return state
-
-
-def _is_dense(value: object) -> TypeGuard[Tensor]:
-    if not isinstance(value, Tensor) or isinstance(value, Ragged):
-        return False
-    return value.layout is torch.strided and not value.is_nested
 
 
 def _as_tensor(value: object) -> object:
@@ -99,7 +93,7 @@ class Actor:
     ) -> None:
         self._inputs = [(x, None if x.kind == "text" else dtype_of(x, dtypes)) for x in inputs]
         self._actions, self._reserved, self._streams = actions, reserved, streams
-        self._source = streams.device if isinstance(streams, Tensor) else _CPU
+        self._source = streams.device if isinstance(streams, Tensor) else CPU
         self._batch = torch.Size([len(streams)])
         self._given = {("is_init",), ("stream",), *(spec.key for spec in inputs)}
         self._tensors = self._given - {spec.key for spec in inputs if spec.kind == "text"}
@@ -169,7 +163,7 @@ class Actor:
     def _call(self, policy: Any, given: Mapping[Key, object]) -> dict[Key, object]:
         """The leaves of the policy's input, once it has run, and of what it returned."""
         if self._nested:
-            data = self._wrap(nest(given))
+            data = nested_tensordict(nest(given), self._batch)
         else:
             data = new_tensordict({key[0]: value for key, value in given.items()}, self._batch)
         try:
@@ -216,10 +210,6 @@ class Actor:
                 given[spec.key] = jagged_of(rows, offsets[lengths])
         return given
 
-    def _wrap(self, nested: Nested[object]) -> TensorDict:
-        entries = {k: self._wrap(v) if type(v) is dict else v for k, v in nested.items()}
-        return new_tensordict(entries, self._batch)
-
     def _begin(self, written: dict[Key, object]) -> None:
         """Learn from the policy's first step what it writes and what it carries."""
         actions = [entry.key for entry in self._actions]
@@ -230,17 +220,12 @@ class Actor:
                 "Set that key in the TensorDict, or name it in the module's out_keys."
             )
         self._check_free(written, [], "The policy wrote")
-        for key in self._state:
-            if ("next", *key) not in written:
-                raise EntryError(
-                    f"initial_state has {show(key)}, but the policy wrote no "
-                    f"{show(('next', *key))} to carry on from it.\nWrite that, or correct the name."
-                )
+        check_continued(self._state, written)
         for (first, *rest), value in list(written.items()):
             key = tuple(rest)
             if first != "next" or key in self._state or key in actions:
                 continue
-            if not _is_dense(value := _as_tensor(value)):
+            if not is_dense(value := _as_tensor(value)):
                 continue
             self._check_free([key], list(self._given), "The policy's carried state would be")
             self._initial[key] = value.new_zeros(value.shape[1:], device=self._device)
@@ -262,9 +247,9 @@ class Actor:
     def _carried(self, key: Key, value: object) -> Tensor:
         initial, value = self._initial[key], _as_tensor(value)
         shape = (*self._batch, *initial.shape)
-        if not (_is_dense(value) and value.shape == shape and value.dtype is initial.dtype):
+        if not (is_dense(value) and value.shape == shape and value.dtype is initial.dtype):
             got = "not dense"
-            if _is_dense(value):
+            if is_dense(value):
                 got = f"{dtype_name(value.dtype)} {tuple(value.shape)}"
             raise ShapeError(
                 f"The policy's {show(('next', *key))} is {got}, but the state that it continues "
@@ -272,6 +257,16 @@ class Actor:
                 "initial_state gives the state of one environment, with no batch dimension."
             )
         return value.detach().to(self._device, copy=True, memory_format=torch.contiguous_format)
+
+
+def check_continued(state: Iterable[Key], written: Mapping[Key, object]) -> None:
+    """Refuse a policy that wrote no next value for one of the keys of its `state`."""
+    for key in state:
+        if ("next", *key) not in written:
+            raise EntryError(
+                f"initial_state has {show(key)}, but the policy wrote no "
+                f"{show(('next', *key))} to carry on from it.\nWrite that, or correct the name."
+            )
 
 
 def _checked(result: object) -> object:

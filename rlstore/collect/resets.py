@@ -15,7 +15,7 @@ def reset_some(env: BatchedEnv, mask: np.ndarray) -> tuple[Any, Any]:
     Gymnasium hands its single environments what is left of the options, which is an empty dict.
     Here they get None, as in any other reset.
     """
-    base, options = env.unwrapped, _Options(mask.copy())
+    base, options = env.unwrapped, _ResetOptions(mask.copy())
     if not isinstance(base, SyncVectorEnv):
         return env.reset(options=options)
     singles = base.envs
@@ -40,7 +40,7 @@ class _NoOptions:
         return self._env.reset(seed=seed, options=options or None)
 
 
-class _Options(dict[str, object]):
+class _ResetOptions(dict[str, object]):
     """The options of a partial reset, whose mask every layer can pop.
 
     From a plain dict the vector environment would take the mask away, and then a wrapper such as

@@ -9,20 +9,9 @@ from typing import Any
 
 from tensordict.nn import TensorDictModule, skip_existing
 from torch import Tensor
-from torch.nn.modules import module as modules
 
+from rlstore.returns.layers import is_plain
 from rlstore.schema.keys import Key, as_key
-
-_DEFAULTS: dict[str, object] = {
-    "inplace": True,
-    "method": None,
-    "method_kwargs": {},
-    "_kwargs": None,
-    "_get_kwargs": {},
-    "_compiled_call_impl": None,
-    "_forward_hooks": {},
-    "_forward_pre_hooks": {},
-}
 
 
 class Shortcut:
@@ -52,13 +41,10 @@ class Shortcut:
 def shortcut_of(policy: Any, available: Collection[Key]) -> Shortcut | None:
     """None unless `policy` is plain, and reads only the tensors under the keys `available`."""
     plain = (
-        type(policy) is TensorDictModule
-        and all(getattr(policy, name, ...) == value for name, value in _DEFAULTS.items())
-        and "forward" not in vars(policy)
-        and policy.out_keys == policy.out_keys_source
+        is_plain(policy)
+        and policy.inplace is True
         and "_" not in policy.out_keys
         and all(as_key(key) in available for key in policy.in_keys)
-        and not (modules._global_forward_hooks or modules._global_forward_pre_hooks)
         and not skip_existing()
     )
     return Shortcut(policy) if plain else None

@@ -66,7 +66,7 @@ def layout_of(space: spaces.Space, key: Key) -> Layout:
     if isinstance(space, spaces.Box):
         return _Array(space, key)
     if isinstance(space, (spaces.Dict, spaces.Tuple)) and len(space.spaces):
-        return _Group(space, key)
+        return _Composite(space, key)
     if isinstance(space, spaces.Text):
         return _Text(key)
     if isinstance(space, _Documents):
@@ -136,6 +136,8 @@ def _standard(custom: spaces.Space) -> spaces.Space | None:
 
 
 class _Array(Layout):
+    """A Box or a discrete space, whose values are arrays of one shape."""
+
     def __init__(self, space: spaces.Space, key: Key, limits: Limits | None = None) -> None:
         leaf = SpaceLeaf(Spec(key, "dense", torch_dtype(space.dtype), tuple(space.shape)), limits)
         self.leaves, self._array = [leaf], leaf.array
@@ -153,7 +155,7 @@ class _Array(Layout):
         return list(next(bundles).copy())
 
 
-class _Group(Layout):
+class _Composite(Layout):
     """A Dict, or a Tuple, whose keys become "0", "1" and so on. A record can stand for a dict."""
 
     def __init__(self, space: spaces.Space, key: Key) -> None:
@@ -216,7 +218,7 @@ class _Custom(Layout):
 
 
 class _OneOf(Layout):
-    """`index`, and the keys "0", "1" and so on, of which all but the chosen one are blank."""
+    """A OneOf. It has "index" and the keys "0", "1" and so on, all blank but the chosen one."""
 
     def __init__(self, space: spaces.Space, key: Key) -> None:
         self._key = key
@@ -255,6 +257,8 @@ class _OneOf(Layout):
 
 
 class _Text(Layout):
+    """A space of strings."""
+
     def __init__(self, key: Key) -> None:
         self.leaves = [SpaceLeaf(Spec.text(key))]
 
@@ -325,6 +329,8 @@ def _uneven(key: Key, rows: Sequence[Sized]) -> ShapeError:
 
 
 class _Sequence(Layout):
+    """A Sequence of numeric elements, which become ragged rows."""
+
     def __init__(self, space: spaces.Space, key: Key) -> None:
         self._elements, self._stacked = _Elements(space.feature_space, key), space.stack
         self.leaves = self._elements.leaves
@@ -342,7 +348,7 @@ class _Sequence(Layout):
 
 
 class _Graph(Layout):
-    """`nodes`, `edge_index` and, if the space has edge features, `edges`."""
+    """A Graph. It has "nodes", "edge_index" and, if the space has edge features, "edges"."""
 
     def __init__(self, space: spaces.Space, key: Key) -> None:
         self._key, self._nodes = key, _Elements(space.node_space, (*key, "nodes"))

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,22 +9,25 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from rlstore.errors import ArgumentError, DtypeError, EntryError, Error, RangeError, ShapeError
+from rlstore.errors import ArgumentError, DtypeError, EntryError, Error, ShapeError
 from rlstore.ragged.layout import Packed
+from rlstore.returns.agent_layout import (
+    ID_BITS,
+    RESERVED,
+    rows_by_step,
+    set_aside_sized,
+    sizes_key,
+    streams_of,
+)
 from rlstore.returns.episodes import is_ragged
 from rlstore.schema.gate import Leaves, read_leaves
 from rlstore.schema.keys import Key, as_key, listed, show
 from rlstore.schema.leaves import Leaf
-from rlstore.schema.tensordicts import new_tensordict, time_dim_of
-from rlstore.schema.tree import Nested, nest
+from rlstore.schema.tensordicts import nested_tensordict, time_dim_of
+from rlstore.schema.tree import nest
 from rlstore.workspace.core import Workspace
-from rlstore.workspace.lines import entry_of, in_rows, join, line_of, take
+from rlstore.workspace.lines import entry_of, join, line_of, take
 from rlstore.workspace.specs import device_of, layout_of, spec_of
-
-RESERVED = frozenset(
-    ("observation", "action", "action_mask", "agent_id", "state", "stream", "is_init", "next")
-)
-"""The names at the top of a step that are never those of a group of agents."""
 
 _ID, _STREAM, _IS_INIT, _MASK = ("agent_id",), ("stream",), ("is_init",), ("step_mask",)
 _REWARD, _COUNT, _RETURN = (("next", name) for name in ("reward", "step_count", "episode_reward"))
@@ -33,24 +35,6 @@ _DONE, _TERMINATED, _TRUNCATED = (("next", name) for name in ("done", "terminate
 _FLAGS = (_DONE, _TERMINATED, _TRUNCATED)
 _SIGNALS = (_REWARD, _COUNT, _RETURN, *_FLAGS)
 _NEXT_ID, _CUT = ("next", "agent_id"), ("next", "cut")
-_SHIFT = 32
-_SIZES = "agent_sizes"
-
-
-def streams_of(environments: np.ndarray, agents: np.ndarray) -> np.ndarray:
-    """The stream of each agent in its environment. One that is the agent's already stays."""
-    if (outside := (agents < 0) | (agents >= 2**31 - 1)).any():
-        raise RangeError(
-            f'"agent_id" must be from 0 to {2**31 - 2}, but holds {agents[outside][0]}.\n'
-            "Number the agents from 0."
-        )
-    high = environments >> _SHIFT
-    if (outside := (high != 0) & (high != agents + 1)).any():
-        raise RangeError(
-            f'The "stream" of an environment with several agents must be from 0 to '
-            f"{2**_SHIFT - 1}, but is {environments[outside][0]}.\nUse a smaller first_stream."
-        )
-    return (agents + 1) << _SHIFT | environments
 
 
 def per_agent(steps: Workspace | TensorDictBase, group: str | None = None) -> TensorDict:
@@ -76,7 +60,7 @@ def per_agent(steps: Workspace | TensorDictBase, group: str | None = None) -> Te
     names = [group] if group else source.groups or [""]
     lines = _merged({name: _lives(source, name) for name in names})
     entries = nest({key: entry_of(line) for key, line in lines.items()})
-    return _wrapped(entries, torch.Size(lines[_ID].batch))
+    return nested_tensordict(entries, torch.Size(lines[_ID].batch))
 
 
 def advise_per_agent(error: Exception, steps: object) -> None:
@@ -193,7 +177,7 @@ def _any(lines: Leaves, keys: Sequence[Key], size: int) -> np.ndarray:
     return result
 
 
-class _Rows(NamedTuple):
+class _Agents(NamedTuple):
     """The agents that a line of ids has, in the order of its steps and of their rows."""
 
     ids: np.ndarray
@@ -202,7 +186,7 @@ class _Rows(NamedTuple):
     dense: bool  # whether the agents are a dimension of a dense tensor
 
     @classmethod
-    def of(cls, key: Key, line: Leaf) -> "_Rows":
+    def of(cls, key: Key, line: Leaf) -> "_Agents":
         data, size = line.data, line.batch[0]
         values = data.values if isinstance(data, Packed) else data
         if not isinstance(values, Tensor) or values.is_floating_point():
@@ -236,7 +220,7 @@ class _Rows(NamedTuple):
 
     def codes(self) -> np.ndarray:
         """One number for each pair of a step and an agent."""
-        return self.owners << _SHIFT | self.ids
+        return self.owners << ID_BITS | self.ids
 
 
 def _entries_of(source: _Steps, group: str) -> tuple[Leaves, Leaves]:
@@ -257,17 +241,17 @@ def _entries_of(source: _Steps, group: str) -> tuple[Leaves, Leaves]:
     return outcomes, common | own
 
 
-def _sorted_out(source: _Steps, group: str) -> tuple[_Rows, _Rows | None, Leaves, Leaves]:
+def _sorted_out(source: _Steps, group: str) -> tuple[_Agents, _Agents | None, Leaves, Leaves]:
     """A group's agents, those that act next, the lines of their own rows, and the shared lines."""
     outcomes, others = _entries_of(source, group)
     if (counts := outcomes.get(_COUNT)) and isinstance(counts.data, Packed):
         known = bool(counts.data.values.all())  # a buffer has 0 for the steps of version 0.1
         outcomes = {k: x for k, x in outcomes.items() if known or k not in (_COUNT, _RETURN)}
-    sized = _set_aside(others) | _set_aside(outcomes)
-    rows = _Rows.of(_ID, others[_ID])
+    sized = set_aside_sized(others) | set_aside_sized(outcomes)
+    rows = _Agents.of(_ID, others[_ID])
     following = None
     if _NEXT_ID in others and not source.take_turns:
-        following = _Rows.of(_NEXT_ID, others[_NEXT_ID])
+        following = _Agents.of(_NEXT_ID, others[_NEXT_ID])
     others.pop(_NEXT_ID, None)
     own: Leaves = {}
     shared: Leaves = {}
@@ -288,50 +272,25 @@ def _sorted_out(source: _Steps, group: str) -> tuple[_Rows, _Rows | None, Leaves
             shared[key] = line
     for key, line in outcomes.items():
         if (split := rows.split(line)) is None:
-            raise ShapeError(
-                f'{show(("next", "agents", *key[1:]))} doesn\'t have the rows of "agent_id".\n'
-                "Give it one for each agent that acted in the step."
-            )
+            raise _unmatched(("next", "agents", *key[1:]))
         own[key] = split
     if _REWARD in shared and shared[_REWARD].kind == "ragged" and _REWARD not in own:
-        raise ShapeError(
-            f'{show(_REWARD)} doesn\'t have the rows of "agent_id".\n'
-            "Give it one for each agent that acted in the step."
-        )
+        raise _unmatched(_REWARD)
     for key, line in sized.items():
         if key not in own:
-            raise ShapeError(
-                f'{show(_sizes_key(key))} doesn\'t have the rows of "agent_id".\n'
-                "Give it one for each agent that acted in the step."
-            )
+            raise _unmatched(sizes_key(key))
         own[key] = take(line, own[key].dense().numpy(force=True))
     return rows, following, own, shared
 
 
-def _set_aside(lines: Leaves) -> Leaves:
-    """Undo `rows_by_step` for the entries whose size varies from agent to agent.
-
-    Return each as a line of agents. In `lines`, it becomes each agent's position in that line.
-    """
-    aside = {}
-    for key in [key for key in lines if _sizes_key(key) in lines]:
-        rows, sizes = lines[key].data, lines.pop(_sizes_key(key)).data
-        if not (
-            isinstance(rows, Packed)
-            and isinstance(sizes, Packed)
-            and np.array_equal(_totals(sizes), rows.extents.numpy(force=True).ravel())
-        ):
-            raise ShapeError(
-                f"{show(_sizes_key(key))} doesn't add up to the size of {show(key)} in each step.\n"
-                "Change both, or change the entry after per_agent."
-            )
-        count = len(sizes.values)
-        aside[key] = Leaf(replace(rows, extents=sizes.values.long().view(count, 1)), (count,))
-        lines[key] = Leaf(replace(sizes, values=torch.arange(count)), lines[key].batch)
-    return aside
+def _unmatched(key: Key) -> ShapeError:
+    return ShapeError(
+        f'{show(key)} doesn\'t have the rows of "agent_id".\n'
+        "Give it one for each agent that acted in the step."
+    )
 
 
-def _matched(key: Key, line: Leaf, rows: _Rows, following: _Rows) -> Leaf:
+def _matched(key: Key, line: Leaf, rows: _Agents, following: _Agents) -> Leaf:
     """The rows of a line about the agents that act next, as those of the agents that acted."""
     split = following.split(line)
     if split is None or not np.isin(rows.codes(), following.codes()).all():
@@ -415,43 +374,3 @@ def _merged(groups: Mapping[str, Leaves]) -> Leaves:
                 counts = (members == number).astype(np.int64)
                 merged |= rows_by_step(name, key, lines[key], counts)
     return merged
-
-
-def rows_by_step(group: str, key: Key, line: Leaf, counts: np.ndarray) -> Leaves:
-    """A group's line with an element for each agent, as the rows of `counts` agents in each step.
-
-    Elements that vary in size lie end to end in their step, and "agent_sizes" has their sizes.
-    """
-    data = line.data
-    if isinstance(data, Tensor):
-        return {under_group(group, key): in_rows(line, counts)}
-    if not isinstance(data, Packed) or len(data.dims) != 1:
-        raise ShapeError(
-            f"{show(key)} is {line.kind}, and the number of its agents in a step varies too.\n"
-            "Make it a tensor that varies in one dimension at most, or leave it out."
-        )
-    sizes = in_rows(Leaf(data.extents[:, 0], line.batch), counts)
-    extents = torch.as_tensor(_totals(sizes.rows)[:, None], device=data.extents.device)
-    rows = Leaf(replace(data, extents=extents), counts.shape, carried=True)
-    return {under_group(group, key): rows, under_group(group, _sizes_key(key)): sizes}
-
-
-def _totals(rows: Packed) -> np.ndarray:
-    """The sum of each row of integers."""
-    sums = np.append(0, rows.values.numpy(force=True).cumsum())
-    return np.diff(sums[rows.extents.numpy(force=True).cumsum()], prepend=0)
-
-
-def _sizes_key(key: Key) -> Key:
-    return under_group(_SIZES, key)
-
-
-def under_group(group: str, key: Key) -> Key:
-    """The key that an entry has as one of a group's. With no name for the group, it is `key`."""
-    head = 2 if key[:2] == ("next", "agents") else 1 if key[0] == "next" else 0
-    return (*key[:head], group, *key[head:]) if group else key
-
-
-def _wrapped(entries: Nested[object], batch: torch.Size) -> TensorDict:
-    children = {k: _wrapped(v, batch) if type(v) is dict else v for k, v in entries.items()}
-    return new_tensordict(children, batch)

@@ -26,6 +26,15 @@ def new_tensordict(
     return data
 
 
+def nested_tensordict(entries: Mapping[str, object], batch_size: torch.Size) -> TensorDict:
+    """`new_tensordict`, where each dict among `entries` becomes a TensorDict too."""
+    children = {
+        name: nested_tensordict(entry, batch_size) if type(entry) is dict else entry
+        for name, entry in entries.items()
+    }
+    return new_tensordict(children, batch_size)
+
+
 def entries_of(data: TensorDictBase) -> Mapping[str, object]:
     """The top level of `data`, for reading only. Non-tensor entries stay wrapped."""
     if type(data) is TensorDict:

@@ -11,17 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlstore.collect.actor import Actor
+from rlstore.collect.actor import Actor, check_continued
 from rlstore.collect.agents.groups import AGENT_ID, OUTCOMES, Agent, Group, own_streams
 from rlstore.collect.bundles import Bundle, SpaceLeaf, named
 from rlstore.collect.dtypes import Dtypes, dtype_of
 from rlstore.collect.masks import MASK
 from rlstore.collect.settings import Policy, State
 from rlstore.collect.tracks import reserved_keys
-from rlstore.errors import EntryError, Error, ShapeError
+from rlstore.errors import Error, ShapeError
 from rlstore.ragged.jagged import is_jagged, make_jagged, values_on
 from rlstore.ragged.layout import Packed
-from rlstore.returns.lives import under_group
+from rlstore.returns.agent_layout import under_group
 from rlstore.schema.field import Spec
 from rlstore.schema.gate import Leaves
 from rlstore.schema.keys import Key, show
@@ -147,7 +147,7 @@ class Lineup(NamedTuple):
     ids: np.ndarray
 
 
-class _Rows:
+class _JaggedLineup:
     """A group's lineup as the rows of jagged tensors."""
 
     def __init__(self, lineup: Lineup, device: torch.device) -> None:
@@ -183,7 +183,7 @@ class _Rows:
 class _TeamAction:
     """One leaf of a group's actions, which a policy writes with a row for each agent."""
 
-    rows: _Rows
+    rows: _JaggedLineup
 
     def __init__(self, group: Group, spec: Spec) -> None:
         self.key = under_group(group.name, spec.key)
@@ -240,7 +240,7 @@ class TeamActor(Actor):
         self._nested |= any(len(key) > 1 for key in self._given)
         self._check_free(initial, list(self._given), "initial_state has")
         self._tensors |= self._given
-        self._rows: list[_Rows] = []
+        self._rows: list[_JaggedLineup] = []
         self._views: Sequence[Sequence[Bundle]] = ()
         # For each key that follows the agents: their group, and a newcomer's value.
         self._followed: dict[Key, tuple[int, Tensor]] = {}
@@ -282,7 +282,7 @@ class TeamActor(Actor):
     def _line_up(self, lineups: Sequence[Lineup]) -> None:
         old = self._rows[0] if self._rows else None
         if old is None or old.lineup is not lineups[0] or old.device != self._device:
-            self._rows = [_Rows(lineup, self._device) for lineup in lineups]
+            self._rows = [_JaggedLineup(lineup, self._device) for lineup in lineups]
             for rows, leaves in zip(self._rows, self._leaves, strict=True):
                 for leaf in leaves:
                     leaf.rows = rows
@@ -307,12 +307,7 @@ class TeamActor(Actor):
                 self._check_free([key], list(self._given), "The policy's carried state would be")
                 self._follow(key, number, state.new_zeros(state.shape[1:]))
                 written.pop(key, None)
-        for key in self._followed:
-            if ("next", *key) not in written:
-                raise EntryError(
-                    f"initial_state has {show(key)}, but the policy wrote no "
-                    f"{show(('next', *key))} to carry on from it.\nWrite that, or correct the name."
-                )
+        check_continued(self._followed, written)
         self._check_free(written, [], "The policy wrote")
         # The base would take one that is written densely for a state of the environment.
         held = {("next", *key): written.pop(("next", *key)) for key in self._followed}

@@ -8,7 +8,7 @@ import torch
 
 from rlstore.collect.agents.actors import GroupActor
 from rlstore.collect.agents.groups import Agent, Agents, Groups, ZooEnv, names_of
-from rlstore.collect.agents.records import Table, Written
+from rlstore.collect.agents.records import Log, Written
 from rlstore.collect.bundles import Bundle
 from rlstore.collect.settings import Policies, Settings, State, by_agent, sole
 from rlstore.collect.spaces import Layout, layout_of, space_like
@@ -20,7 +20,7 @@ from rlstore.workspace.core import Workspace
 class AgentLoop(ABC):
     """Steps PettingZoo environments, one after another, and calls the policy for all at once.
 
-    Each group has a table of its actions, and one of all else that its own policy writes.
+    Each group has a log of its actions, and one of all else that its own policy writes.
     """
 
     device = CPU
@@ -46,7 +46,7 @@ class AgentLoop(ABC):
         ]
         for group in self._groups:
             group.keep_info(settings.info)
-        self._actions = [Table(group.actions.specs) for group in self._groups]
+        self._actions = [Log(group.actions.specs) for group in self._groups]
         self._written = [Written() for _ in self._groups]
         self._actors: dict[int, GroupActor] = {}
         self._state: Layout | None = None
@@ -103,7 +103,7 @@ class AgentLoop(ABC):
     def _act(
         self, number: int, agents: Sequence[Agent], inputs: Sequence[Bundle], random: bool
     ) -> int:
-        """Have a group's agents choose their actions, and return the first one's row in its tables.
+        """Have a group's agents choose their actions, and return the first one's row in its logs.
 
         `inputs` is their views, and then the global state of each.
         """

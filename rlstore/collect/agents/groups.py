@@ -16,7 +16,7 @@ from rlstore.collect.masks import Masks, mask_in
 from rlstore.collect.spaces import Layout, layout_of
 from rlstore.collect.spelling import Spelling
 from rlstore.errors import ArgumentError, DtypeError, UnsupportedError
-from rlstore.returns.lives import RESERVED, streams_of
+from rlstore.returns.agent_layout import RESERVED, streams_of
 from rlstore.schema.field import Spec
 from rlstore.schema.keys import Key, show
 

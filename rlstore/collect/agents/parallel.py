@@ -17,12 +17,12 @@ from rlstore.collect.agents.groups import (
     as_reward,
     role_of,
 )
-from rlstore.collect.agents.records import Table, dense_line, finished, outcome_lines, prefixed
+from rlstore.collect.agents.records import Log, dense_line, finished, outcome_lines, prefixed
 from rlstore.collect.bundles import Bundle, rows_of
 from rlstore.collect.settings import Policies, Settings, sole
 from rlstore.collect.tracks import check_width
 from rlstore.errors import EntryError
-from rlstore.returns.lives import rows_by_step
+from rlstore.returns.agent_layout import rows_by_step
 from rlstore.schema.gate import Leaves
 from rlstore.schema.tree import nest
 from rlstore.workspace.core import Workspace
@@ -109,7 +109,7 @@ _Shown = tuple[Lineup, list[Bundle]]
 class _Record(NamedTuple):
     """A group's part of one batch."""
 
-    arrived: Table  # the views that the agents' actions led to
+    arrived: Log  # the views that the agents' actions led to
     outcomes: list[Outcome]
     seen: list[_Shown]  # for each step, those who acted
     following: list[_Shown]  # and those who act next
@@ -117,10 +117,10 @@ class _Record(NamedTuple):
 
 def _lines_of(group: Group, steps: Sequence[_Shown]) -> tuple[Leaves, np.ndarray]:
     """The views and ids of the agents of some steps, and their number in each environment."""
-    table = Table([*group.shown_specs, AGENT_ID])
+    log = Log([*group.shown_specs, AGENT_ID])
     for lineup, bundles in steps:
-        table.add([*bundles, lineup.ids], len(lineup.ids))
-    return table.lines(), np.array([lineup.counts for lineup, _ in steps])
+        log.add([*bundles, lineup.ids], len(lineup.ids))
+    return log.lines(), np.array([lineup.counts for lineup, _ in steps])
 
 
 class ParallelLoop(AgentLoop):
@@ -163,10 +163,10 @@ class ParallelLoop(AgentLoop):
         return self._joint.use(sole(policy), device)
 
     def _line_up(self) -> list[Lineup]:
-        self._rosters = [team.living for team in self._teams]
+        self._living = [team.living for team in self._teams]
         lineups = []
         for number in range(len(self._groups)):
-            rows = [[x for x in living if x.group == number] for living in self._rosters]
+            rows = [[x for x in living if x.group == number] for living in self._living]
             agents: list[Agent] = [agent for row in rows for agent in row]
             ids = np.array([agent.id for agent in agents], np.int64)
             lineups.append(Lineup(agents, [len(row) for row in rows], ids))
@@ -181,9 +181,9 @@ class ParallelLoop(AgentLoop):
 
     def run(self, steps: int, random_steps: int, acts: bool) -> Workspace:
         groups, teams = self._groups, self._teams
-        records = [_Record(Table(group.specs), [], [], []) for group in groups]
+        records = [_Record(Log(group.specs), [], [], []) for group in groups]
         outcomes = [record.outcomes for record in records]
-        states, next_states = Table(self._state_specs), Table(self._state_specs)
+        states, next_states = Log(self._state_specs), Log(self._state_specs)
         of_teams: list[Outcome] = []
         outputs, shown = Workspace(), self._show()
         for t in range(steps):
@@ -202,7 +202,7 @@ class ParallelLoop(AgentLoop):
             self._views = self._look(lineups)
             for record, lineup, bundles in zip(records, lineups, self._views, strict=True):
                 record.arrived.add(bundles, len(lineup.ids))
-            if [team.living for team in teams] != self._rosters:
+            if [team.living for team in teams] != self._living:
                 self._lineups = self._line_up()
                 self._views = self._look(self._lineups)
             shown = self._show()
@@ -239,14 +239,14 @@ class ParallelLoop(AgentLoop):
         is_init = np.array([not team.steps for team in self._teams])
         views = [bundles for _, bundles in shown]
         chosen, written = actor.act_for(self._lineups, views, self._global, is_init, random)
-        for group, table, lineup, actions in zip(
+        for group, log, lineup, actions in zip(
             self._groups, self._actions, self._lineups, chosen, strict=True
         ):
             if random:
                 actions = group.draw(lineup.agents)
             else:
                 group.assign(actions, lineup.agents)
-            table.add(actions, len(lineup.ids))
+            log.add(actions, len(lineup.ids))
         return written
 
     def _restart(self) -> None:

@@ -23,8 +23,11 @@ from rlstore.workspace.snapshot import Snapshot
 from rlstore.workspace.specs import spec_of
 
 
-class Table:
-    """Rows that come a few at a time, as a bundle for each of `specs`, and are read as lines."""
+class Log:
+    """A growing list of rows, each of one agent at one step.
+
+    They come a few at a time, as a bundle for each of `specs`, and are read as lines.
+    """
 
     def __init__(self, specs: Sequence[Spec]) -> None:
         self._specs, self.size = specs, 0
@@ -69,8 +72,8 @@ class Table:
             raise named(key, error) from None
 
 
-class Written(Table):
-    """A table of all else that a policy wrote, whose keys are known from its first call."""
+class Written(Log):
+    """A log of all else that a policy wrote, whose keys are known from its first call."""
 
     def __init__(self) -> None:
         super().__init__(())

@@ -13,11 +13,11 @@ from gymnasium import spaces
 
 from rlstore.collect.agents.crew import AgentLoop
 from rlstore.collect.agents.groups import AGENT_ID, Agent, Agents, Outcome, own_streams
-from rlstore.collect.agents.records import Table, dense_line, finished, outcome_lines, prefixed
+from rlstore.collect.agents.records import Log, dense_line, finished, outcome_lines, prefixed
 from rlstore.collect.masks import MASK, mask_in
 from rlstore.collect.settings import Policies, Settings
 from rlstore.errors import EntryError
-from rlstore.returns.lives import rows_by_step
+from rlstore.returns.agent_layout import rows_by_step
 from rlstore.schema.gate import Leaves
 from rlstore.workspace.core import Workspace
 from rlstore.workspace.lines import reshaped, take
@@ -30,7 +30,7 @@ _MOST_EMPTY_GAMES = 1000
 
 @dataclass(slots=True)
 class Move:
-    """One step of one agent. `view`, `next_view` and `action` are rows of its group's tables."""
+    """One step of one agent. `view`, `next_view` and `action` are rows of its group's logs."""
 
     agent: Agent
     time: int  # how many moves its environment had made before it
@@ -80,7 +80,7 @@ class TurnLoop(AgentLoop):
         self._find_state()
         for group in self._groups if len(self._groups) > 1 else ():
             group.refuse("text", "Give all agents one space, and one policy.")
-        self._views = [Table([*group.specs, *self._state_specs]) for group in self._groups]
+        self._views = [Log([*group.specs, *self._state_specs]) for group in self._groups]
         for game in self._games:
             self._advance(game)
         self._look()
@@ -167,13 +167,13 @@ class TurnLoop(AgentLoop):
     def _look(self) -> None:
         """Copy the view of each game's mover, which is also where its last move has led."""
         self._turns = []
-        for number, (group, table) in enumerate(zip(self._groups, self._views, strict=True)):
+        for number, (group, log) in enumerate(zip(self._groups, self._views, strict=True)):
             if playing := [game for game in self._games if game.mover.group == number]:
                 movers = [game.mover for game in playing]
                 bundles = group.views(movers)
                 if self._state:
                     bundles += self._states([game.env for game in playing])
-                first = table.add(bundles, len(movers))
+                first = log.add(bundles, len(movers))
                 for view, game in enumerate(playing, first):
                     if game.answered is not None:
                         game.answered.next_view = view
@@ -214,7 +214,7 @@ class TurnLoop(AgentLoop):
         return finished(ours, written, self._settings.dtypes)
 
     def _lines_of(self, number: int, moves: Sequence[Move]) -> tuple[Leaves, Leaves]:
-        """What a group's tables have of these moves: the environment's part, and the policy's."""
+        """What a group's logs have of these moves: the environment's part, and the policy's."""
         rows = np.array([(x.view, x.next_view, x.action) for x in moves], np.int64)
         view, next_view, action = rows.reshape(-1, 3).T.copy()
         views, group = self._views[number].lines(), self._groups[number]
@@ -225,9 +225,9 @@ class TurnLoop(AgentLoop):
         return ours, {key: take(x, action) for key, x in self._written[number].lines().items()}
 
     def _forget_batch(self) -> None:
-        """Keep in the tables only the rows of the moves held back, and the movers' views."""
+        """Keep in the logs only the rows of the moves held back, and the movers' views."""
         held = [move for game in self._games for move in (*game.complete, *game.open.values())]
-        for number, table in enumerate(self._views):
+        for number, log in enumerate(self._views):
             moves = [move for move in held if move.agent.group == number]
             self._actions[number].keep([move.action for move in moves])
             self._written[number].keep([move.action for move in moves])
@@ -235,7 +235,7 @@ class TurnLoop(AgentLoop):
             for row, move in enumerate(moves):
                 views += (move.view, max(move.next_view, 0))
                 move.action, move.view, move.next_view = row, 2 * row, 2 * row + 1
-            table.keep(views)
+            log.keep(views)
         self._turns = [
             (number, playing, movers, bundles, self._views[number].add(bundles, len(movers)))
             for number, playing, movers, bundles, _ in self._turns
