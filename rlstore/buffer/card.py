@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from rlstore.buffer.nstep import REWARD, STEPS, SUMS, NStep, summed_dtype
+from rlstore.buffer.nstep import STEPS, SUMS, NStep, summed_dtype
 from rlstore.buffer.stages import Extras, Request, Stage
 from rlstore.kernels import fused
 from rlstore.kernels.fused import lookahead
@@ -17,6 +17,7 @@ from rlstore.samplers.passes import SamplerWithoutReplacement
 from rlstore.samplers.prioritized import PrioritizedSampler
 from rlstore.samplers.slices import SliceSampler
 from rlstore.samplers.uniform import RandomSampler
+from rlstore.schema.keys import REWARD
 from rlstore.storage.card_linker import CardLinker
 from rlstore.storage.contents import Contents
 from rlstore.transfer.base import Undrawn

@@ -12,7 +12,6 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from rlstore.arguments import real
-from rlstore.buffer.nstep import REWARD
 from rlstore.buffer.options import Offsets, Options
 from rlstore.buffer.stages import Extras, Found, Info, Request, Stage, read_entries
 from rlstore.disk.manifest import Json
@@ -22,7 +21,17 @@ from rlstore.samplers.chains import Chains
 from rlstore.schema.arrays import dtype_name, from_user_array
 from rlstore.schema.cast import exact_cast
 from rlstore.schema.gate import Schema
-from rlstore.schema.keys import Key, as_key, is_under, listed, show
+from rlstore.schema.keys import (
+    DONE,
+    REWARD,
+    TERMINATED,
+    TRUNCATED,
+    Key,
+    as_key,
+    is_under,
+    listed,
+    show,
+)
 from rlstore.schema.parts import on_host
 from rlstore.schema.tensordicts import entry_at
 from rlstore.storage.contents import Contents
@@ -30,8 +39,7 @@ from rlstore.storage.contents import Contents
 GoalFunction = Callable[[Tensor, Tensor], Tensor | np.ndarray]
 
 STRATEGIES = ("future", "final", "episode")
-TERMINATED, DONE = ("next", "terminated"), ("next", "done")
-_FLAGS = TERMINATED, DONE, ("next", "truncated")
+_FLAGS = TERMINATED, DONE, TRUNCATED
 _WRAPPER = (
     "For a Gymnasium-Robotics environment, pass lambda achieved, goal: "
     "env.unwrapped.compute_reward(achieved.cpu().numpy(), goal.cpu().numpy(), None)."

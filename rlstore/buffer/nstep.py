@@ -15,11 +15,11 @@ from rlstore.errors import ArgumentError, DtypeError, EntryError
 from rlstore.samplers.chains import Chains
 from rlstore.schema.arrays import Array, to_numpy, to_tensor
 from rlstore.schema.gate import Schema
+from rlstore.schema.keys import REWARD
 from rlstore.schema.parts import beside, on_host
 from rlstore.schema.tensordicts import put_at
 from rlstore.storage.contents import Contents
 
-REWARD = ("next", "reward")
 SUMS = "sums of rewards"
 
 

@@ -12,7 +12,7 @@ from rlstore.schema.arrays import NATIVE, from_user_array, to_numpy
 from rlstore.schema.cast import exact_cast
 from rlstore.schema.cells import EMPTY
 from rlstore.schema.field import Spec
-from rlstore.schema.keys import Key, show
+from rlstore.schema.keys import show, with_subject
 from rlstore.schema.leaves import as_leaf
 
 Bundle = np.ndarray | list[Any]
@@ -62,7 +62,7 @@ class SpaceLeaf:
         try:
             return self._cast(from_user_array(value))
         except Error as error:
-            raise named(self.key, error) from None
+            raise with_subject(self.key, error) from None
 
     def blank(self, count: int) -> Bundle:
         """`count` stand-ins for absent values: the first choice, zeros, empty rows or ""."""
@@ -93,7 +93,7 @@ class SpaceLeaf:
                 raise DtypeError(f"is {leaf.kind}, which its space doesn't hold.")
             data = leaf.dense() if self._dense else leaf.data
         except Error as error:
-            raise named(self.key, error) from None
+            raise with_subject(self.key, error) from None
         if self._dense and isinstance(data, Tensor):
             return self.action(data.as_subclass(Tensor), count)
         if isinstance(data, list):
@@ -112,7 +112,7 @@ class SpaceLeaf:
             try:
                 array = self._cast(value)
             except Error as error:
-                raise named(self.key, error) from None
+                raise with_subject(self.key, error) from None
         if self.limits is not None:
             self.check_limits(array)
         return array
@@ -178,9 +178,3 @@ def numbers(value: Any) -> np.ndarray | None:
             return None
         value = array
     return value if value.dtype.kind in "biuf" else None
-
-
-def named(key: Key, error: Error) -> Error:
-    """`error`, whose message has no subject, as one about `key`."""
-    text = str(error)
-    return type(error)(f"{show(key)}{' ' if text[:1].islower() else ': '}{text}")

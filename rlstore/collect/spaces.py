@@ -14,13 +14,13 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from rlstore.collect.bundles import Bundle, Limits, SpaceLeaf, named, numbers, patched, rows_of
+from rlstore.collect.bundles import Bundle, Limits, SpaceLeaf, numbers, patched, rows_of
 from rlstore.errors import DtypeError, EntryError, RangeError, ShapeError, UnsupportedError
 from rlstore.schema.arrays import torch_dtype
 from rlstore.schema.cells import cell_of, is_document, value_of
 from rlstore.schema.field import Spec
 from rlstore.schema.foreign import record_of
-from rlstore.schema.keys import Key, show
+from rlstore.schema.keys import Key, show, with_subject
 
 
 class Layout(ABC):
@@ -286,7 +286,7 @@ class _Objects(Layout):
         try:
             return [list(map(cell_of, singles))]
         except DtypeError as error:
-            raise named(self.leaves[0].key, error) from None
+            raise with_subject(self.leaves[0].key, error) from None
 
     def scatter(self, bundles: Iterator[Bundle]) -> Sequence[object]:
         values = map(value_of, next(bundles))

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlstore.collect.bundles import Bundle, named, packed
+from rlstore.collect.bundles import Bundle, packed
 from rlstore.collect.dtypes import Dtypes, check_rounding, dtype_of
 from rlstore.errors import CapacityError, Error, ShapeError
 from rlstore.schema.arrays import NATIVE
 from rlstore.schema.cast import exact_cast
 from rlstore.schema.field import Spec
-from rlstore.schema.keys import Key, listed, show
+from rlstore.schema.keys import Key, listed, show, with_subject
 from rlstore.schema.leaves import Leaf, cast_leaf
 from rlstore.schema.recycling import Recycler
 from rlstore.workspace.core import Workspace
@@ -68,7 +68,7 @@ def cast_now(key: Key, values: Tensor, dtype: torch.dtype) -> Tensor:
     try:
         return exact_cast(values, dtype)
     except Error as error:
-        raise named(key, error) from None
+        raise with_subject(key, error) from None
 
 
 class Tracks:
@@ -122,7 +122,7 @@ class Tracks:
                 try:
                     variable = variable_of(replace(snapshot, leaf=cast_leaf(snapshot.leaf, dtype)))
                 except Error as error:
-                    raise named(key, error) from None
+                    raise with_subject(key, error) from None
             variables[key] = variable
         dtypes.check_used(variables)
         return workspace_of(variables)

@@ -21,7 +21,7 @@ from rlstore.disk.folder import disk_errors
 from rlstore.errors import ArgumentError, DiskError, EmptyError, EntryError, UnsupportedError
 from rlstore.schema.arrays import NATIVE, dtype_name
 from rlstore.schema.field import Output, Spec
-from rlstore.schema.keys import Declared, Key, key_list, listed, show
+from rlstore.schema.keys import Declared, Key, is_under, key_list, listed, show
 from rlstore.schema.parts import on_host, same_rows
 from rlstore.schema.tree import nest
 from rlstore.storage.contents import Contents
@@ -256,7 +256,7 @@ def _exported(stored: list[Spec], excluded: Declared[bool]) -> dict[Key, Spec]:
             )
     specs = {s.key: s for s in stored if s.key not in _IMPLIED and not excluded.get(s.key)}
     for needed in (("observation",), ("action",), _REWARD, _TERMINATED):
-        if not any(key[: len(needed)] == needed for key in specs):
+        if not any(is_under(key, needed) for key in specs):
             raise EntryError(
                 f"Minari's episodes need {show(needed)}, but the steps have only {listed(specs)}. "
                 "Nothing was written."

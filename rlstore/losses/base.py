@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 from rlstore.arguments import one_of, real
 from rlstore.errors import StateError
-from rlstore.losses.batch import Batch, NestedKey, cast
+from rlstore.losses.batch import Batch, cast
 from rlstore.losses.networks import is_made_by
 from rlstore.losses.targets import hold_statistics, pairs_of
 from rlstore.returns.history import OF_THE_STEP
 from rlstore.returns.lives import advise_per_agent
-from rlstore.schema.keys import as_key, show
+from rlstore.schema.keys import NestedKey, as_key, show
 from rlstore.schema.tensordicts import new_tensordict, put_entries
 
 Terms = dict[str, Tensor]

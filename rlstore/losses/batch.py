@@ -10,8 +10,8 @@ from torch import Tensor
 from rlstore.errors import ArgumentError, DtypeError, EntryError, ShapeError
 from rlstore.ragged.operations import describe, is_dense
 from rlstore.returns.checks import as_flags, holds
-from rlstore.returns.history import OF_THE_STEP, History, NestedKey, needs_history
-from rlstore.schema.keys import Key, listed, show
+from rlstore.returns.history import OF_THE_STEP, History, needs_history
+from rlstore.schema.keys import Key, NestedKey, listed, show
 from rlstore.schema.tensordicts import find_at, new_tensordict
 
 

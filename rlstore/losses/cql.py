@@ -10,12 +10,13 @@ from torch import Tensor, nn
 from rlstore.arguments import flag, real, whole
 from rlstore.errors import ArgumentError
 from rlstore.losses.base import Terms
-from rlstore.losses.batch import Batch, NestedKey, cast, widened
+from rlstore.losses.batch import Batch, cast, widened
 from rlstore.losses.bootstrapping import bootstrapping
 from rlstore.losses.policies import Policy
 from rlstore.losses.spaces import as_bounds, box_of, check_fits
 from rlstore.losses.temperature import TemperedLoss
 from rlstore.ragged.operations import describe, is_dense
+from rlstore.schema.keys import NestedKey
 
 
 class CQLLoss(TemperedLoss):

@@ -5,9 +5,10 @@ from torch import Tensor, nn
 
 from rlstore.losses import networks
 from rlstore.losses.base import OffPolicyLoss
-from rlstore.losses.batch import NestedKey, States
+from rlstore.losses.batch import States
 from rlstore.losses.bootstrapping import bootstrapping
 from rlstore.losses.targets import target_of
+from rlstore.schema.keys import NestedKey
 
 
 class DDPGLoss(OffPolicyLoss):

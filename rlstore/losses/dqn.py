@@ -10,11 +10,11 @@ from rlstore.arguments import flag
 from rlstore.errors import ArgumentError
 from rlstore.losses import networks
 from rlstore.losses.base import OffPolicyLoss
-from rlstore.losses.batch import Batch, NestedKey, States
+from rlstore.losses.batch import Batch, States
 from rlstore.losses.bootstrapping import bootstrapping
 from rlstore.losses.choices import ActionValues, Encoding
 from rlstore.losses.targets import target_of
-from rlstore.schema.keys import Key, as_key
+from rlstore.schema.keys import Key, NestedKey, as_key
 
 _NO_NEXT_MASK = (
     'The steps have an action mask, but their "next" has none, so DQNLoss bootstraps from illegal '

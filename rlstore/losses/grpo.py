@@ -9,14 +9,14 @@ from torch import Tensor
 from rlstore.arguments import one_of, real
 from rlstore.errors import ArgumentError, DtypeError, ShapeError
 from rlstore.losses.base import Loss
-from rlstore.losses.batch import NestedKey, States, per_step, widened
+from rlstore.losses.batch import States, per_step, widened
 from rlstore.losses.ppo import clipped_ratio
 from rlstore.ragged.layout import row_text
 from rlstore.ragged.operations import describe, is_dense
 from rlstore.ragged.segments import Segments
 from rlstore.ragged.tensor import Ragged
 from rlstore.returns.checks import as_flags, holds
-from rlstore.schema.keys import as_key
+from rlstore.schema.keys import NestedKey, as_key
 
 _MASK_FIX = "It is True for the tokens to learn from. To learn from all, pass mask_key=None."
 

@@ -8,11 +8,12 @@ from torch import Tensor, nn
 from rlstore.arguments import real
 from rlstore.losses import networks
 from rlstore.losses.base import OffPolicyLoss
-from rlstore.losses.batch import NestedKey, States
+from rlstore.losses.batch import States
 from rlstore.losses.bootstrapping import bootstrapping
 from rlstore.losses.ensembles import critics_from
 from rlstore.losses.policies import Policy, check_policy
 from rlstore.losses.targets import target_of
+from rlstore.schema.keys import NestedKey
 
 _LARGEST_WEIGHT = 100
 

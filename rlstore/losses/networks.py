@@ -17,10 +17,10 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from rlstore.errors import ArgumentError, EntryError, Error, ShapeError
-from rlstore.losses.batch import NestedKey, States, path_of, per_step
+from rlstore.losses.batch import States, path_of, per_step
 from rlstore.ragged.operations import describe, is_dense
 from rlstore.returns import calling, layers
-from rlstore.schema.keys import listed, show
+from rlstore.schema.keys import NestedKey, is_under, listed, show
 from rlstore.schema.tensordicts import new_tensordict, time_dim_of
 
 Inputs = dict[NestedKey, object]
@@ -141,7 +141,7 @@ def is_made_by(network: TensorDictModuleBase, key: NestedKey) -> bool:
     A sequence lists "params" in its in_keys although its own parts write ("params", "loc").
     """
     path = path_of(key)
-    return any(out != path and out[: len(path)] == path for out in map(path_of, network.out_keys))
+    return any(out != path and is_under(out, path) for out in map(path_of, network.out_keys))
 
 
 def as_tensordict(inputs: Inputs, states: States) -> TensorDict:

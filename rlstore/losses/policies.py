@@ -24,7 +24,7 @@ from rlstore.losses.batch import States, path_of, widened
 from rlstore.ragged.operations import is_dense
 from rlstore.returns import calling
 from rlstore.returns.checks import holds
-from rlstore.schema.keys import Key, listed, show
+from rlstore.schema.keys import Key, is_under, listed, show
 
 Parts = dict[Key, Distribution]
 
@@ -251,7 +251,7 @@ def _conditions_of(network: TensorDictModuleBase) -> list[Key]:
     found = []
     for layer in _layers_of(network, to_last_head=True):
         for read in map(path_of, layer.in_keys):
-            found += [key for key in drawn if key[: len(read)] == read]
+            found += [key for key in drawn if is_under(key, read)]
         if _is_head(layer):
             drawn += map(path_of, layer.dist_sample_keys)
     return found

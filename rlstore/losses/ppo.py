@@ -9,12 +9,13 @@ from torch import Tensor, nn
 
 from rlstore.arguments import flag, real
 from rlstore.errors import ArgumentError
-from rlstore.losses.batch import Batch, NestedKey, widened
+from rlstore.losses.batch import Batch, widened
 from rlstore.losses.on_policy import ActorCriticLoss
 from rlstore.losses.policies import Policy
 from rlstore.losses.spaces import is_seen_within
 from rlstore.ragged.operations import is_dense
 from rlstore.returns.checks import holds
+from rlstore.schema.keys import NestedKey
 
 
 class ClipPPOLoss(ActorCriticLoss):

@@ -7,12 +7,12 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
 from rlstore.arguments import whole
-from rlstore.losses.batch import NestedKey
 from rlstore.losses.bootstrapping import bootstrapping
 from rlstore.losses.ensembles import values_of
 from rlstore.losses.policies import Policy
 from rlstore.losses.targets import is_capturing
 from rlstore.losses.temperature import TemperedLoss
+from rlstore.schema.keys import NestedKey
 
 
 class REDQLoss(TemperedLoss):

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from tensordict import TensorDict, TensorDictBase
 from torch import nn
 
-from rlstore.losses.batch import NestedKey
 from rlstore.losses.bootstrapping import bootstrapping
 from rlstore.losses.policies import Policy
 from rlstore.losses.temperature import TemperedLoss
+from rlstore.schema.keys import NestedKey
 
 
 class SACLoss(TemperedLoss):

@@ -11,13 +11,13 @@ from rlstore.arguments import real
 from rlstore.errors import ArgumentError
 from rlstore.losses import networks
 from rlstore.losses.base import OffPolicyLoss
-from rlstore.losses.batch import NestedKey
 from rlstore.losses.bootstrapping import bootstrapping
 from rlstore.losses.ensembles import critics_from
 from rlstore.losses.spaces import as_bounds, box_of, check_fits
 from rlstore.losses.targets import target_of
 from rlstore.ragged.segments import map_values
 from rlstore.returns.episodes import is_ragged
+from rlstore.schema.keys import NestedKey
 
 
 class TD3Loss(OffPolicyLoss):

@@ -18,7 +18,17 @@ from rlstore.returns.estimators import GAE_METHOD, generalized_advantage_estimat
 from rlstore.returns.evaluate import in_one_launch
 from rlstore.returns.history import OF_THE_STEP, History, needs_history
 from rlstore.returns.lives import advise_per_agent
-from rlstore.schema.keys import Key, as_key, listed, show
+from rlstore.schema.keys import (
+    DONE,
+    END_FLAGS,
+    REWARD,
+    TERMINATED,
+    TRUNCATED,
+    Key,
+    as_key,
+    listed,
+    show,
+)
 from rlstore.workspace.core import Workspace
 from rlstore.workspace.selections import derive
 
@@ -26,12 +36,10 @@ Data = TypeVar("Data")
 Rates = dict[str, Tensor | float]
 
 _RESULTS = ("advantage", "value_target")
-_REWARD = ("next", "reward")
 _VALUES = (("state_value",), ("next", "state_value"))
-_DONE, _TERMINATED, _TRUNCATED = (("next", name) for name in ("done", "terminated", "truncated"))
 _MASK, _STREAM = ("step_mask",), ("stream",)
 _CUT, _COUNT = ("next", "cut"), ("next", "step_count")
-_FLAGS = (_DONE, _TERMINATED, _TRUNCATED, _MASK)
+_FLAGS = (*END_FLAGS, _MASK)
 
 
 class GAE(torch.nn.Module):
@@ -89,7 +97,7 @@ class GAE(torch.nn.Module):
 
     def _estimate(self, steps: TensorDictBase) -> tuple[Tensor, Tensor]:
         entries = _read(steps)
-        is_jagged = is_ragged(entries[_REWARD])
+        is_jagged = is_ragged(entries[REWARD])
         dim = 0 if is_jagged else _time_of(steps, self.time_dim)
         episodes = _episodes_of(steps, entries, self.time_dim) if is_jagged else None
         if not is_jagged and steps.batch_dims == 1:
@@ -212,16 +220,16 @@ def _read(steps: TensorDictBase) -> dict[Key, Tensor]:
     following = steps.get("next", None)
     fix = 'What follows from an action belongs under "next".'
     if not isinstance(following, TensorDictBase):
-        raise _missing(steps, _REWARD, fix)
+        raise _missing(steps, REWARD, fix)
     if steps.get("steps_to_next_obs", None) is not None:
         raise ArgumentError(
             'GAE needs single steps, but "steps_to_next_obs" shows that these rewards are n-step '
             "sums. Sample from a buffer with n_step=1."
         )
-    keys = [_REWARD, *(key for key in (*_FLAGS, _STREAM) if steps.get(key, None) is not None)]
+    keys = [REWARD, *(key for key in (*_FLAGS, _STREAM) if steps.get(key, None) is not None)]
     entries: dict[Key, Tensor] = {key: _entry(steps, key, fix) for key in keys}
-    if _DONE not in entries and _TERMINATED not in entries:
-        raise _missing(steps, _DONE, f"{show(_TERMINATED)} would do too.")
+    if DONE not in entries and TERMINATED not in entries:
+        raise _missing(steps, DONE, f"{show(TERMINATED)} would do too.")
     return entries
 
 
@@ -251,16 +259,16 @@ def _episodes_of(
     """The rows of a ragged reward. They are episodes unless a batch dimension is time."""
     if "time" in steps.names:
         raise ShapeError(
-            f'{show(_REWARD)} is ragged, but time is the batch dimension named "time". Its rows '
+            f'{show(REWARD)} is ragged, but time is the batch dimension named "time". Its rows '
             "can't be matched from step to step. If they are agents', pass "
             "rlstore.per_agent(steps). For their total, take a segment sum."
         )
     if is_ragged(steps.get("agent_id", None)) and steps.get(("next", "agents"), None) is not None:
         raise ShapeError(
-            f"{show(_REWARD)} is ragged, and GAE would take the agents of a step for an episode.\n"
+            f"{show(REWARD)} is ragged, and GAE would take the agents of a step for an episode.\n"
             "Pass rlstore.per_agent(steps)."
         )
-    episodes = Episodes(entries[_REWARD])
+    episodes = Episodes(entries[REWARD])
     episodes.check_time(time_dim)
     if _STREAM in entries and not is_ragged(entries[_STREAM]):
         del entries[_STREAM]  # one for each episode, so it can't change within one
@@ -283,14 +291,14 @@ def _ended_at_cuts(steps: TensorDictBase, entries: dict[Key, Tensor]) -> dict[Ke
     if stream is not None and count is not None:
         ends[:-1] &= (stream.flatten().diff() != 0) | (count.flatten().diff() != 1)
     flags = {key: x.flatten() for key, x in flags.items()}
-    done = flags[_DONE] if _DONE in flags else flags[_TERMINATED]
-    done, terminated = merge_flags(done, flags.get(_TERMINATED), flags.get(_TRUNCATED), None, 0)
-    return {_DONE: done | ends, _TERMINATED: terminated}
+    done = flags[DONE] if DONE in flags else flags[TERMINATED]
+    done, terminated = merge_flags(done, flags.get(TERMINATED), flags.get(TRUNCATED), None, 0)
+    return {DONE: done | ends, TERMINATED: terminated}
 
 
 def _aligned(entries: dict[Key, Tensor], batch_dims: int) -> dict[Key, Tensor]:
     """Give every entry the reward's shape. Only a flag may be shared, by the features of a step."""
-    shape = entries[_REWARD].shape
+    shape = entries[REWARD].shape
     aligned = {}
     for key, x in entries.items():
         if x.shape == shape:
@@ -314,11 +322,11 @@ def _aligned(entries: dict[Key, Tensor], batch_dims: int) -> dict[Key, Tensor]:
 
 def _on_card(rates: Rates, entries: dict[Key, Tensor], dim: int) -> list[Tensor] | None:
     """What `_advantages` gives, in one launch, or None if no kernel can give it."""
-    if not is_on_card(entries[_REWARD]):
+    if not is_on_card(entries[REWARD]):
         return None
     named = {key[-1]: x for key, x in entries.items() if key != _VALUES[1]}
     named["next_state_value"] = entries[_VALUES[1]]
-    named["done"] = entries[_DONE if _DONE in entries else _TERMINATED]
+    named["done"] = entries[DONE if DONE in entries else TERMINATED]
     dtype = checks.result_dtype({name: named[name] for name in GAE_METHOD.numbers})
     return in_one_launch(GAE_METHOD, rates | named, dim, dtype)
 
@@ -328,9 +336,9 @@ def _advantages(
 ) -> tuple[Tensor, Tensor]:
     """The advantage and the value target, which are zero at padded steps."""
     flags = {key: checks.as_flags(show(key), x) for key, x in entries.items() if key in _FLAGS}
-    reward, mask = entries[_REWARD], flags.get(_MASK)
-    done = flags[_DONE] if _DONE in flags else flags[_TERMINATED]
-    done, terminated = merge_flags(done, flags.get(_TERMINATED), flags.get(_TRUNCATED), mask, dim)
+    reward, mask = entries[REWARD], flags.get(_MASK)
+    done = flags[DONE] if DONE in flags else flags[TERMINATED]
+    done, terminated = merge_flags(done, flags.get(TERMINATED), flags.get(TRUNCATED), mask, dim)
     if episodes is not None:
         done = done | episodes.last_steps(reward)
     if _STREAM in entries:

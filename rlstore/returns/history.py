@@ -10,10 +10,9 @@ from rlstore.errors import ArgumentError, ShapeError
 from rlstore.ragged.operations import describe, is_dense
 from rlstore.ragged.tensor import Ragged
 from rlstore.returns.checks import as_flags
-from rlstore.schema.keys import as_key, show
+from rlstore.schema.keys import NestedKey, as_key, show
 from rlstore.schema.tensordicts import time_dim_of
 
-NestedKey = str | tuple[str, ...]
 OF_THE_STEP = ("is_init", "step_mask", "stream")  # a next state needs none of these stored
 
 

@@ -21,7 +21,17 @@ from rlstore.returns.agent_layout import (
 )
 from rlstore.returns.episodes import is_ragged
 from rlstore.schema.gate import Leaves, read_leaves
-from rlstore.schema.keys import Key, as_key, listed, show
+from rlstore.schema.keys import (
+    DONE,
+    END_FLAGS,
+    REWARD,
+    TERMINATED,
+    TRUNCATED,
+    Key,
+    as_key,
+    listed,
+    show,
+)
 from rlstore.schema.leaves import Leaf
 from rlstore.schema.tensordicts import nested_tensordict, time_dim_of
 from rlstore.schema.tree import nest
@@ -30,10 +40,8 @@ from rlstore.workspace.lines import entry_of, join, line_of, take
 from rlstore.workspace.specs import device_of, layout_of, spec_of
 
 _ID, _STREAM, _IS_INIT, _MASK = ("agent_id",), ("stream",), ("is_init",), ("step_mask",)
-_REWARD, _COUNT, _RETURN = (("next", name) for name in ("reward", "step_count", "episode_reward"))
-_DONE, _TERMINATED, _TRUNCATED = (("next", name) for name in ("done", "terminated", "truncated"))
-_FLAGS = (_DONE, _TERMINATED, _TRUNCATED)
-_SIGNALS = (_REWARD, _COUNT, _RETURN, *_FLAGS)
+_COUNT, _RETURN = ("next", "step_count"), ("next", "episode_reward")
+_SIGNALS = (REWARD, _COUNT, _RETURN, *END_FLAGS)
 _NEXT_ID, _CUT = ("next", "agent_id"), ("next", "cut")
 
 
@@ -108,7 +116,7 @@ class _Steps:
         streams = _numbers(self.lines, _STREAM)
         self.streams = self.columns if streams is None else streams.astype(np.int64)
         self.done, starts = (
-            _any(self.lines, _FLAGS, len(self)),
+            _any(self.lines, END_FLAGS, len(self)),
             _any(self.lines, [_IS_INIT], len(self)),
         )
         order = np.lexsort((self.streams, self.columns))
@@ -274,8 +282,8 @@ def _sorted_out(source: _Steps, group: str) -> tuple[_Agents, _Agents | None, Le
         if (split := rows.split(line)) is None:
             raise _unmatched(("next", "agents", *key[1:]))
         own[key] = split
-    if _REWARD in shared and shared[_REWARD].kind == "ragged" and _REWARD not in own:
-        raise _unmatched(_REWARD)
+    if REWARD in shared and shared[REWARD].kind == "ragged" and REWARD not in own:
+        raise _unmatched(REWARD)
     for key, line in sized.items():
         if key not in own:
             raise _unmatched(sizes_key(key))
@@ -315,7 +323,7 @@ def _lives(source: _Steps, group: str) -> Leaves:
             "Give each agent a number of its own."
         )
     lines = {key: take(line, order) for key, line in own.items()}
-    unshared = (_COUNT, _RETURN, *(_FLAGS if own.keys() & _FLAGS else ()))
+    unshared = (_COUNT, _RETURN, *(END_FLAGS if own.keys() & END_FLAGS else ()))
     for key, line in shared.items():
         of_team = key in _SIGNALS and not source.take_turns
         if of_team:
@@ -329,8 +337,8 @@ def _lives(source: _Steps, group: str) -> Leaves:
         leaves = ~acts_next & (source.successors[owners] >= 0)
     else:
         leaves = ~np.isin(rows.codes(), following.codes())[order]
-    flagged, truncated = _any(lines, _FLAGS, size), _any(lines, [_TRUNCATED], size)
-    terminated = _any(lines, [_TERMINATED], size) if _TERMINATED in lines else flagged & ~truncated
+    flagged, truncated = _any(lines, END_FLAGS, size), _any(lines, [TRUNCATED], size)
+    terminated = _any(lines, [TERMINATED], size) if TERMINATED in lines else flagged & ~truncated
     done = flagged | leaves | source.done[owners]
     goes_on = acts_next & ~done
     if (counts := _numbers(lines, _COUNT)) is not None and _COUNT in own:
@@ -342,9 +350,9 @@ def _lives(source: _Steps, group: str) -> Leaves:
 
     flags = {
         _IS_INIT: is_init,
-        _TERMINATED: terminated,
-        _TRUNCATED: truncated | (done & ~terminated),
-        _DONE: done,
+        TERMINATED: terminated,
+        TRUNCATED: truncated | (done & ~terminated),
+        DONE: done,
         _CUT: ~done & ~goes_on,
     }
     device = device_of(lines[_ID])

@@ -22,6 +22,7 @@ from rlstore.schema.keys import (
     about,
     as_key,
     as_objects,
+    is_under,
     listed,
     show,
 )
@@ -136,7 +137,7 @@ class Schema:
         if keys not in self._subsets:
             for key in keys:
                 if key not in self.fields and not (
-                    key and any(k[: len(key)] == key for k in self.fields)
+                    key and any(is_under(k, key) for k in self.fields)
                 ):
                     raise EntryError(
                         f"The buffer has no key {show(key)}. Nothing was changed.\n"
@@ -146,7 +147,7 @@ class Schema:
                             else f"It has {listed(self.fields)}."
                         )
                     )
-            specs = [s for s in self.specs if any(s.key[: len(key)] == key for key in keys)]
+            specs = [s for s in self.specs if any(is_under(s.key, key) for key in keys)]
             parts = tuple(position for spec in specs for position in self.positions[spec.key])
             if len(self._subsets) >= _MOST_SUBSETS:
                 self._subsets.clear()

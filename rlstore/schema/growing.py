@@ -13,7 +13,7 @@ from rlstore.schema.brought import value_at
 from rlstore.schema.cells import NONE
 from rlstore.schema.field import Spec
 from rlstore.schema.gate import Leaves, Schema, in_nested_order
-from rlstore.schema.keys import Key, listed, show
+from rlstore.schema.keys import Key, is_under, listed, show
 from rlstore.schema.late import ARRIVED
 from rlstore.schema.leaves import NOT_COME
 from rlstore.schema.parts import Part, PartData, Payload, Rows
@@ -73,7 +73,7 @@ class GrowingSchema(Schema):
 
     def _is_unseen(self, key: Key) -> bool:
         awaited = self.late.needed([key]) & ~self.seen
-        return bool(awaited) and not any(own[: len(key)] == key for own in self.fields)
+        return bool(awaited) and not any(is_under(own, key) for own in self.fields)
 
     def given(self, keys: Collection[Key]) -> int:
         """The late keys that a write of the entries `keys` brings. Part of one is refused."""

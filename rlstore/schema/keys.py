@@ -9,6 +9,13 @@ from rlstore.errors import ArgumentError, EntryError, Error
 Key = tuple[str, ...]
 """The path to a leaf. An item that is a bare tensor has the empty path."""
 
+NestedKey = str | tuple[str, ...]
+"""A key as users and TensorDicts write it: a path, or a string for a path of one name."""
+
+REWARD = ("next", "reward")
+DONE, TERMINATED, TRUNCATED = ("next", "done"), ("next", "terminated"), ("next", "truncated")
+END_FLAGS = DONE, TERMINATED, TRUNCATED
+
 MAX_DEPTH = 16
 MAX_KEYS = 1024
 
@@ -26,6 +33,11 @@ def as_key(key: object) -> Key:
     return path
 
 
+def as_nested_key(key: Key) -> NestedKey:
+    """Undo `as_key`: a path of one name becomes that string."""
+    return key[0] if len(key) == 1 else key
+
+
 def is_under(key: Key, group: Key) -> bool:
     """Whether `key` is `group`, or lies beneath it."""
     return key[: len(group)] == group
@@ -39,11 +51,16 @@ def show(key: Key) -> str:
     return names if len(key) == 1 else f"({names})"
 
 
+def with_subject(key: Key, error: Error) -> Error:
+    """`error`, whose message has no subject, as one about `key`."""
+    text = str(error)
+    return type(error)(f"{show(key)}{' ' if text[:1].islower() else ': '}{text}")
+
+
 def about(key: Key, error: Error) -> Error:
-    """`error`, with `key` as its subject and "Nothing was written." after its first line."""
+    """`with_subject`, for a write: "Nothing was written." follows the message's first line."""
     fault, _, fix = str(error).partition("\n")
-    joint = " " if fault[:1].islower() else ": "
-    return type(error)(f"{show(key)}{joint}{fault} Nothing was written.\n{fix}".rstrip())
+    return with_subject(key, type(error)(f"{fault} Nothing was written.\n{fix}".rstrip()))
 
 
 class Declared(Generic[T]):
@@ -54,7 +71,7 @@ class Declared(Generic[T]):
 
     def __init__(self, argument: str, values: Mapping[K, T]) -> None:
         self.argument = argument
-        self.values = {_key_or_root(key): value for key, value in values.items()}
+        self.values = {key_or_root(key): value for key, value in values.items()}
 
     def cover(self, leaf: Key) -> Key | None:
         """The declared key that rules `leaf`, if any."""
@@ -79,9 +96,9 @@ class Declared(Generic[T]):
 
     def _covers(self, leaf: Key) -> Iterable[tuple[int, Key]]:
         for key in self.values:
-            if leaf[: len(key)] == key:
+            if is_under(leaf, key):
                 yield 2 * len(key), key
-            elif leaf[: len(key) + 1] == ("next", *key):
+            elif is_under(leaf, ("next", *key)):
                 yield 2 * len(key) + 1, key
 
 
@@ -107,7 +124,7 @@ def key_list(argument: str, keys: object) -> list[object]:
 def declare_ragged(ragged: object) -> Declared[tuple[int, ...]]:
     """Parse `ragged=`. A key given without dimensions has the empty tuple."""
     if not isinstance(ragged, Mapping):
-        return Declared("ragged", {_key_or_root(key): () for key in key_list("ragged", ragged)})
+        return Declared("ragged", {key_or_root(key): () for key in key_list("ragged", ragged)})
     values = {}
     for key, given in ragged.items():
         dims = tuple(given) if isinstance(given, (tuple, list)) else (given,)
@@ -134,7 +151,8 @@ def as_objects(key: Key) -> str:
     return f"dtypes={{{show(key) if key else '()'}: object}}"
 
 
-def _key_or_root(key: object) -> Key:
+def key_or_root(key: object) -> Key:
+    """`as_key`, where `()` may stand for all entries, or for an item that is a bare tensor."""
     return () if key == () else as_key(key)
 
 

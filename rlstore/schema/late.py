@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from itertools import pairwise
 
 from rlstore.errors import ArgumentError, EntryError
-from rlstore.schema.keys import Key, as_key, key_list, listed, show
+from rlstore.schema.keys import Key, as_key, is_under, key_list, listed, show
 
 MAX_LATE = 62
 ARRIVED = "arrived"  # the name of the column that has, for each item, the bits of its late keys
@@ -26,7 +26,7 @@ class Late:
                 "arrive together under one key, and name that."
             )
         for key, following in pairwise(self.keys):
-            if _covers(key, following):
+            if is_under(following, key):
                 raise ArgumentError(
                     f"late= names {show(key)}, and also {show(following)} beneath it. Keep the "
                     "first if its entries arrive together, and otherwise name each of them."
@@ -37,7 +37,7 @@ class Late:
 
     def bit(self, leaf: Key) -> int:
         """The bit of the late key that covers `leaf`, or 0."""
-        return next((1 << i for i, key in enumerate(self.keys) if _covers(key, leaf)), 0)
+        return next((1 << i for i, key in enumerate(self.keys) if is_under(leaf, key)), 0)
 
     def needed(self, keys: Iterable[Key] | None) -> int:
         """The late keys that an item must have for a read of `keys`, or with None of all."""
@@ -47,7 +47,7 @@ class Late:
         return sum(
             1 << i
             for i, late in enumerate(self.keys)
-            if any(_covers(late, key) or _covers(key, late) for key in keys)
+            if any(is_under(key, late) or is_under(late, key) for key in keys)
         )
 
     def named(self, argument: str, keys: Iterable[Key]) -> int:
@@ -89,7 +89,3 @@ class Late:
                     f"late= names {self.listed(bits)}, but the write has {listed([leaf])} where "
                     "that would go. Nothing was written.\nWrite a dict there, or correct late=."
                 )
-
-
-def _covers(key: Key, leaf: Key) -> bool:
-    return leaf[: len(key)] == key

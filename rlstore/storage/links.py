@@ -18,7 +18,7 @@ from rlstore.schema.arrays import Array, dtype_name
 from rlstore.schema.field import Spec
 from rlstore.schema.gate import Schema
 from rlstore.schema.judges import AT_ONCE, Judge
-from rlstore.schema.keys import Key, show
+from rlstore.schema.keys import END_FLAGS, Key, show
 from rlstore.schema.parts import Payload
 from rlstore.slots.base import FAILED, TRIED
 from rlstore.slots.ring import BACK, Ring
@@ -28,7 +28,6 @@ BROKEN = -1  # what came before it is unknown
 MIN_TRIED = 100  # links, before their failures are taken for a fault
 MIN_COUNTED = 1000  # the counts of links are halved when they pass this and the capacity
 
-_FLAGS = [("next", "done"), ("next", "terminated"), ("next", "truncated")]
 # Under "next", an entry with one of these words in its name is about the move just made, or is
 # what a network made of it. The following step needn't repeat it.
 _NOT_STATE = {"reward", "info", "action", "value", "logit", "prob", "advantage"}
@@ -46,7 +45,7 @@ class Basis:
     """
 
     def __init__(self, schema: Schema) -> None:
-        self.flags = [p for key in _FLAGS if (p := _scalar(schema, key)) is not None]
+        self.flags = [p for key in END_FLAGS if (p := _scalar(schema, key)) is not None]
         if not self.flags:
             raise EntryError(
                 "Slices, episodes, n_step, time_offsets, hindsight, dedupe and frame_stack need "

@@ -14,13 +14,13 @@ from rlstore.devices import CPU, as_device
 from rlstore.errors import ArgumentError
 from rlstore.kernels import fused
 from rlstore.memory.base import DeviceMemory, Memory
+from rlstore.schema.keys import NestedKey
 from rlstore.schema.parts import Part
 from rlstore.schema.rules import Rules
 from rlstore.storage.base import Storage, not_on_a_device
 from rlstore.storage.repeats import Repeats
 from rlstore.system import require_posix
 
-NestedKey = str | tuple[str, ...]
 # A Mapping's key type is invariant, so `NestedKey` there would refuse a dict[str, ...].
 DtypesByKey = Mapping[Any, torch.dtype | DTypeLike]
 StacksByKey = Mapping[Any, int | tuple[int, int]]

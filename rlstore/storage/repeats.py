@@ -9,7 +9,7 @@ from rlstore.disk.manifest import Json
 from rlstore.errors import ArgumentError, DtypeError, EntryError, ShapeError
 from rlstore.schema.blocks import library
 from rlstore.schema.field import Spec
-from rlstore.schema.keys import Declared, Key, as_key, key_list, show, twin_of
+from rlstore.schema.keys import Declared, Key, as_key, key_list, key_or_root, show, twin_of
 from rlstore.schema.late import Late
 
 _LEAST_FRAME = 64  # bytes below which a block's header and span cost more than LZ4 can save
@@ -75,7 +75,8 @@ class Repeats:
         stacks = {key: Stack.of(key, given) for key, given in (frame_stack or {}).items()}
         self.dedupe = Declared("dedupe", {as_key(k): True for k in key_list("dedupe", dedupe)})
         self.frame_stack = Declared("frame_stack", stacks)
-        self.compress = Declared("compress", dict.fromkeys(_paths("compress", compress), True))
+        compressed = map(key_or_root, key_list("compress", compress))
+        self.compress = Declared("compress", dict.fromkeys(compressed, True))
         if self.compress.values:
             library("block")
 
@@ -170,11 +171,6 @@ class Repeats:
         stacks = {tuple(key): stack for key, stack in described["frame_stack"]}
         compress = [tuple(key) for key in described.get("compress", ())]
         return cls([tuple(key) for key in described["dedupe"]], stacks, compress)
-
-
-def _paths(argument: str, keys: object) -> list[Key]:
-    """The keys of a list, in which `()` stands for all entries, or for an item that is a tensor."""
-    return [() if key == () else as_key(key) for key in key_list(argument, keys)]
 
 
 def _is_worth_compressing(spec: Spec, frames: int) -> bool:

@@ -14,7 +14,15 @@ from rlstore.atomic import publish
 from rlstore.devices import as_device
 from rlstore.errors import ArgumentError, EmptyError, EntryError, ShapeError, StateError
 from rlstore.schema.arrays import from_user_array, to_numpy, to_tensor
-from rlstore.schema.keys import Key, as_key, declare_ragged, key_list, show
+from rlstore.schema.keys import (
+    Key,
+    NestedKey,
+    as_key,
+    as_nested_key,
+    declare_ragged,
+    key_list,
+    show,
+)
 from rlstore.schema.table import Line, as_html, as_text
 from rlstore.schema.tree import Nested
 from rlstore.workspace import selections, state
@@ -31,7 +39,7 @@ from rlstore.workspace.indices import (
 from rlstore.workspace.snapshot import SKIPPED
 from rlstore.workspace.variable import Variable
 from rlstore.workspace.variables import Variables, as_tensordict
-from rlstore.workspace.views import Name, VariablesView, VariableView
+from rlstore.workspace.views import VariablesView, VariableView
 
 _Pickled = tuple[dict[str, object], dict[str, tuple[np.ndarray, torch.dtype, torch.device]]]
 
@@ -66,7 +74,7 @@ class Workspace:
 
     # Writing and reading.
 
-    def set(self, var_name: Name, t: int, value: object) -> None:
+    def set(self, var_name: NestedKey, t: int, value: object) -> None:
         """Write step t of a variable, or of those beneath `var_name` if `value` has keys."""
         if type(t) is not int or t < 0:
             t = time_to_write(t)
@@ -82,7 +90,7 @@ class Workspace:
         else:
             self._variables.write_step(as_key(var_name), t, value)
 
-    def get(self, var_name: Name, t: int) -> Any:
+    def get(self, var_name: NestedKey, t: int) -> Any:
         """Step t of a variable, as it was set. A key with others beneath it gives a TensorDict."""
         node = self._find(var_name)
         if isinstance(node, dict):
@@ -91,18 +99,18 @@ class Workspace:
             t = time_to_read(t, len(node.marks), show(as_key(var_name)))
         return node.get(t)
 
-    def set_full(self, var_name: Name, value: object) -> None:
+    def set_full(self, var_name: NestedKey, value: object) -> None:
         """Replace all the steps of a variable with a copy of `value`, whose batch is `[T, B]`."""
         self._variables.write_whole(as_key(var_name), value, copy=True)
 
-    def get_full(self, var_name: Name) -> Any:
+    def get_full(self, var_name: NestedKey) -> Any:
         """All the steps of a variable: `[T, B, ...]`, or a `Ragged` of shape `(T, B)`."""
         node = self._find(var_name)
         if isinstance(node, dict):
             return self._whole(node, self._variables.beneath(var_name))
         return node.read(0, len(node.marks))
 
-    def get_time_truncated(self, var_name: Name, from_time: int, to_time: int) -> Any:
+    def get_time_truncated(self, var_name: NestedKey, from_time: int, to_time: int) -> Any:
         """The steps of a variable from `from_time` up to, but not including, `to_time`."""
         node, owner = self._find(var_name), show(as_key(var_name))
         if isinstance(node, dict):
@@ -155,7 +163,7 @@ class Workspace:
             return self._over(part).select_batch(batch)
         return self._over(selections.derive(part) if time is None else part)
 
-    def _find(self, key: Name) -> Variable | Nested[Variable]:
+    def _find(self, key: NestedKey) -> Variable | Nested[Variable]:
         node = self._variables.nested.get(key) if type(key) is str else None
         return node or self._variables.find(key)
 
@@ -201,19 +209,19 @@ class Workspace:
     # What it holds.
 
     @property
-    def variables(self) -> Mapping[Name, VariableView]:
+    def variables(self) -> Mapping[NestedKey, VariableView]:
         """A mapping, for reading only, from each key to its variable, as SaLinA has it."""
         return VariablesView(self._variables)
 
-    def keys(self) -> list[Name]:
+    def keys(self) -> list[NestedKey]:
         """The key of each variable: a string, or a tuple if it is nested."""
-        return [key[0] if len(key) == 1 else key for key in self._variables.by_key]
+        return list(map(as_nested_key, self._variables.by_key))
 
     def values(self) -> list[Any]:
         """`ws[key]` for each of `keys()`."""
         return [self.get_full(key) for key in self._variables.by_key]
 
-    def items(self) -> list[tuple[Name, Any]]:
+    def items(self) -> list[tuple[NestedKey, Any]]:
         """`(key, ws[key])` for each of `keys()`."""
         return list(zip(self.keys(), self.values(), strict=True))
 
@@ -270,20 +278,20 @@ class Workspace:
     # Changes in place.
 
     def copy_time(
-        self, from_time: int, to_time: int, n_steps: int, var_names: list[Name] | None = None
+        self, from_time: int, to_time: int, n_steps: int, var_names: list[NestedKey] | None = None
     ) -> None:
         """Copy `n_steps` steps from `from_time` to `to_time`, in all or the named variables."""
         start, to = time_to_write(from_time, "from_time"), time_to_write(to_time, "to_time")
         count = whole("n_steps", n_steps, low=0)
         selections.copy_steps(self._variables, self._named(var_names), start, to, count)
 
-    def copy_n_last_steps(self, n: int, var_names: list[Name] | None = None) -> None:
+    def copy_n_last_steps(self, n: int, var_names: list[NestedKey] | None = None) -> None:
         """Copy the last n steps over the first n, so that a rollout can go on from them."""
         length = self._length(self._named(var_names))
         n = whole("n", n, low=0, high=length)
         self.copy_time(length - n, 0, n, var_names)
 
-    def _named(self, names: list[Name] | None) -> list[Key]:
+    def _named(self, names: list[NestedKey] | None) -> list[Key]:
         if names is None:
             return list(self._variables.by_key)
         given = key_list("var_names", names)
@@ -293,12 +301,12 @@ class Workspace:
         """Detach every variable from its graph."""
         self._variables.drop_graphs()
 
-    def remove_variable(self, var_name: Name) -> None:
+    def remove_variable(self, var_name: NestedKey) -> None:
         """Remove a variable, or all those beneath a key."""
         gone = self._variables.beneath(var_name)
         self._variables.hold({k: v for k, v in self._variables.by_key.items() if k not in gone})
 
-    def clear(self, name: Name | None = None) -> None:
+    def clear(self, name: NestedKey | None = None) -> None:
         """Remove every variable, or those at or beneath `name`. `ragged=` still applies."""
         if name is None:
             self._variables.hold({})
@@ -338,7 +346,9 @@ class Workspace:
             raise EmptyError("The workspace has no batch elements to draw from.")
         return self.batch_size()
 
-    def get_transitions(self, no_final_state: bool = False, filter_key: Name = "env/done") -> Self:
+    def get_transitions(
+        self, no_final_state: bool = False, filter_key: NestedKey = "env/done"
+    ) -> Self:
         """A workspace of two steps, with a batch element for each pair of consecutive steps.
 
         Pairs whose first step has `filter_key` set span two episodes, and are left out unless
@@ -373,12 +383,12 @@ class Workspace:
         """The same values, cut off from the autograd graph. It shares their memory."""
         return self._over(selections.converted(self._variables, Tensor.detach))
 
-    def select(self, *keys: Name, strict: bool = True) -> Self:
+    def select(self, *keys: NestedKey, strict: bool = True) -> Self:
         """The variables at or beneath `keys`, which must exist if `strict`. It shares memory."""
         keys = keys if flag("strict", strict) else tuple(k for k in keys if as_key(k) in self)
         return self._over(selections.derive(self._variables, keys=self._named(list(keys))))
 
-    def exclude(self, *keys: Name) -> Self:
+    def exclude(self, *keys: NestedKey) -> Self:
         """All but the variables at or beneath `keys`, which needn't exist. It shares memory."""
         gone = self._named([key for key in keys if as_key(key) in self])
         return self.select(*(key for key in self._variables.by_key if key not in gone))

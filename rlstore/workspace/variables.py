@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rlstore.atomic import publish
 from rlstore.errors import DtypeError, EntryError, Error, RangeError, ShapeError
-from rlstore.schema.keys import MAX_KEYS, Key, about, as_key, listed, show
+from rlstore.schema.keys import MAX_KEYS, Key, about, as_key, is_under, listed, show
 from rlstore.schema.leaves import Leaf, as_leaf
 from rlstore.schema.tensordicts import entries_of, new_tensordict
 from rlstore.schema.tree import Known, Nested, flatten, is_absent, nest
@@ -70,7 +70,7 @@ class Variables:
         """The keys of the variables at or beneath `key`, which must exist."""
         self.find(key)
         path = as_key(key)
-        return [held for held in self.by_key if held[: len(path)] == path]
+        return [held for held in self.by_key if is_under(held, path)]
 
     def write_step(self, prefix: Key, t: int, value: object) -> None:
         """Write the leaves of `value` to step t."""

@@ -5,12 +5,10 @@ from collections.abc import Iterator, Mapping
 from torch import Tensor
 
 from rlstore.errors import ArgumentError, EntryError
-from rlstore.schema.keys import Key, as_key, show
+from rlstore.schema.keys import Key, NestedKey, as_key, as_nested_key, show
 from rlstore.workspace.indices import time_to_read
 from rlstore.workspace.variable import Variable
 from rlstore.workspace.variables import Variables
-
-Name = str | tuple[str, ...]
 
 
 class VariableView:
@@ -41,20 +39,20 @@ class VariableView:
         return self._held().read(0, self.time_size())
 
 
-class VariablesView(Mapping[Name, VariableView]):
+class VariablesView(Mapping[NestedKey, VariableView]):
     """The variables of a workspace by key. It follows later writes, and can't be written to."""
 
     def __init__(self, variables: Variables) -> None:
         self._variables = variables
 
-    def __getitem__(self, key: Name) -> VariableView:
+    def __getitem__(self, key: NestedKey) -> VariableView:
         return VariableView(self._variables, as_key(key))
 
     def __contains__(self, key: object) -> bool:
         return ((key,) if isinstance(key, str) else key) in self._variables.by_key
 
-    def __iter__(self) -> Iterator[Name]:
-        return iter([key[0] if len(key) == 1 else key for key in self._variables.by_key])
+    def __iter__(self) -> Iterator[NestedKey]:
+        return iter(list(map(as_nested_key, self._variables.by_key)))
 
     def __len__(self) -> int:
         return len(self._variables.by_key)

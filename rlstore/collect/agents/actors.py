@@ -13,7 +13,7 @@ from torch import Tensor
 
 from rlstore.collect.actor import Actor, check_continued
 from rlstore.collect.agents.groups import AGENT_ID, OUTCOMES, Agent, Group, own_streams
-from rlstore.collect.bundles import Bundle, SpaceLeaf, named
+from rlstore.collect.bundles import Bundle, SpaceLeaf
 from rlstore.collect.dtypes import Dtypes, dtype_of
 from rlstore.collect.masks import MASK
 from rlstore.collect.settings import Policy, State
@@ -24,7 +24,7 @@ from rlstore.ragged.layout import Packed
 from rlstore.returns.agent_layout import under_group
 from rlstore.schema.field import Spec
 from rlstore.schema.gate import Leaves
-from rlstore.schema.keys import Key, show
+from rlstore.schema.keys import Key, show, with_subject
 from rlstore.schema.leaves import Leaf, as_leaf
 from rlstore.workspace.snapshot import map_tensors
 from rlstore.workspace.specs import first_cast
@@ -130,7 +130,7 @@ def _copied(key: Key, value: object, count: int) -> Leaf:
     try:
         line = first_cast(as_leaf(value, 1), key)
     except Error as error:
-        raise named(key, error) from None
+        raise with_subject(key, error) from None
     if line.batch != (count,):
         raise ShapeError(
             f"The policy's {show(key)} has batch size {line.batch[0]}, but it was called for "

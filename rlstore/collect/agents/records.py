@@ -7,14 +7,14 @@ import numpy as np
 import torch
 
 from rlstore.collect.agents.groups import Outcome
-from rlstore.collect.bundles import Bundle, SpaceLeaf, named, packed
+from rlstore.collect.bundles import Bundle, SpaceLeaf, packed
 from rlstore.collect.dtypes import Dtypes, check_rounding, dtype_of
 from rlstore.collect.tracks import workspace_of
 from rlstore.errors import Error
 from rlstore.ragged.layout import Packed
 from rlstore.schema.field import Spec
 from rlstore.schema.gate import Leaves
-from rlstore.schema.keys import Key
+from rlstore.schema.keys import Key, with_subject
 from rlstore.schema.leaves import Leaf, cast_leaf
 from rlstore.workspace.core import Workspace
 from rlstore.workspace.layouts import variable_of
@@ -69,7 +69,7 @@ class Log:
         try:
             return join([line for line in lines if line.batch[0]] or lines[:1])
         except Error as error:
-            raise named(key, error) from None
+            raise with_subject(key, error) from None
 
 
 class Written(Log):
@@ -139,7 +139,7 @@ def finished(ours: Leaves, written: Leaves, dtypes: Dtypes) -> Workspace:
             try:
                 leaf = cast_leaf(leaf, dtype)
             except Error as error:
-                raise named(key, error) from None
+                raise with_subject(key, error) from None
         variables[key] = variable_of(Snapshot.of(leaf))
     dtypes.check_used(variables)
     return workspace_of(variables)
