@@ -1,15 +1,21 @@
-"""Checks of plain arguments, so that every constructor refuses nonsense in the same words."""
+"""Checks of plain arguments, so that all refuse nonsense in the same words, and a way to warn."""
 
 import math
+import os
+import sys
+import warnings
 from collections.abc import Callable, Collection
 from functools import wraps
 from numbers import Integral, Real
+from types import FrameType
 from typing import ParamSpec, TypeVar
 
 from rlstore.errors import ArgumentError
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
 
 
 def whole(name: str, value: object, low: int = 1, high: int | None = None) -> int:
@@ -45,6 +51,15 @@ def one_of(name: str, value: object, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ArgumentError(f"{name} must be one of {list(choices)}, but is {value!r:.80}.")
     return value
+
+
+def warn(message: str) -> None:
+    """Warn at the user's line, however deep within the package this is called."""
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
 
 
 def only_in_torchrl(names: str) -> Callable[[Callable[P, T]], Callable[P, T]]:

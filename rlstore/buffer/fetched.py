@@ -13,7 +13,7 @@ from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
 from rlstore.ragged.layout import Packed, first_rows, unpack_rows
 from rlstore.ragged.segments import Segments
-from rlstore.schema.leaves import as_leaf
+from rlstore.schema.reading import as_leaf
 from rlstore.schema.tensordicts import entries_of, new_tensordict
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rlstore.arguments import warn
 from rlstore.buffer import inputs
 from rlstore.buffer.options import Options
 from rlstore.buffer.stages import Stage
@@ -15,7 +16,6 @@ from rlstore.samplers.base import BaseSampler
 from rlstore.schema.gate import Leaves, Schema
 from rlstore.schema.keys import show
 from rlstore.schema.late import Late
-from rlstore.schema.notices import warn
 from rlstore.schema.parts import Payload
 from rlstore.schema.tree import Known
 from rlstore.storage.eviction import RULES

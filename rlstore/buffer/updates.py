@@ -14,8 +14,8 @@ from rlstore.samplers.priorities import Prioritized
 from rlstore.schema.arrays import NATIVE, Array, to_tensor
 from rlstore.schema.gate import Schema
 from rlstore.schema.keys import Key, about, show
-from rlstore.schema.leaves import as_leaf
 from rlstore.schema.parts import Payload, Rows, all_on_host, on_host, sizes_of, starts_of
+from rlstore.schema.reading import as_leaf
 from rlstore.schema.tensordicts import time_dim_of
 
 _PLAIN = (torch.float32, torch.float64)
@@ -107,14 +107,14 @@ def _errors(priority: Any, ndim: int) -> Errors[Array]:
     if isinstance(priority, (list, tuple)) and not priority:
         return Errors(np.zeros(0), None, (0,))
     try:
-        leaf: Any = as_leaf(priority, ndim if rows else 0)
+        leaf = as_leaf(priority, ndim if rows else 0)
         if leaf.kind not in ("dense", "ragged") or leaf.dtype(()).is_complex:
             raise DtypeError("must hold real numbers.")
-        values = leaf.data.values if rows else leaf.dense()
+        values = leaf.numbers() if rows else leaf.dense()
     except Error as error:
         raise about(("priority",), error) from None
     values = values if values.dtype in NATIVE else values.detach().float()
-    return Errors(values, *((leaf.data.extents, leaf.batch) if rows else (None, values.shape)))
+    return Errors(values, *((leaf.rows.extents, leaf.batch) if rows else (None, values.shape)))
 
 
 def _of_items(

@@ -18,14 +18,15 @@ from rlstore.collect.shortcut import shortcut_of
 from rlstore.devices import CPU
 from rlstore.errors import ArgumentError, EntryError, Error, ShapeError
 from rlstore.ragged.jagged import jagged_of
-from rlstore.ragged.layout import Packed, offsets_of
+from rlstore.ragged.layout import offsets_of
 from rlstore.ragged.operations import is_dense
 from rlstore.ragged.tensor import Ragged
 from rlstore.schema.arrays import Array, dtype_name, from_user_array
 from rlstore.schema.cells import value_of
 from rlstore.schema.field import Spec
 from rlstore.schema.keys import Key, as_key, listed, show
-from rlstore.schema.leaves import as_leaf, text_entry
+from rlstore.schema.leaves import text_entry
+from rlstore.schema.reading import as_leaf
 from rlstore.schema.tensordicts import entries_of, nested_tensordict, new_tensordict
 from rlstore.schema.tree import flatten, nest
 
@@ -299,8 +300,7 @@ def _is_log_prob(key: Key) -> bool:
 def _unknown(log_prob: object) -> object:
     """A value like `log_prob`, with NaN for each of its floats."""
     leaf = as_leaf(log_prob, 1)
-    values = leaf.data.values if isinstance(leaf.data, Packed) else leaf.data
-    if not (isinstance(values, Tensor) and values.is_floating_point()):
+    if (values := leaf.tensor) is None or not values.is_floating_point():
         return log_prob
     nan = torch.full_like(values, torch.nan, dtype=torch.float32 if leaf.python else None)
     return (

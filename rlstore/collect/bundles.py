@@ -13,7 +13,7 @@ from rlstore.schema.cast import exact_cast
 from rlstore.schema.cells import EMPTY
 from rlstore.schema.field import Spec
 from rlstore.schema.keys import show, with_subject
-from rlstore.schema.leaves import as_leaf
+from rlstore.schema.reading import as_leaf
 
 Bundle = np.ndarray | list[Any]
 """An array `[B, ...]` for a dense entry. Otherwise a list of B ragged rows, or of B text cells."""

@@ -2,9 +2,10 @@
 
 import torch
 
+from rlstore.arguments import warn
+from rlstore.schema.cast import spoilt_by_float32
 from rlstore.schema.field import Spec
 from rlstore.schema.keys import Declared, Key, show
-from rlstore.schema.notices import spoilt_by_float32, warn
 
 Dtypes = Declared[torch.dtype]
 

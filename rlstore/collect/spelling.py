@@ -5,8 +5,8 @@ from difflib import get_close_matches
 
 from tensordict import TensorDictBase
 
+from rlstore.arguments import warn
 from rlstore.schema.keys import Key, show
-from rlstore.schema.notices import warn
 
 _LIKENESS = 0.8  # at which "sucess" and "is_success" are both like "success"
 

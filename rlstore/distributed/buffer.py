@@ -33,9 +33,8 @@ from rlstore.distributed.shard import Shard
 from rlstore.errors import ArgumentError, StateError
 from rlstore.samplers.base import BaseSampler, Draw
 from rlstore.schema.arrays import Array
-from rlstore.schema.growing import blank_rows
 from rlstore.schema.keys import Key
-from rlstore.schema.parts import Payload
+from rlstore.schema.parts import Payload, blank_rows
 from rlstore.schema.rules import Rules
 
 _Parts = tuple[Fleet, Json, list[int], Options, Callable[[], BaseSampler]]  # of a `Front`

@@ -27,9 +27,9 @@ from rlstore.memory.base import Memory
 from rlstore.samplers.base import Draw, NoBatch
 from rlstore.samplers.groups import GroupSampler
 from rlstore.schema.gate import Schema
-from rlstore.schema.growing import GrowingSchema, blank_rows
+from rlstore.schema.growing import GrowingSchema
 from rlstore.schema.keys import Key
-from rlstore.schema.parts import Payload, select
+from rlstore.schema.parts import Payload, blank_rows, select
 from rlstore.schema.rules import Rules
 from rlstore.slots.base import NEXT, NO_SLOTS
 from rlstore.storage.among import Among, require

@@ -52,7 +52,10 @@ class Memory:
     def block(
         self, name: str, shape: Shape, dtype: torch.dtype, on_host: bool = True, zeros: bool = True
     ) -> Array:
-        """The array called `name`. During a change, one that doesn't exist is created."""
+        """The array called `name`. During a change, one that doesn't exist is created.
+
+        Without `zeros`, a new one may hold anything.
+        """
         if name not in self.blocks:
             if not self._changing:
                 raise ValueError(f"it lacks the array {name!r}")
@@ -65,14 +68,10 @@ class Memory:
     @overload
     def create(self, name: str, shape: Shape, dtype: torch.dtype) -> np.ndarray: ...
     @overload
-    def create(
-        self, name: str, shape: Shape, dtype: torch.dtype, on_host: bool, zeros: bool = True
-    ) -> Array: ...
-    def create(
-        self, name: str, shape: Shape, dtype: torch.dtype, on_host: bool = True, zeros: bool = True
-    ) -> Array:
-        """A new array, in place of any other called `name`. Without `zeros`, it holds anything."""
-        return self.change(partial(self._add, name, shape, dtype, on_host, zeros))
+    def create(self, name: str, shape: Shape, dtype: torch.dtype, on_host: bool) -> Array: ...
+    def create(self, name: str, shape: Shape, dtype: torch.dtype, on_host: bool = True) -> Array:
+        """A new array of zeros, in place of any other called `name`."""
+        return self.change(partial(self._add, name, shape, dtype, on_host, zeros=True))
 
     def _add(
         self, name: str, shape: Shape, dtype: torch.dtype, on_host: bool, zeros: bool

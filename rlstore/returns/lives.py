@@ -195,9 +195,8 @@ class _Agents(NamedTuple):
 
     @classmethod
     def of(cls, key: Key, line: Leaf) -> "_Agents":
-        data, size = line.data, line.batch[0]
-        values = data.values if isinstance(data, Packed) else data
-        if not isinstance(values, Tensor) or values.is_floating_point():
+        data, values, size = line.data, line.tensor, line.batch[0]
+        if values is None or values.is_floating_point():
             raise DtypeError(f"{show(key)} must hold integers.\nNumber the agents from 0.")
         if isinstance(data, Packed):
             counts = data.extents[:, 0].numpy(force=True)

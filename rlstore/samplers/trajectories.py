@@ -132,7 +132,7 @@ def saved_stride(source: Source) -> int:
 
 def _values(contents: Contents, key: Key, slots: np.ndarray) -> np.ndarray:
     spec = contents.schema.fields[key].spec
-    if spec.kind != "dense" or any(size != 1 for size in spec.shape):
+    if not spec.is_one_number:
         raise ShapeError(
             f"{show(key)} must have one number a step to tell trajectories apart, but is "
             f"{spec.kind} {spec.shape_text}.\nIf each write is [environments, time], give the "

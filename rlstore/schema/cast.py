@@ -9,6 +9,10 @@ from rlstore.errors import ArgumentError, DtypeError
 from rlstore.schema.arrays import dtype_name, torch_dtype
 from rlstore.schema.keys import Declared
 
+EXACT = 2.0**24  # float32 holds every whole number up to this
+_LARGEST_COUNT = 2.0**63  # a larger number is a bound, such as 1e30, and not a time or an id
+_FEW = 100  # numbers that Python compares sooner than NumPy's calls return
+
 
 def declare_dtypes(dtypes: object) -> Declared[torch.dtype]:
     """Parse `dtypes=`."""
@@ -51,6 +55,18 @@ def cast_with_changes(values: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tenso
     if values.dtype.is_signed != dtype.is_signed:
         changed |= (values if values.dtype.is_signed else cast) < 0
     return cast, changed
+
+
+def spoilt_by_float32(values: Tensor) -> float | None:
+    """The first of these float64 values whose whole part float32 changes, if there is one."""
+    if values.dtype is not torch.float64:
+        return None
+    numbers = values.numpy().ravel()
+    if numbers.size < _FEW and all(-EXACT <= number <= EXACT for number in numbers.tolist()):
+        return None
+    large = numbers[(abs(numbers) > EXACT) & (abs(numbers) < _LARGEST_COUNT)]
+    spoilt = large[large.astype("f4") != large.round()]
+    return float(spoilt[0]) if len(spoilt) else None
 
 
 def _cast_complex(values: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:

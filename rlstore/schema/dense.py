@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from rlstore.schema.arrays import NATIVE, Array
+from rlstore.schema.cast import EXACT
 from rlstore.schema.field import Field, Output, Spec, flat_batch
 from rlstore.schema.keys import Key
 from rlstore.schema.leaves import Leaf
-from rlstore.schema.notices import EXACT
 from rlstore.schema.parts import Part, Payload
 
 

@@ -9,13 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlstore.arguments import warn
 from rlstore.errors import DtypeError, ShapeError
-from rlstore.ragged.layout import Packed
 from rlstore.schema.arrays import Array, dtype_name, to_numpy, to_tensor
-from rlstore.schema.cast import exact_cast
+from rlstore.schema.cast import exact_cast, spoilt_by_float32
 from rlstore.schema.keys import Key, declaration, show
 from rlstore.schema.leaves import Branch, Leaf, TextEntry
-from rlstore.schema.notices import spoilt_by_float32, warn
 from rlstore.schema.parts import Part, PartData, Payload, Rows
 
 if TYPE_CHECKING:
@@ -43,6 +42,16 @@ class Spec(NamedTuple):
     @property
     def is_numeric(self) -> bool:
         return self.kind not in ("text", "object")
+
+    @property
+    def is_one_number(self) -> bool:
+        """Whether an element is a single number, as with the shapes `()` and `(1,)`."""
+        return self.kind == "dense" and all(size == 1 for size in self.shape)
+
+    @property
+    def is_one_integer(self) -> bool:
+        """Whether an element is a single integer or flag."""
+        return self.is_one_number and not (self.dtype.is_floating_point or self.dtype.is_complex)
 
     @property
     def plain(self) -> "Spec":
@@ -121,8 +130,7 @@ class Field(ABC):
 
     def check_rounding(self, leaf: Leaf) -> None:
         """Warn, once, if storing the Python floats of `leaf` changes a whole number."""
-        values = leaf.data.values if isinstance(leaf.data, Packed) else leaf.data
-        if not (self._warns and leaf.python and isinstance(values, Tensor)):
+        if not (self._warns and leaf.python) or (values := leaf.tensor) is None:
             return
         if (number := spoilt_by_float32(values)) is not None:
             name = show(self.spec.key) if self.spec.key else "()"

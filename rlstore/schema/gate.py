@@ -27,9 +27,10 @@ from rlstore.schema.keys import (
     show,
 )
 from rlstore.schema.late import Late
-from rlstore.schema.leaves import Branch, Leaf, Whole, as_leaf
+from rlstore.schema.leaves import Branch, Leaf, Whole
 from rlstore.schema.parts import Payload, Rows, with_extents_on_host
 from rlstore.schema.ragged import RaggedField
+from rlstore.schema.reading import as_leaf
 from rlstore.schema.sparse import SparseField
 from rlstore.schema.stacks import StackedField
 from rlstore.schema.tensordicts import entries_of, new_tensordict
@@ -83,9 +84,8 @@ def read_leaves(
         none = Leaf(None, next(iter(leaves.values())).batch, absent=True).filled(NONE)
         leaves = {key: leaves.get(key, none) for key in raws}
     for key in [key for key in leaves if key[-1:] == ("edge_index",)]:
-        rows, features = leaves[key].data, (*key[:-1], "edges")
-        values = rows.values if isinstance(rows, Packed) else rows
-        if features not in leaves and isinstance(values, torch.Tensor) and not values.numel():
+        links, features = leaves[key].tensor, (*key[:-1], "edges")
+        if features not in leaves and links is not None and not links.numel():
             leaves[features] = Leaf(None, leaves[key].batch, absent=True)  # as a Workspace has it
     return leaves
 

@@ -15,7 +15,8 @@ from torch import Tensor
 from rlstore.errors import EntryError, ShapeError
 from rlstore.ragged.layout import Packed, owners_of
 from rlstore.ragged.tensor import Ragged
-from rlstore.schema.leaves import Stacked, Varying
+from rlstore.schema.foreign import Stacked
+from rlstore.schema.leaves import Varying
 
 if TYPE_CHECKING:
     from torch_geometric.data import Batch

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 
 from rlstore.errors import DtypeError, EntryError
-from rlstore.schema.arrays import numpy_dtype
 from rlstore.schema.branches import trimmed
 from rlstore.schema.brought import value_at
 from rlstore.schema.cells import NONE
@@ -15,8 +14,8 @@ from rlstore.schema.field import Spec
 from rlstore.schema.gate import Leaves, Schema, in_nested_order
 from rlstore.schema.keys import Key, is_under, listed, show
 from rlstore.schema.late import ARRIVED
-from rlstore.schema.leaves import NOT_COME
-from rlstore.schema.parts import Part, PartData, Payload, Rows
+from rlstore.schema.parts import Part, Payload, Rows, blank_rows
+from rlstore.schema.reading import NOT_COME
 from rlstore.schema.rules import Rules
 from rlstore.schema.tree import Known
 
@@ -120,12 +119,6 @@ class GrowingSchema(Schema):
         given = dict(zip(self._having(bits)[1], payload, strict=True))
         given[len(self.parts) - 1] = np.full(count, bits, np.int64)
         return [given[i] if i in given else blank_rows(p, count) for i, p in enumerate(self.parts)]
-
-
-def blank_rows(part: Part, count: int) -> PartData:
-    """`count` rows of `part` that are zeros, or empty if their size varies."""
-    values = np.zeros((0 if part.rank else count, *part.shape), numpy_dtype(part.dtype))
-    return Rows(values, np.zeros((count, part.rank), np.int64)) if part.rank else values
 
 
 def _merged(stored: Known, declared: Known) -> Known:

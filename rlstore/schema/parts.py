@@ -28,9 +28,7 @@ class Part(NamedTuple):
     dtype: torch.dtype
     rank: int = 0  # the number of extents that a pooled row has; 0 for a fixed part
     on_host: bool = False  # stays in host memory when the storage is on a device
-    most: int = (
-        0  # if a pooled row is made of compressed frames of one size: the units of one at worst
-    )
+    most: int = 0  # the most units in a frame, if a row is compressed frames of one size
 
 
 _Values = TypeVar("_Values", bound=Array, covariant=True)
@@ -177,6 +175,12 @@ def blank(part: PartData, mask: np.ndarray) -> PartData:
         return part
     kept = np.flatnonzero(~mask.repeat(sizes_of(part.extents)))
     return Rows(select(part.values, kept), part.extents * ~mask[:, None])
+
+
+def blank_rows(part: Part, count: int) -> PartData:
+    """`count` rows of `part` that are zeros, or empty if their size varies."""
+    values = np.zeros((0 if part.rank else count, *part.shape), numpy_dtype(part.dtype))
+    return Rows(values, np.zeros((count, part.rank), np.int64)) if part.rank else values
 
 
 def as_batch(part: PartData, layout: Part) -> PartData:

@@ -10,8 +10,9 @@ from rlstore.errors import DtypeError
 from rlstore.schema.cells import EMPTY, NONE, Cell, from_bytes, to_bytes, value_of
 from rlstore.schema.field import Field, Output, Spec
 from rlstore.schema.keys import Key, as_objects
-from rlstore.schema.leaves import Leaf, TextEntry, Whole, as_leaf, text_entry
+from rlstore.schema.leaves import Leaf, TextEntry, Whole, text_entry
 from rlstore.schema.parts import Part, PartData, Payload, Rows
+from rlstore.schema.reading import as_leaf
 
 
 class TextField(Field):

@@ -17,6 +17,7 @@ from tensordict import (
 from tensordict.utils import is_non_tensor
 from torch import Tensor
 
+from rlstore.arguments import warn
 from rlstore.errors import EntryError, Error, ShapeError
 from rlstore.schema.arrays import is_plain
 from rlstore.schema.cast import exact_cast
@@ -25,8 +26,8 @@ from rlstore.schema.field import Spec
 from rlstore.schema.foreign import Stacked, plain, record_of
 from rlstore.schema.geometric import geometric_fields, is_batch, is_geometric
 from rlstore.schema.keys import MAX_DEPTH, MAX_KEYS, Key, about, show
-from rlstore.schema.leaves import ABSENT, AS_OBJECTS, Branch, Varying, Whole, as_leaf
-from rlstore.schema.notices import warn
+from rlstore.schema.leaves import ABSENT, Branch, Varying, Whole
+from rlstore.schema.reading import AS_OBJECTS, as_leaf
 from rlstore.schema.tensordicts import entries_of, time_dim_of
 
 T = TypeVar("T")

@@ -19,9 +19,9 @@ from rlstore.errors import ArgumentError, StateError
 from rlstore.kernels import fused
 from rlstore.memory.base import Memory
 from rlstore.schema.gate import Leaves, Schema, restore_specs
-from rlstore.schema.growing import blank_rows, schema_for
+from rlstore.schema.growing import schema_for
 from rlstore.schema.late import ARRIVED, Late
-from rlstore.schema.parts import Part, Payload, Rows, all_on_host, runs_of
+from rlstore.schema.parts import Part, Payload, Rows, all_on_host, blank_rows, runs_of
 from rlstore.schema.rules import Rules
 from rlstore.schema.tree import Known
 from rlstore.slots.base import LOADS, STATE_SIZE, Placement, Slots

@@ -21,12 +21,12 @@ from rlstore.kernels import fused
 from rlstore.memory.base import Memory
 from rlstore.schema.arrays import Array, to_tensor
 from rlstore.schema.gate import Schema
-from rlstore.schema.growing import blank_rows
 from rlstore.schema.keys import Key, show
 from rlstore.schema.parts import (
     Part,
     PartData,
     Payload,
+    blank_rows,
     last_rows,
     on_host,
     same_rows,

@@ -1,7 +1,5 @@
 """The rules for what a write to a full buffer does."""
 
-import math
-
 import numpy as np
 import torch
 
@@ -123,8 +121,7 @@ class Lowest(Eviction):
                 "written.\nAdd it, or name the entry to go by in priority_key=."
             )
         spec = schema.fields[self.key].spec
-        single = spec.kind == "dense" and math.prod(size or 0 for size in spec.shape) == 1
-        if not single or spec.dtype.is_complex:
+        if not spec.is_one_number or spec.dtype.is_complex:
             raise ShapeError(
                 f'eviction="lowest" needs one real number for each item, but {show(self.key)} is '
                 f"{spec.plain.kind} {spec.shape_text}. Nothing was written.\n"

@@ -1,7 +1,6 @@
 """Groups of items that have one value of a key, and the rule by which they leave whole."""
 
 import hashlib
-import math
 from collections import Counter
 
 import numpy as np
@@ -190,9 +189,7 @@ class WholeGroups(Eviction):
                 "group by in GroupSampler(key=...)."
             )
         spec = schema.fields[self.key].spec
-        single = spec.kind == "dense" and math.prod(spec.unit) == 1
-        whole = not (spec.dtype.is_floating_point or spec.dtype.is_complex)
-        if spec.is_numeric and not (single and whole):
+        if spec.is_numeric and not spec.is_one_integer:
             raise DtypeError(
                 f"A GroupSampler needs one integer or string for each item, but {show(self.key)} "
                 f"is {spec.kind} {dtype_name(spec.dtype)} {spec.shape_text}. Nothing was written."

@@ -5,7 +5,6 @@ The column "links" has three integers for each slot: how many items back its pre
 made from. `host_linker` and `card_linker` make them.
 """
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -171,7 +170,7 @@ def _scalar(schema: Schema, key: Key) -> int | None:
     if key not in schema.fields:
         return None
     spec = schema.fields[key].spec
-    if spec.kind != "dense" or math.prod(size or 0 for size in spec.shape) != 1:
+    if not spec.is_one_number:
         raise ShapeError(
             f"{show(key)} must have one value a step to link steps, but is {_described(spec)}. "
             "Nothing was written.\nKeep values for each agent under another key."

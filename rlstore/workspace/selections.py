@@ -11,7 +11,7 @@ from rlstore.atomic import publish
 from rlstore.errors import DtypeError, EntryError, Error, RangeError, ShapeError
 from rlstore.schema import life_totals
 from rlstore.schema.keys import Key, about, as_key, show
-from rlstore.schema.leaves import as_leaf
+from rlstore.schema.reading import as_leaf
 from rlstore.workspace.dense import Dense
 from rlstore.workspace.indices import as_vector
 from rlstore.workspace.layouts import join, settle, variable_of

@@ -6,13 +6,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from rlstore.arguments import warn
 from rlstore.errors import DtypeError, ShapeError
 from rlstore.ragged.layout import Packed, row_shapes
 from rlstore.schema.arrays import dtype_name
+from rlstore.schema.cast import spoilt_by_float32
 from rlstore.schema.cells import EMPTY
 from rlstore.schema.field import Spec
 from rlstore.schema.leaves import Leaf, cast_leaf
-from rlstore.schema.notices import spoilt_by_float32, warn
 from rlstore.workspace.snapshot import map_tensors
 
 _REPLACE = "or call remove_variable first."
@@ -33,9 +34,8 @@ def spec_of(leaf: Leaf) -> Spec:
 
 
 def device_of(leaf: Leaf) -> torch.device | None:
-    """None for text."""
-    values = leaf.data.values if isinstance(leaf.data, Packed) else leaf.data
-    return values.device if isinstance(values, Tensor) else None
+    """The device of a leaf's numbers, or None if it has none."""
+    return None if (values := leaf.tensor) is None else values.device
 
 
 def layout_of(spec: Spec) -> str:
@@ -143,8 +143,7 @@ def first_cast(leaf: Leaf, key: tuple[str, ...]) -> Leaf:
 
 def _from_python(leaf: Leaf, dtype: torch.dtype) -> Leaf:
     """`cast_leaf` for Python numbers. Python shows its warning once for each line that writes."""
-    values = leaf.data.values if isinstance(leaf.data, Packed) else leaf.data
-    if dtype is torch.float32 and isinstance(values, Tensor) and spoilt_by_float32(values):
+    if dtype is torch.float32 and spoilt_by_float32(leaf.numbers()):
         warn(
             "A workspace holds Python floats as float32, which changes whole numbers above "
             "16,777,216, such as some of these.\nTo keep them, write "

@@ -12,7 +12,8 @@ from torch import Tensor
 from rlstore.atomic import publish
 from rlstore.errors import DtypeError, EntryError, Error, RangeError, ShapeError
 from rlstore.schema.keys import MAX_KEYS, Key, about, as_key, is_under, listed, show
-from rlstore.schema.leaves import Leaf, as_leaf
+from rlstore.schema.leaves import Leaf
+from rlstore.schema.reading import as_leaf
 from rlstore.schema.tensordicts import entries_of, new_tensordict
 from rlstore.schema.tree import Known, Nested, flatten, is_absent, nest
 from rlstore.workspace.dense import Dense

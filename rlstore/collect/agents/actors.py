@@ -25,7 +25,8 @@ from rlstore.returns.agent_layout import under_group
 from rlstore.schema.field import Spec
 from rlstore.schema.gate import Leaves
 from rlstore.schema.keys import Key, show, with_subject
-from rlstore.schema.leaves import Leaf, as_leaf
+from rlstore.schema.leaves import Leaf
+from rlstore.schema.reading import as_leaf
 from rlstore.workspace.snapshot import map_tensors
 from rlstore.workspace.specs import first_cast
 

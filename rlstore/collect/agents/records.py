@@ -11,7 +11,6 @@ from rlstore.collect.bundles import Bundle, SpaceLeaf, packed
 from rlstore.collect.dtypes import Dtypes, check_rounding, dtype_of
 from rlstore.collect.tracks import workspace_of
 from rlstore.errors import Error
-from rlstore.ragged.layout import Packed
 from rlstore.schema.field import Spec
 from rlstore.schema.gate import Leaves
 from rlstore.schema.keys import Key, with_subject
@@ -133,9 +132,8 @@ def finished(ours: Leaves, written: Leaves, dtypes: Dtypes) -> Workspace:
         spec = spec_of(leaf)._replace(key=key)
         dtype = dtypes.get(key) if key in written else dtype_of(spec, dtypes)
         if spec.kind != "text" and dtype not in (None, spec.dtype):
-            values = leaf.data.values if isinstance(leaf.data, Packed) else leaf.data
-            if key not in written and isinstance(values, torch.Tensor):
-                check_rounding(key, values, dtypes)
+            if key not in written:
+                check_rounding(key, leaf.numbers(), dtypes)
             try:
                 leaf = cast_leaf(leaf, dtype)
             except Error as error:
