@@ -25,10 +25,11 @@ class Segments:
     It also remembers the argument's type and batch shape, so that results can be given the same.
     """
 
+    _owners: Tensor | None = None
+
     def __init__(self, x: Tensor, name: str = "x", sparse: bool = False) -> None:
         self.name = name
         self._offsets: Tensor | None = None
-        self._owners: Tensor | None = None
         self._nested = not isinstance(x, Ragged)
         if isinstance(x, Ragged):
             self.packed = x._packed()

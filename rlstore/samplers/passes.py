@@ -27,10 +27,10 @@ class SamplerWithoutReplacement(BaseSampler):
     """
 
     name, in_passes, takes_late = "SamplerWithoutReplacement", True, True
+    _order, _places, _departed = NO_SLOTS, NO_SLOTS, -1  # no pass has begun
 
     def __init__(self, drop_last: bool = False, shuffle: bool = True) -> None:
         self._drop_last, self._shuffle = flag("drop_last", drop_last), flag("shuffle", shuffle)
-        self.end_pass()
 
     def check(self, capacity: int, batch_size: int | None, distinct: bool) -> None:
         if self._drop_last and (batch_size or 0) > capacity:
