@@ -12,8 +12,8 @@ _IDLE |= {"DeviceCastTransform", "ExcludeTransform", "ModuleTransform", "RemoveE
 _IDLE |= {"RenameTransform", "Stack", "Tokenizer"}
 
 
-class Chain(tuple[Transform, ...]):
-    """Transforms that are called one after another."""
+class Pipeline(tuple[Transform, ...]):
+    """Transforms that are called one after another. Pickles of buffers name this class."""
 
     def __call__(self, batch: object) -> object:
         for transform in self:
@@ -22,11 +22,11 @@ class Chain(tuple[Transform, ...]):
         return batch
 
 
-def inserted(old: Transform | None, position: int | None, new: Transform) -> Chain:
+def inserted(old: Transform | None, position: int | None, new: Transform) -> Pipeline:
     """The transform `old`, with `new` at `position` among its parts, or with None at the end."""
     parts = list(parts_of(old))
     parts.insert(len(parts) if position is None else position, checked(new))
-    return Chain(parts)
+    return Pipeline(parts)
 
 
 def checked(transform: Transform) -> Transform:
@@ -36,8 +36,8 @@ def checked(transform: Transform) -> Transform:
 
 
 def parts_of(transform: Transform | None) -> Iterable[Transform]:
-    """The transforms in a `Chain` or in TorchRL's `Compose`, or else the one given."""
-    if isinstance(transform, Chain):
+    """The transforms in a `Pipeline` or in TorchRL's `Compose`, or else the one given."""
+    if isinstance(transform, Pipeline):
         return transform
     if type(transform).__name__ == "Compose" and hasattr(transform, "inv"):
         return transform.transforms  # type: ignore[union-attr]
@@ -46,7 +46,7 @@ def parts_of(transform: Transform | None) -> Iterable[Transform]:
 
 def acts_on_writes(transform: Transform) -> bool:
     """Whether a TorchRL buffer would change what is written to it by this transform's inverse."""
-    if not hasattr(transform, "inv") and not isinstance(transform, Chain):
+    if not hasattr(transform, "inv") and not isinstance(transform, Pipeline):
         return False
     if (parts := list(parts_of(transform))) != [transform]:
         return any(map(acts_on_writes, parts))

@@ -138,9 +138,9 @@ class ReplayBuffer(replay.ReplayBuffer):
         raise AttributeError(f"{type(self).__name__} has no attribute {name!r}. {way}".rstrip())
 
     @property
-    def transform(self) -> transforms.Chain:
+    def transform(self) -> transforms.Pipeline:
         """The transforms, in a tuple that calls them in turn."""
-        return transforms.Chain(transforms.parts_of(self._finisher.transform))
+        return transforms.Pipeline(transforms.parts_of(self._finisher.transform))
 
     @property
     def dim_extend(self) -> int:
