@@ -117,7 +117,7 @@ def restore(core: Core, source: Source, others: bool) -> None:
 
     `others` says whether other processes may have the buffer.
     """
-    content, sampler, storage = _content(source), core.sampler, core.storage
+    content, sampler, storage = content_of(source), core.sampler, core.storage
     core.refuse_if_captured("a load replaces its columns")
     storage.check_saved(content["storage"])
     slots, balance = saved_slots(source, storage.max_size), 0.0
@@ -160,7 +160,7 @@ def restore(core: Core, source: Source, others: bool) -> None:
 
 def fill(core: Core, source: Source, keeps_beta: bool) -> None:
     """Give a new buffer the saved items: as they lay if it is like the saved one, or else anew."""
-    content, described = _content(source), source.content["storage"]
+    content, described = content_of(source), source.content["storage"]
     alike = source.kind == LIVE or _same_sampler(content, core.sampler)
     if (
         alike
@@ -207,7 +207,7 @@ class Changes(NamedTuple):
 
 def arguments_for(source: Source, changes: Changes) -> dict[str, Any]:
     """The arguments of a `ReplayBuffer` that can be filled from `source`."""
-    content, (transform, _, device, _, sampler, hindsight) = _content(source), changes
+    content, (transform, _, device, _, sampler, hindsight) = content_of(source), changes
     arguments = {"transform": transform, "device": device, "sampler": sampler}
     if source.kind != LIVE:
         options = content["options"]
@@ -240,7 +240,8 @@ def arguments_for(source: Source, changes: Changes) -> dict[str, Any]:
     return {**arguments, "storage": _storage(content["storage"], changes)}
 
 
-def _content(source: Source) -> Json:
+def content_of(source: Source) -> Json:
+    """The description of the buffer in `source`. Anything but a buffer is refused."""
     if source.kind not in (KIND, LIVE):
         raise ArgumentError(f"This is a {source.kind}, not a buffer. Open it with rlstore.load().")
     if source.kind == LIVE and not source.content:

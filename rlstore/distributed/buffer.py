@@ -22,12 +22,11 @@ from rlstore.buffer.output import Finisher
 from rlstore.buffer.replay import Path, ReplayBuffer
 from rlstore.buffer.updates import entries_to_update
 from rlstore.disk.manifest import Json
-from rlstore.distributed import actors, saving
+from rlstore.distributed import actors, recipes, saving
 from rlstore.distributed.fleet import Fleet
-from rlstore.distributed.front import Front, needs_one_shard
+from rlstore.distributed.front import Front
 from rlstore.distributed.ledger import new_id
 from rlstore.distributed.merging import merged
-from rlstore.distributed.messages import agree
 from rlstore.distributed.receiver import Receiver
 from rlstore.distributed.shard import Shard
 from rlstore.errors import ArgumentError, StateError
@@ -35,11 +34,9 @@ from rlstore.samplers.base import BaseSampler, Draw
 from rlstore.schema.arrays import Array
 from rlstore.schema.keys import Key
 from rlstore.schema.parts import Payload, blank_rows
-from rlstore.schema.rules import Rules
 
 _Parts = tuple[Fleet, Json, list[int], Options, Callable[[], BaseSampler]]  # of a `Front`
 MAX_SHARDS = 1024
-MAX_RECIPE = 90_000  # bytes; Ray keeps only small arguments where a restart is sure to find them
 
 
 class RayReplayBuffer:
@@ -84,7 +81,7 @@ class RayReplayBuffer:
         own = Options(batch_size, device, pin_memory, prefetch, "td_error", 1, None, False, None)
         seed = seed_from(generator)
         Finisher(own, None, transform)  # refuses a bad transform before any actor starts
-        options, recipe = actors.checked_options(options), _recipe(make_buffer)
+        options, recipe = actors.checked_options(options), recipes.recipe_of(make_buffer)
         with ExitStack() as cleanup:
             owner = new_id()
             arguments = [(recipe, number, owner) for number in range(shards)]
@@ -92,7 +89,7 @@ class RayReplayBuffer:
             cleanup.callback(actors.close_all, handles)
             fleet = Fleet(handles, [None] * shards, timeout)
             described = fleet.ask_all("describe")
-            _check_alike(described)
+            recipes.check_alike(described)
             sizes = [each["storage"]["max_size"] for each in described]
             theirs = described[0]["options"]
             own.batch_size = own.batch_size or theirs["batch_size"]
@@ -102,7 +99,7 @@ class RayReplayBuffer:
             own = replace(own, time_offsets=saved_offsets(theirs))
             if "hindsight" in theirs:  # its functions are called where the batch is finished
                 own.hindsight = actors.unpickled(fleet.ask("hindsight", {0: ()})[0])
-            _check_single(described[0], shards, own)
+            recipes.check_options(described[0], shards, own)
             sampler = actors.unpickled(fleet.ask("sampler", {0: ()})[0])()
             if own.max_uses:
                 sampler.check(sum(sizes), own.batch_size, True)
@@ -330,16 +327,6 @@ class RayReplayBuffer:
         )
 
 
-def _recipe(make_buffer: object) -> bytes:
-    recipe = actors.pickled(make_buffer, "make_buffer")
-    if len(recipe) > MAX_RECIPE:
-        raise ArgumentError(
-            f"make_buffer takes {len(recipe):,} bytes with all that it refers to, but the limit is "
-            f"{MAX_RECIPE:,}.\nHave it make an empty buffer, and write the items with extend()."
-        )
-    return recipe
-
-
 def _received(
     cls: type[RayReplayBuffer], parts: _Parts, transform: Transform | None
 ) -> RayReplayBuffer:
@@ -348,42 +335,6 @@ def _received(
     front.turn = new_id() % len(front.fleet)
     buffer._start(front, Finisher(front.options, None, transform), ExitStack())
     return buffer
-
-
-def _check_single(described: Json, shards: int, options: Options) -> None:
-    if (what := needs_one_shard(described, shards)) and shards > 1:
-        raise ArgumentError(
-            f"With {what}, what happens to an item depends on all the others, so they must be in "
-            "one shard. Pass num_shards=1."
-        )
-    if options.max_uses and options.prefetch:
-        raise ArgumentError(
-            "A shard counts an item's uses as it sends it, so with max_uses, batches that were "
-            "prefetched would be lost with their process. Leave prefetch out."
-        )
-
-
-def _check_alike(described: list[Json]) -> None:
-    def arguments(each: Json) -> Json:
-        storage = {k: v for k, v in each["storage"].items() if k not in saving.LOCAL}
-        return {"sampler": each["sampler"], **each["options"], **storage}
-
-    first = arguments(described[0])
-    for number, each in enumerate(described):
-        for name in first | (own := arguments(each)):
-            if (value := own.get(name)) != first.get(name):
-                raise ArgumentError(
-                    f"Shard {number} has {name}={value}, but shard 0 has {first.get(name)}. "
-                    "Shards may differ only in the class of their storage, its max_size and its "
-                    "scratch_dir."
-                )
-    entries = [each["storage"]["entries"] for each in described if each["storage"]["entries"]]
-    late = Rules.restore(described[0]["storage"]).late
-    if not all(agree(each, entries[0], late) for each in entries):
-        raise ArgumentError(
-            "The shards hold items with different keys, shapes or dtypes. Resume the scratch_dirs "
-            "of one buffer, or use new ones."
-        )
 
 
 def _clean_up(cleanup: ExitStack, process: int) -> None:

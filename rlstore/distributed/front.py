@@ -25,6 +25,7 @@ from rlstore.distributed.chunks import chunks_for, cut
 from rlstore.distributed.fleet import Fleet
 from rlstore.distributed.ledger import new_id
 from rlstore.distributed.messages import nbytes_of, schema_of, text_of
+from rlstore.distributed.recipes import needs_one_shard
 from rlstore.errors import (
     ArgumentError,
     EmptyError,
@@ -34,10 +35,8 @@ from rlstore.errors import (
     UnsupportedError,
     WaitError,
 )
-from rlstore.samplers import slot_passes
 from rlstore.samplers.base import BaseSampler
-from rlstore.samplers.custom import Custom
-from rlstore.samplers.groups import GroupSampler, too_few_groups
+from rlstore.samplers.groups import too_few_groups
 from rlstore.samplers.random import Random
 from rlstore.schema.gate import Schema
 from rlstore.schema.keys import Key
@@ -210,12 +209,9 @@ class Front:
     def _owners(self, schema: Schema, payload: Payload, streams: np.ndarray) -> np.ndarray:
         """The shard of each item: that of its stream, or else each shard in turn."""
         shards = len(self.fleet)
-        if ("stream",) in schema.fields:
-            spec = schema.fields["stream",].spec
-            whole = not (spec.dtype.is_floating_point or spec.dtype.is_complex)
-            if spec.kind == "dense" and whole and math.prod(n or 0 for n in spec.shape) == 1:
-                named = np.asarray(payload[schema.positions["stream",][0]])
-                return named.ravel().astype(np.int64) % shards
+        if (field := schema.fields.get(("stream",))) and field.spec.is_one_integer:
+            named = np.asarray(payload[schema.positions["stream",][0]])
+            return named.ravel().astype(np.int64) % shards
         if self.linked:
             return streams % shards
         turn, self.turn = self.turn, (self.turn + len(streams)) % shards
@@ -354,22 +350,6 @@ def _shards_of(values: np.ndarray, shards: int) -> np.ndarray:
     """The shard of each value of a group key. Numbers at any even spacing spread evenly."""
     golden = values[:, 0].astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     return (golden >> np.uint64(32)).astype(np.int64) * shards >> 32
-
-
-def needs_one_shard(described: Json, shards: int) -> str | None:
-    """What a shard's buffer has that is about all the items at once, if it has any such thing."""
-    if described["sampler"]["type"] == GroupSampler.name:  # several shards have a way of their own
-        return "groups" if shards == 1 else None
-    if described["sampler"]["type"] == Custom.name:
-        return "a Sampler of your own"
-    if described["sampler"]["type"] == slot_passes.SamplerWithoutReplacement.name:
-        return "a sampler of rlstore.torchrl"
-    found = (
-        f"{name}={described['options'][name]!r}"
-        for name in ("max_uses", "eviction")
-        if name in described["options"]
-    )
-    return next(found, None)
 
 
 def _refuse_alpha(alpha: float) -> None:

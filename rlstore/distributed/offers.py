@@ -29,6 +29,8 @@ class Stock(NamedTuple):
 
 
 class _Offer(NamedTuple):
+    """The groups that are set aside for one reader, and the time at which its lease ends."""
+
     drawn: Drawn
     expires: float
 

@@ -18,13 +18,13 @@ from rlstore.disk.folder import SHARDS, Folder, as_path, disk_errors
 from rlstore.disk.manifest import Json, checksum, damaged, malformed
 from rlstore.distributed.front import Front
 from rlstore.distributed.messages import agree
+from rlstore.distributed.recipes import MAY_DIFFER
 from rlstore.errors import ArgumentError, DiskError
 from rlstore.samplers.random import Random
 from rlstore.system.files import flush
 
 NAME, FORMAT, VERSION = SHARDS, "rlstore shards", 1
 _OURS = re.compile(r"shards-[0-9a-f]{16}")
-LOCAL = ("type", "device", "max_size", "entries")  # what shards and checkpoints may differ in
 
 
 def save(front: Front, path: object) -> None:
@@ -120,7 +120,7 @@ def _load(front: Front, target: Path) -> None:
 def _check_fits(front: Front, saved: Json) -> None:
     """Each process that has the buffer relies on its arguments and entries staying the same."""
     for name, ours in {"late": None, "compress": None, **front.described["storage"]}.items():
-        if name not in LOCAL and json.dumps(saved.get(name)) != json.dumps(ours):
+        if name not in MAY_DIFFER and json.dumps(saved.get(name)) != json.dumps(ours):
             raise ArgumentError(
                 f"The saved storage has {name}={saved.get(name)}, but this one has {ours}. Nothing "
                 "was changed.\nUse the make_buffer that it was written with."

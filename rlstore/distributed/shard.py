@@ -1,11 +1,8 @@
 """What runs in the actor of a shard: an ordinary buffer, driven below its public methods."""
 
-import inspect
 import json
 import os
 import secrets
-import time
-from collections.abc import Callable
 
 import numpy as np
 
@@ -16,14 +13,12 @@ from rlstore.buffer.pacing import lack_of_room
 from rlstore.buffer.replay import ReplayBuffer
 from rlstore.disk import checkpoint
 from rlstore.disk.manifest import Json
-from rlstore.distributed import actors
+from rlstore.distributed import actors, recipes
 from rlstore.distributed.chunks import CHUNK_BYTES, MAX_CHUNKS, cut, joined
 from rlstore.distributed.ledger import Ledger
 from rlstore.distributed.messages import Piece, Status, agree, schema_of, text_of
 from rlstore.distributed.offers import Offers, Stock
-from rlstore.errors import ArgumentError, DiskError, Error, StateError
-from rlstore.kernels import fused
-from rlstore.memory.base import Memory
+from rlstore.errors import DiskError, Error, StateError
 from rlstore.samplers.base import Draw, NoBatch
 from rlstore.samplers.groups import GroupSampler
 from rlstore.schema.gate import Schema
@@ -34,10 +29,7 @@ from rlstore.schema.rules import Rules
 from rlstore.slots.base import NEXT, NO_SLOTS
 from rlstore.storage.among import Among, require
 
-_CALLERS = ("device", "pin_memory", "prefetch")
-_LOCAL = ("shared", "samples_per_insert")
 _STATE = np.random.PCG64(0).state  # setting a state costs a tenth of seeding
-_PATIENCE = 10.0  # seconds for which a killed process may still hold the lock of its folder
 
 
 class Shard:
@@ -82,21 +74,8 @@ class Shard:
     def _open(self) -> Core:
         """This isn't in `__init__`, from which an error would come back as the actor's death."""
         recipe, number, owner = self._recipe
-        make, restarted = actors.unpickled(recipe), actors.was_restarted()
-        deadline = time.monotonic() + _PATIENCE * restarted
-        while True:
-            try:
-                buffer = make(number) if _takes_number(make) else make()
-                break
-            except DiskError as error:
-                if time.monotonic() >= deadline:
-                    error.add_note(
-                        f"This is shard {number}. Each needs a scratch_dir of its own: have "
-                        "make_buffer take the shard's number."
-                    )
-                    raise
-                time.sleep(0.2)
-        _check(buffer)
+        restarted = actors.was_restarted()
+        buffer = recipes.made(recipe, number, restarted)
         core = buffer._core
         self._ledger = Ledger(core.storage, owner)
         if restarted and not self._ledger.resumed and not len(core.slots):
@@ -336,7 +315,7 @@ class Shard:
             raise _unseen(path)
 
         def check(source: checkpoint.Checkpoint) -> Json:
-            content = saving._content(source)
+            content = saving.content_of(source)
             core.storage.check_saved(content["storage"])
             saving.check_sampler(content, core.sampler)
             for name in source.names():
@@ -354,51 +333,6 @@ class Shard:
         """Unlock the folder, so that it can be resumed as soon as the caller goes on."""
         if self._buffer is not None:
             self._buffer.close()
-
-
-def _takes_number(make: Callable[..., object]) -> bool:
-    """Only a required argument gets it: one with a default is the caller's own."""
-    try:
-        inspect.signature(make).bind()
-    except TypeError:
-        return True
-    return False
-
-
-def _check(buffer: object) -> None:
-    if not isinstance(buffer, ReplayBuffer):
-        raise ArgumentError(
-            f"make_buffer must return a ReplayBuffer, but returned a {type(buffer).__name__}."
-        )
-    options, storage = buffer._options, buffer.storage
-    if fused.interpreted() and storage.memory.device is not None and not storage.contents:
-        storage.memory = Memory()  # a shard never takes the device path
-    given = [name for name in (*_CALLERS, *_LOCAL) if getattr(options, name)]
-    given += ["transform"] if buffer._finisher.transform is not None else []
-    if given:
-        fix = "Leave it out" if given[0] in _LOCAL else "Pass it to RayReplayBuffer instead"
-        fault = f"A shard's buffer can't have {given[0]}=. {fix}."
-    elif buffer._core.sampler.flat_slices:
-        fault = (
-            "A shard can't have a slice sampler of rlstore.torchrl. Use rlstore.SliceSampler, "
-            "which counts slices, in an rlstore.ReplayBuffer."
-        )
-    elif (style := getattr(buffer, "_style", None)) and style.is_needed:
-        fault = (
-            "A RayReplayBuffer has rlstore's conventions, so a shard can't have ndim=, dim_extend= "
-            'or collate_fn=. Name a rollout\'s "time" dimension, or pass a transform= to it.'
-        )
-    elif storage.memory.device is not None:
-        fault = (
-            f"A shard's items travel through host memory, but its storage is on {storage.device}."
-            " Keep it on the CPU, and pass RayReplayBuffer(device=...)."
-        )
-    elif storage.memory.durable and not getattr(storage, "_resume", True):
-        fault = "A restarted shard must reopen its scratch_dir. Give its storage resume=True."
-    else:
-        return
-    buffer.close()
-    raise ArgumentError(fault)
 
 
 def _unseen(path: str) -> DiskError:
