@@ -38,7 +38,7 @@ def slots_with(core: Core, has: Sequence[Key], lacks: Sequence[Key]) -> np.ndarr
 
 
 def by_keys(core: Core, has: int, lacks: int) -> np.ndarray:
-    """`slots_with`, given the bits of the keys."""
+    """The slots of the items that have the late keys `has` and none in `lacks`, given as bits."""
     contents, slots = core.storage.contents, core.slots.by_age()
     if not (contents and has | lacks):
         return slots
@@ -54,7 +54,7 @@ def read(core: Core, index: object) -> Drawn:
 
 
 def by_age(core: Core) -> tuple[Drawn, np.ndarray] | None:
-    """Every item, oldest first, and its stream."""
+    """Every item, oldest first, with the stream of each. It is None if there are no items."""
     slots = core.slots.by_age()
     return (read(core, slots), core.storage.streams(slots)) if len(slots) else None
 
@@ -72,13 +72,16 @@ def get(core: Core, keys: Sequence[Key], index: object) -> Drawn:
 
 
 def nothing(slots: np.ndarray) -> Drawn:
-    """What `get` gives for no slots before the first write, as to a scorer that starts early."""
+    """The empty result of `get` for no slots, in a buffer that hasn't been written to yet."""
     schema = Schema([], None)
     return Drawn(schema, [], Draw(slots, slots.shape, labels(schema, slots, slots.copy())))
 
 
 def labels(schema: Schema, slots: np.ndarray, generations: np.ndarray) -> dict[str, np.ndarray]:
-    """What `get` adds to the entries of `schema`. A stored key keeps its meaning."""
+    """The slots and generations that `get` adds to the entries of `schema`.
+
+    The generations are left out if a stored entry has their name.
+    """
     stored = any(key[:1] == (GENERATION,) for key in schema.fields)
     return {"index": slots} if stored else {"index": slots, GENERATION: generations}
 
@@ -117,7 +120,10 @@ def update(core: Core, index: object, entries: object, generation: object) -> np
 def encoded(
     intake: Intake, stored: Schema, entries: object, shape: tuple[int, ...]
 ) -> tuple[Schema, tuple[Key, ...], Payload]:
-    """The schema after an update of items in `shape`, the keys that it gives, and their values."""
+    """Check and encode the entries of an update, whose index has `shape`.
+
+    Return the storage's schema after the update, the keys that it changes, and their payload.
+    """
     entries = inputs.nested(entries)
     ignored = intake.added(stored, GENERATION)
     leaves: Leaves = inputs.replacements(entries, shape, ignored, stored.known)

@@ -27,10 +27,11 @@ Summer = Callable[[Array, torch.dtype, np.ndarray], Array]
 
 
 class AgentSums(NamedTuple):
-    """The entries of a batch that have a row for each agent of one group, under `prefix`.
+    """Works out the n-step returns of one group of agents.
 
-    Each agent of the drawn step is followed by its id until it leaves, or for n steps. It gets the
-    sum of its rewards, its other outcomes from the last of those steps, and their number.
+    `keys` are the group's entries under `prefix`, each of which has a row for each agent. An agent
+    of the drawn step is followed by its id until it leaves, or for n steps. It gets the sum of its
+    rewards, its other outcomes from the last of those steps, and their number.
     """
 
     prefix: Key
@@ -39,7 +40,11 @@ class AgentSums(NamedTuple):
     def read(
         self, contents: Contents, chain: np.ndarray, steps: np.ndarray, summed: Summer
     ) -> Extras:
-        """`chain` is the `[n, batch]` slots from each drawn step on, of which `steps` count."""
+        """Read the group's outcomes, and sum its rewards.
+
+        `chain` has the `[n, batch]` slots from each drawn step on, and `steps` says how many of
+        them count for each.
+        """
         slots, unused = chain.ravel(), (np.arange(len(chain))[:, None] >= steps).ravel()
         ids = self._rows(contents, (*self.prefix[2:], "agent_id"), slots, unused)
         counts, extents = ids.extents[:, 0], ids.extents[: len(steps)]
@@ -105,7 +110,7 @@ class AgentSums(NamedTuple):
 
 @lru_cache(maxsize=256)
 def agent_sums(stored: Schema, wanted: Schema) -> tuple[AgentSums, ...]:
-    """One for each group of agents with ragged rewards, if any of its outcomes is `wanted`."""
+    """An `AgentSums` for each group of agents with ragged rewards whose outcomes are `wanted`."""
     groups = []
     for key, field in stored.fields.items():
         if key[:2] == _OUTCOMES and key[-1] == "reward" and len(key) < 5 and field.spec.varying:
@@ -119,10 +124,11 @@ def agent_sums(stored: Schema, wanted: Schema) -> tuple[AgentSums, ...]:
 def _follow(
     ids: np.ndarray, owners: np.ndarray, ends: np.ndarray, n: int, batch: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """`[n, agents]`: the rows of each agent of the drawn steps from there on; and how many differ.
+    """Follow each agent of the drawn steps through the steps after them, by its id.
 
-    `owners` has the place of each row's step among the `[n, batch]` that were read. An agent stays
-    at its last row.
+    Return its row at each of the n steps, as `[n, agents]`, and the number of steps that it lived
+    through. An agent that has left stays at its last row. `owners` has the place of each row's step
+    among the `[n, batch]` that were read.
     """
     names, numbers = np.unique(ids, return_inverse=True)
     codes = owners * len(names) + numbers

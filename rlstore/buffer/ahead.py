@@ -13,9 +13,10 @@ Write = Callable[[object], int | np.ndarray]
 
 
 def encoded_ahead(core: Core, write: Write, data: object) -> Write:
-    """A stand-in for `write`, which is `core.add` or `core.extend`, that has `data` encoded.
+    """Encode `data` now, and return a function that stores it in place of `write`.
 
-    Without the lock the schema may be out of date. So whatever doesn't fit is left to `write`.
+    `write` is `core.add` or `core.extend`. Without the lock the schema may be out of date, so data
+    that doesn't fit it is left for `write` to store or refuse.
     """
     contents, intake = core.storage.contents, core.intake
     schema, many = contents and contents.schema, isinstance(data, inputs.Incoming)

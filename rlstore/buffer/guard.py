@@ -167,7 +167,7 @@ class Guard(Lock):
         self._birth = None
 
     def before_fork(self) -> Birth:
-        """Called with the lock held, unless the buffer is closed."""
+        """Prepare for a fork, and return what the child is told. The caller holds the lock."""
         memory = self.core.storage.memory
         if memory.is_mapped and self._loan is None:
             self._plain = False

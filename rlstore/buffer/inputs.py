@@ -49,6 +49,7 @@ class Incoming(NamedTuple):
 
 
 def one_item(item: object, known: Known) -> Incoming:
+    """The argument of `add`, as a batch of one item."""
     return Incoming(_leaves(_single(item), 0, known), np.zeros(1, np.int64))
 
 
@@ -155,6 +156,7 @@ def is_workspace(data: object) -> bool:
 
 
 def steps_of(workspace: Any, action: str) -> TensorDictBase:
+    """The steps of a Workspace, which must all have been written. An error names `action`."""
     workspace._require_complete(action)
     return workspace.to_tensordict()
 
@@ -168,7 +170,7 @@ def _stacked(data: object) -> object:
 
 
 def _single(item: object) -> object:
-    """A Workspace as one item is a whole episode."""
+    """One item, in a form that can be taken apart. A Workspace becomes the steps of an episode."""
     if type(item) is dict:
         return item
     _refuse_tuple(item)
@@ -220,7 +222,7 @@ def addresses(index: object, generation: object) -> tuple[np.ndarray, np.ndarray
 
 
 def paired(index: object, generation: object) -> tuple[Array, Array | None]:
-    """`addresses`, where they are."""
+    """The arguments `index` and `generation` as int64 arrays of one shape, each on its device."""
     slots = integers("index", index)
     if generation is None:
         return slots, None

@@ -31,9 +31,10 @@ _ADVICE = {
 
 
 class Joiner:
-    """Makes one batch of pieces that have these `lengths`, and came from the buffers `names`.
+    """Makes one batch out of the samples of several buffers, which are called its pieces.
 
-    If the pieces lay end to end, row j of the batch would be row `rows[j]` of them.
+    `names` has the buffer of each piece, and `lengths` its number of rows. If the pieces lay end to
+    end, row j of the batch would be row `rows[j]` of them.
     """
 
     def __init__(self, names: Sequence[object], lengths: Sequence[int], rows: np.ndarray) -> None:

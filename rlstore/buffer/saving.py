@@ -101,6 +101,7 @@ def as_source(content: Json, arrays: dict[str, Chunked]) -> Source:
 
 
 def state_source(state: object) -> Source:
+    """A `Source` that reads a state dict."""
     if not isinstance(state, Mapping) or state.get("format") != "rlstore":
         raise ArgumentError("This isn't what the state_dict() of an rlstore buffer returns.")
     if state["version"] > VERSION:
@@ -159,7 +160,11 @@ def restore(core: Core, source: Source, others: bool) -> None:
 
 
 def fill(core: Core, source: Source, keeps_beta: bool) -> None:
-    """Give a new buffer the saved items: as they lay if it is like the saved one, or else anew."""
+    """Give a new buffer the saved items.
+
+    If it is like the saved buffer, they keep their slots. Otherwise they are written anew, oldest
+    first. With `keeps_beta`, its sampler's own beta stays in force.
+    """
     content, described = content_of(source), source.content["storage"]
     alike = source.kind == LIVE or _same_sampler(content, core.sampler)
     if (

@@ -24,8 +24,9 @@ def as_parts(weights: Sequence[float]) -> Parts:
 
 
 def divided(parts: Parts, size: int, owed: Sequence[float]) -> tuple[list[int], list[float]]:
-    """How many of `size` items each source gives, and what each is `owed` after that.
+    """Divide a batch of `size` among the sources.
 
+    Return how many items each gives, and the fraction of an item that each is `owed` afterwards.
     Each gives the whole part of its share. The rest go to those that are owed the most, as far as
     an `order` can still be found.
     """

@@ -10,7 +10,7 @@ from rlstore.storage.contents import Contents
 
 
 def table(core: Core, name: str) -> tuple[str, list[Line]]:
-    """A title, and a line for each entry. An entry and the twin it shares rows with count once."""
+    """A title, and a line for each entry. Bytes that an entry shares with its twin count once."""
     title = (
         f"{name}({len(core.slots):,} items, storage={core.storage!r}, sampler={core.sampler!r}, "
         f"batch_size={core.options.batch_size})"

@@ -182,7 +182,7 @@ def _of_rows(values: np.ndarray, extents: np.ndarray, max_share: float) -> np.nd
 
 
 def _mixed(most: np.ndarray, mean: np.ndarray, least: np.ndarray, max_share: float) -> np.ndarray:
-    """A negative error makes the result negative, so that it is refused."""
+    """Blend the maximum and the mean of errors. A negative error is passed on, to be refused."""
     mix = most if math.isclose(max_share, 1) else max_share * most + (1 - max_share) * mean
     return np.where(least < 0, least, mix)
 

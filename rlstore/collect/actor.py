@@ -53,7 +53,7 @@ def declare_state(initial_state: object) -> State:
 
 
 def _as_tensor(value: object) -> object:
-    """NumPy arrays and lists of numbers as they will be kept. Anything else is left alone."""
+    """`value` as a tensor if it is a NumPy array or a list of numbers, and otherwise as it is."""
     if not isinstance(value, Tensor):
         with suppress(Error):  # it is refused by name when it is kept
             leaf = as_leaf(value, 1)

@@ -173,7 +173,10 @@ class Driver:
     def _check_next_step(
         self, info: Container[str], done: np.ndarray, arrived: list[Bundle]
     ) -> None:
-        """A final observation in `info` is the sign of same-step autoreset."""
+        """Refuse a step that shows same-step autoreset, or switch to that if no mode was declared.
+
+        The sign of it is a final observation in `info`.
+        """
         rows = np.flatnonzero(done)
         finals = final_bundles(info, rows, self.observations, self.count)
         # Under next-step autoreset, "final_observation" may repeat the returned observation.
@@ -232,6 +235,7 @@ class Driver:
 
 
 def own(bundles: list[Bundle]) -> list[Bundle]:
+    """A copy of `bundles`, which the environment's next step can't change."""
     return [bundle.copy() for bundle in bundles]
 
 

@@ -109,7 +109,7 @@ class Infos:
         self._restarts = rows, info, alone
 
     def may_have(self, name: str) -> bool:
-        """False if `current` has no value under `name`. It is much the cheaper of the two."""
+        """Whether `current` may have a value under `name`. This is much cheaper than calling it."""
         return mentions(self._info, (name,)) or (
             self._restarts is not None and mentions(self._restarts[1], (name,))
         )

@@ -101,7 +101,7 @@ class Front:
         return schema if keys is None else schema.only(keys)[0]
 
     def known(self) -> Known:
-        """`Storage.known`."""
+        """The keys that are stored or declared, by which the values of a write are read."""
         return schema.known if (schema := self.schema()) else self.rules.known
 
     def _adopt(self, entries: str, schema: Schema | None = None) -> None:
@@ -190,7 +190,11 @@ class Front:
         return written if order is None else written.take(order.argsort(), 1)
 
     def _unless_stuck(self, counts: dict[int, int], reason: str) -> str:
-        """`reason`, unless the reader of groups waits too, while these shards lack so much room."""
+        """Return `reason`, why a write must wait, or raise if the wait could never end.
+
+        That is so if the reader waits for groups while shards lack room for their `counts` of
+        items.
+        """
         if not (size := self.sampler.group_size) or self.single or not self.options.max_uses:
             return reason
         stocks = self.fleet.ask_all("stock", 0, ())
@@ -311,7 +315,10 @@ class Front:
     def asked(
         self, method: str, owners: np.ndarray, *arrays: np.ndarray, more: tuple[object, ...] = ()
     ) -> np.ndarray:
-        """The truth that each item's shard tells of it, given the item's value in each array."""
+        """Ask each item's shard a yes-or-no question about it, and return the answers.
+
+        `method` of the shard gets its items' values in each of `arrays`, and then `more`.
+        """
         groups, truths = self.grouped(owners), np.zeros(len(owners), bool)
         calls = {shard: (*(each[rows] for each in arrays), *more) for shard, rows in groups.items()}
         for shard, answer in self.fleet.ask(method, calls).items():
@@ -361,7 +368,7 @@ def _refuse_alpha(alpha: float) -> None:
 
 
 def _raise_refusal(ends: Mapping[int, object]) -> None:
-    """A shard may refuse a write for want of memory or disk, while the others take theirs."""
+    """Raise the first error among the shards' answers, and say which shards stored their parts."""
     errors = {shard: end for shard, end in ends.items() if isinstance(end, Error)}
     if refused := list(errors):
         error, stored = errors[refused[0]], sorted(ends.keys() - refused)

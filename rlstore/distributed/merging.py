@@ -22,10 +22,11 @@ def merged(
     keys: tuple[Key, ...] | None,
     least: float = 0.0,
 ) -> Drawn:
-    """Draw j of the batch is the next unused one of shard `owners[j]`. A piece may have spare ones.
+    """Join the shards' `pieces` into one batch.
 
-    Keeping to that order makes any part of a batch as good a sample as the whole.
-    `least` is the least positive mass in the whole buffer.
+    Draw j of the batch is the next unused one of shard `owners[j]`, and a piece may have spare
+    ones. Keeping to that order makes any part of a batch as good a sample as the whole. `least` is
+    the least positive mass in the whole buffer.
     """
     schema = front.schema_of(keys)
     groups = front.grouped(owners)
@@ -81,7 +82,7 @@ def merged(
 
 
 def _own(array: np.ndarray) -> np.ndarray:
-    """An array that Ray delivered is a read-only view of its memory. One from chunks is ours."""
+    """`array`, or a copy if it is a read-only view of Ray's memory."""
     return array if array.flags.writeable else array.copy()
 
 

@@ -74,7 +74,7 @@ class Receiver:
         return self._rest(first, want)
 
     def _counted(self, want: Want) -> Iterator[object]:
-        """With `max_uses` a draw uses its items, so none is made that the caller doesn't get."""
+        """The batches of a pass with `max_uses`. A draw uses its items, so none is made ahead."""
         while self._front.sampler.waits:
             yield self.take(want, None).data
         batch = self._draw(want)

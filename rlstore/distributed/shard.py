@@ -102,7 +102,7 @@ class Shard:
         return Status(history, size, dense, mass, least, (self._era, peak), seen or 0)
 
     def status(self, core: Core) -> None:
-        """Every answer has it."""
+        """Do nothing: the shard's status comes with every answer."""
 
     def describe(self, core: Core) -> Json:
         return {
@@ -123,7 +123,10 @@ class Shard:
     # Writing.
 
     def entries(self, core: Core, proposed: str | None = None) -> str | None:
-        """The keys, shapes and dtypes. Those of `proposed` that aren't fixed yet now are."""
+        """The shard's keys, shapes and dtypes as JSON, or None before its first write.
+
+        Entries of `proposed` that the shard hasn't fixed yet are fixed first.
+        """
         if (contents := core.storage.contents) is None:
             if proposed is None:
                 return None
@@ -347,11 +350,13 @@ def _seed(core: Core, seed: int) -> None:
 
 
 def _receipt(core: Core, slots: np.ndarray, generations: bool) -> list[bytes]:
+    """The answer to a write: the bytes of its slots and, if asked for, of their generations."""
     found = [slots, core.generations.of(slots)] if generations else [slots]
     return [each.astype(np.int64, copy=False).tobytes() for each in found]
 
 
 def _or_current(core: Core, slots: np.ndarray, generations: np.ndarray | None) -> np.ndarray:
+    """`generations`, or else those of the items that are in `slots` now."""
     return core.generations.of(slots) if generations is None else generations
 
 

@@ -72,7 +72,7 @@ class States:
         return entry.detach() if entry.requires_grad else entry
 
     def filled(self, entry: Any, key: NestedKey) -> Any:
-        """A network's input, with a real step's dense floats and action mask at padded steps.
+        """An input of a network, in which padded steps have a real step's floats and action mask.
 
         Masking the output isn't enough: a backward pass multiplies 0 by any NaN that padding gave.
         """

@@ -13,7 +13,7 @@ F = TypeVar("F", bound=Callable[..., object])
 
 
 def constant(function: F) -> F:
-    """`torch.compiler.assume_constant_result`, without its second to import the compiler."""
+    """`torch.compiler.assume_constant_result`, which would take a second to import the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 

@@ -101,7 +101,10 @@ def unflattened(value: TensorDictBase | Tensor, shape: torch.Size) -> TensorDict
 def over_steps(
     network: nn.Module, call: Callable[[TensorDictBase], Result], data: TensorDictBase
 ) -> tuple[Result, bool]:
-    """`call`, which runs `network`, on `data` or else on its flattened steps; and if the latter."""
+    """Run `network` through `call`, on `data` or, if it can't take that, on its flattened steps.
+
+    Return the result, and whether the steps were flattened.
+    """
     shape = data.batch_size
     if len(shape) == 1:
         return call(data), False

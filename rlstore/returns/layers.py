@@ -29,6 +29,7 @@ def is_ordinary(module: nn.Module) -> bool:
 
 
 def are_all_hooked() -> bool:
+    """Whether a global hook is set, which every module must run."""
     return bool(
         torch_module._global_forward_hooks
         or torch_module._global_forward_pre_hooks

@@ -89,7 +89,10 @@ def advise_per_agent(error: Exception, steps: object) -> None:
 
 
 class _Steps:
-    """The steps of the environments, in one line, and which of them follow one another."""
+    """The steps of all the environments along one batch dimension, and which of them follow which.
+
+    `lines` has each entry as a leaf with that one dimension.
+    """
 
     def __init__(self, steps: Workspace | TensorDictBase) -> None:
         data = _as_tensordict(steps)
@@ -186,7 +189,7 @@ def _any(lines: Leaves, keys: Sequence[Key], size: int) -> np.ndarray:
 
 
 class _Agents(NamedTuple):
-    """The agents that a line of ids has, in the order of its steps and of their rows."""
+    """The agents that act in some steps, in the order of those steps and of their rows."""
 
     ids: np.ndarray
     counts: np.ndarray  # of the agents in each step
@@ -249,7 +252,10 @@ def _entries_of(source: _Steps, group: str) -> tuple[Leaves, Leaves]:
 
 
 def _sorted_out(source: _Steps, group: str) -> tuple[_Agents, _Agents | None, Leaves, Leaves]:
-    """A group's agents, those that act next, the lines of their own rows, and the shared lines."""
+    """Sort a group's entries into those with a row for each agent, and those that all share.
+
+    Return the agents that act, those that act next if that is known, and the two sets of lines.
+    """
     outcomes, others = _entries_of(source, group)
     if (counts := outcomes.get(_COUNT)) and isinstance(counts.data, Packed):
         known = bool(counts.data.values.all())  # a buffer has 0 for the steps of version 0.1

@@ -1,6 +1,7 @@
-"""The two entries of a parallel environment's steps that version 0.1 didn't write.
+"""Lets the steps of a team of agents from version 0.1 share a buffer or a workspace with new ones.
 
-Steps with and without them can share a buffer or a workspace, whichever come first.
+A collector now writes each agent's step count and return so far, its life totals, and 0.1 didn't.
+Whichever steps come first fix the keys. Later ones lose the totals, or get 0 and NaN.
 """
 
 from collections.abc import Collection
@@ -20,13 +21,13 @@ _UNKNOWN: dict[Key, float] = {
 
 
 def lacking(keys: Collection[Key]) -> list[Key]:
-    """Both entries, if these are the keys of a team's steps that have neither."""
+    """The keys of the life totals, if `keys` are those of a team's steps that have neither."""
     of_team = _REWARD in keys and ("next", "agent_id") in keys
     return list(_UNKNOWN) if of_team and not any(key in keys for key in _UNKNOWN) else []
 
 
 def fitted(leaves: dict[Key, Leaf], stored: Collection[Key]) -> dict[Key, Leaf]:
-    """`leaves` without the entries if `stored` lacks them, or with 0 and NaN if only it has any."""
+    """`leaves`, with life totals only if the `stored` keys have them."""
     if dropped := lacking(stored):
         return {key: leaf for key, leaf in leaves.items() if key not in dropped}
     added = {key: _like(leaves[_REWARD], _UNKNOWN[key]) for key in lacking(leaves) if key in stored}

@@ -1,4 +1,4 @@
-"""Fast construction of TensorDicts. All private tensordict calls are here."""
+"""Makes and reads TensorDicts without their checks. All private tensordict calls are here."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -13,10 +13,11 @@ _PROPOSALS = (2, 16)  # for each item of a batch, before all the stored items ar
 
 
 class Among:
-    """The stored items that have the late keys `bits`, for as long as the buffer's lock is held.
+    """A view of the stored items that have certain late keys. It holds while the buffer is locked.
 
-    With `masses`, which has one for each slot, an item also needs a positive mass. Nothing is kept
-    between calls, so a call goes through all the items only if few of them qualify.
+    `bits` stands for those keys. With `masses`, which has one for each slot, an item also needs a
+    positive mass. Nothing is kept between calls, so a call goes through all the items only if few
+    of them qualify.
     """
 
     def __init__(self, contents: Contents, bits: int, masses: np.ndarray | None = None) -> None:
@@ -47,7 +48,7 @@ class Among:
         return found[:count]
 
     def shortage(self, count: int) -> Callable[[], str] | None:
-        """None if there are `count` of these items, and otherwise what says why there aren't."""
+        """None if there are `count` of these items, or else a function that explains the lack."""
         if (found := len(self.oldest(count))) == count:
             return None
 

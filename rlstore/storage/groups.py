@@ -68,7 +68,7 @@ class Groups:
         self.follow(slots, True)
 
     def follow(self, slots: np.ndarray, stay: bool) -> None:
-        """The items in `slots` have changed, or else their whole groups have left."""
+        """Take note that the items in `slots` have changed or, unless they `stay`, have left."""
         self._follow(slots, stay)
         self._state[_TRUSTED] = 1
 
@@ -126,7 +126,10 @@ class Groups:
         return kernels.groups.members(self._table, self._oldest(needed), needed)
 
     def faults(self, bits: int, ready: int) -> list[str]:
-        """What the oldest groups lack, of those that aren't among the `ready` ones for `bits`."""
+        """Say what each of the oldest unready groups lacks, for an error.
+
+        `ready` is the number of groups that are whole and have the late keys `bits`.
+        """
         contents, faults = self._storage.contents, []
         oldest = self._oldest((ready + _MOST_NAMED) * self._size)
         for head in oldest[self.heads(oldest) == oldest, None]:

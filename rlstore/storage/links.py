@@ -70,6 +70,7 @@ class Basis:
 
 
 def _is_state(schema: Schema, key: Key) -> bool:
+    """Whether an entry and its twin under "next" look like a state, which a next step repeats."""
     # OpenSpiel's "info_state" is an observation, and no part of an `info`.
     names = [name.lower().replace("info_state", "state") for name in key]
     words = {word for name in names for word in name.split("_")}
@@ -179,8 +180,11 @@ def _scalar(schema: Schema, key: Key) -> int | None:
 
 
 def predecessors(rows: np.ndarray, number: int, capacity: int) -> tuple[np.ndarray, np.ndarray]:
-    """For steps numbered from `number`: the position among them of each one's predecessor, and
-    the slot of one that came before them all. Both are -1 where there is none."""
+    """Where the predecessor of each step is, for steps that are numbered from `number`.
+
+    Return its position among these steps, and its slot if it came before them all. Each is -1 where
+    it doesn't apply.
+    """
     back = rows[:, BACK]
     position = np.arange(len(rows)) - back
     earlier = np.where((back > 0) & (position >= 0), position, -1)

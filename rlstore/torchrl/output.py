@@ -53,7 +53,10 @@ class StyledFinisher(SliceFinisher):
         return shown, labels
 
     def presented(self, batch: Any, labels: Labels, missing: bool, several: bool) -> Any:
-        """A batch, or one item, as the caller gets it. `missing` says that it lacks the labels."""
+        """A batch, or one item, as the caller gets it: labelled, in its containers and transformed.
+
+        `missing` says that the labels aren't in it yet, and `several` that it is a batch.
+        """
         style = self.style
         if style.names and isinstance(batch, TensorDictBase) and batch.ndim >= len(style.names):
             batch.names = [*batch.names[: -len(style.names)], *style.names]

@@ -1,4 +1,4 @@
-"""Lines: leaves with one batch dimension, and the ways to rearrange them, whatever their kind."""
+"""Rearranges lines, whatever their kind. A line is a `Leaf` that has one batch dimension."""
 
 import math
 from collections.abc import Sequence

@@ -44,6 +44,7 @@ def layout_of(spec: Spec) -> str:
 
 
 def allows(spec: Spec, shape: Sequence[int | None]) -> bool:
+    """Whether an element of `shape` has every size that `spec` fixes."""
     return all(fixed in (None, size) for fixed, size in zip(spec.shape, shape, strict=True))
 
 
