@@ -60,7 +60,7 @@ def by_age(core: Core) -> tuple[Drawn, np.ndarray] | None:
 
 
 def get(core: Core, keys: Sequence[Key], index: object) -> Drawn:
-    """Some entries of the items in the slots `index`, or of all, and their `labels`."""
+    """Some entries of the items in the slots `index`, or of all, with slots and generations."""
     slots = core.slots.by_age() if index is None else np.array(inputs.slots_at(index, core.slots))
     if index is not None and core.storage.contents is None:
         return nothing(slots)

@@ -162,7 +162,7 @@ def steps_of(workspace: Any, action: str) -> TensorDictBase:
 
 
 def _stacked(data: object) -> object:
-    """A list of items is dense where their sizes agree, unlike a list of rows under a key."""
+    """A list of items, marked so that each entry is dense if its sizes agree."""
     _refuse_tuple(data)
     if isinstance(data, deque):
         data = list(data)

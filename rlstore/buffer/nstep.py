@@ -63,7 +63,7 @@ class NStep(Stage):
     def may_have_made(
         self, given: object, contents: Contents, chains: Chains | None, request: Request
     ) -> bool:
-        """Only if its rewards are still the sums. A sample that has got others can be stored."""
+        """Whether `given` is a sample whose rewards are still its n-step sums."""
         if not (self.n > 1 and isinstance(given, Mapping) and STEPS in given.keys()):  # noqa: SIM118
             return False
         following, dtype = given.get("next", None), contents.schema.fields[REWARD].dtype
@@ -136,5 +136,5 @@ class NStep(Stage):
 
 
 def summed_dtype(dtype: torch.dtype) -> torch.dtype:
-    """That of a sum of rewards: their own, unless it has no fractions or would soon overflow."""
+    """The dtype of a sum of rewards: their own, unless it is an integer or could overflow."""
     return dtype if dtype in (torch.bfloat16, torch.float64) else torch.float32

@@ -123,7 +123,7 @@ class Driver:
         return action
 
     def step(self, action: list[Bundle]) -> Outcome:
-        """What it returns may change at the next call to the environment."""
+        """Step every environment. Their next call may overwrite the arrays that this returns."""
         seen, reward, terminated, truncated, info = self._env.step(self.actions.build(iter(action)))
         reward, terminated, truncated = self._signals.read(reward, terminated, truncated)
         arrived = self.observations.read(seen, self.count)

@@ -39,7 +39,7 @@ class Shortcut:
 
 
 def shortcut_of(policy: Any, available: Collection[Key]) -> Shortcut | None:
-    """None unless `policy` is plain, and reads only the tensors under the keys `available`."""
+    """A `Shortcut` for `policy`, if it is plain and reads only the keys `available`."""
     plain = (
         is_plain(policy)
         and policy.inplace is True

@@ -189,7 +189,7 @@ class Pool(Column[Rows[Array], Staged, tuple[int, Rows[Array]]]):
         return OwnRows(self.spans, self.ends[HEAD], leaving, kept)
 
     def _pays(self, packing: Packing, tail: int) -> bool:
-        """Whether to pack, when the rows that are needed now begin at `tail`."""
+        """Whether packing is worth its cost, if the rows that are still needed begin at `tail`."""
         return packing.tail - tail > _GAPS * (self.ends[HEAD] - tail)
 
     def _items_in(self, rows: Rows[Array]) -> int:

@@ -65,7 +65,7 @@ class Receiver:
             return batch
 
     def batches(self, want: Want) -> Iterator[object]:
-        """Those of a new pass. Without passes, every batch counts as being of the same one."""
+        """The batches of a new pass. For a sampler that makes no passes, they never end."""
         with self._taking:
             self.restart()
             if self._front.options.max_uses:

@@ -72,7 +72,7 @@ class Shard:
         return cut(self.call(peak, method, *arguments), chunks)
 
     def _open(self) -> Core:
-        """This isn't in `__init__`, from which an error would come back as the actor's death."""
+        """Make the buffer. In `__init__`, an error would come back as the death of the actor."""
         recipe, number, owner = self._recipe
         restarted = actors.was_restarted()
         buffer = recipes.made(recipe, number, restarted)

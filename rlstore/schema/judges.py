@@ -12,7 +12,7 @@ Pair = Callable[[slice], tuple[PartData, PartData]]
 
 
 class Judge:
-    """Compares rows at once. On a device, each comparison makes the host wait."""
+    """Compares rows, and answers at once. On a device, each comparison makes the host wait."""
 
     def same(
         self, name: Hashable, steps: np.ndarray, pair: Pair, hope: bool, like: PartData

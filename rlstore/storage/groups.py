@@ -61,7 +61,7 @@ class Groups:
         self._state[_TRUSTED] = 1
 
     def enter(self, left: np.ndarray, slots: np.ndarray, values: np.ndarray) -> None:
-        """A write has put items with these `values` in `slots`, once those in `left` had gone."""
+        """Take note of a write that freed the slots `left`, and filled `slots` with `values`."""
         if len(left):
             self._follow(left, False)
         self._enter(slots, values)

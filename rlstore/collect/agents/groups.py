@@ -231,7 +231,7 @@ class Agent:
         return self.action
 
     def _legal_choices(self, mask: object) -> np.ndarray | tuple[()]:
-        """Those of a Discrete action with a plain mask, the usual case. None of any other."""
+        """The legal actions of a Discrete space with a plain mask, and otherwise none."""
         space = self._space
         if (
             isinstance(space, spaces.Discrete)

@@ -41,7 +41,7 @@ def may_simulate(env: BatchedEnv, first: object) -> bool:
 
 
 def must_simulate(env: BatchedEnv, first: object) -> bool:
-    """Whether one that `may_simulate` is known to, before it has been given any action."""
+    """Whether an environment that `may_simulate` is known to, even before its first step."""
     resident = device_of(first) != CPU and getattr(env.unwrapped, "device", None) is not None
     return resident or not (follows_gymnasium(env) and hasattr(env, "action_space"))
 
