@@ -50,7 +50,7 @@ class EmptyError(Error, RuntimeError, ValueError):
 
 
 class WaitError(Error, TimeoutError):
-    """The time to wait for a batch ran out."""
+    """A timeout passed while waiting for a batch, for room, for the lock or for a shard."""
 
 
 class StateError(Error, RuntimeError):

@@ -66,9 +66,9 @@ class _Piece(NamedTuple):
 
 
 class Mixture:
-    """Draws each batch from several buffers, such as new experience and demonstrations.
+    """Several buffers that are sampled as one, such as new experience and demonstrations.
 
-    The rows are interleaved, so any first part of a batch has the shares too, to within one item.
+    The rows are interleaved, so the first k of a batch have the shares too, to within one item.
     What a batch can't divide evenly is made up in later ones. Write to the buffers themselves.
 
     Args:
@@ -102,6 +102,7 @@ class Mixture:
 
     @property
     def batch_size(self) -> int | None:
+        """The batch size of iteration, and of `sample` without an argument."""
         return self._batch_size
 
     @property
@@ -128,7 +129,10 @@ class Mixture:
         return whole("batch_size", given, 1, MAX_BATCH)
 
     def can_sample(self, batch_size: int | None = None) -> bool:
-        """Whether `sample` would return a batch at once. Without any batch size, one of each."""
+        """Whether `sample` would return a batch at once.
+
+        If there is no batch size, it asks each buffer for one item.
+        """
         if batch_size is None and self._batch_size is None:
             counts = [min(part, 1) for part in self._parts]
         else:

@@ -10,7 +10,12 @@ TensorDictReplayBuffer = ReplayBuffer
 
 
 class TensorDictPrioritizedReplayBuffer(ReplayBuffer):
-    """A `ReplayBuffer` with a `PrioritizedSampler`. The other arguments are `ReplayBuffer`'s."""
+    """A `ReplayBuffer` that makes its own `PrioritizedSampler`.
+
+    Args:
+        alpha, beta, eps, reduction: as for `PrioritizedSampler`.
+        kwargs: the other arguments of `ReplayBuffer`.
+    """
 
     def __init__(
         self,

@@ -48,21 +48,34 @@ def rollout(
 
 
 class Collector:
-    """An iterator over workspaces of `frames_per_batch` transitions, each in memory of its own.
+    """An iterator that steps environments, and gives their transitions as Workspaces.
 
-    `env` is a Gymnasium id, a factory, an `Env`, a `VectorEnv`, a PettingZoo environment
-    or a simulator of batched tensors, whose steps stay on its device. `policy` writes "action" into
-    a TensorDict of batch size `[B]`; None acts at random. With `workers`, the `num_envs`
-    environments are split among that many processes. They fill each batch together when it is asked
-    for or, if not `sync`, each fills batches of its own and keeps one ahead of the caller.
+    Each batch has memory of its own. Any exception while collecting closes the collector, and so
+    does the end of the iteration.
 
-    `info` names the values to keep from each step's info, with a default for the steps that lack
-    them: `{"success": False}` gives `("next", "info", "success")`.
-
-    For PettingZoo's agents, `policy` may be a dict from their names or roles to policies, and
-    `state` keeps the environment's `state()`. `per_agent` takes the batches apart.
-
-    Any exception while collecting closes the collector, and so does the end of the iteration.
+    Args:
+        env: a Gymnasium id, an `Env`, a `VectorEnv`, a PettingZoo environment, a simulator of
+            batched tensors, or a function that makes one.
+        policy: writes `"action"` into a TensorDict of batch size `[B]`. None acts at random.
+            For PettingZoo's agents, it may be a dict from their names or roles to policies.
+        frames_per_batch: the transitions in a batch, a multiple of the environments that fill
+            it.
+        total_frames: where iteration ends, rounded up to whole batches. With -1 it never does.
+        num_envs: the number of environments, over all workers.
+        workers: the number of processes that share the environments. With 0, they run here.
+        sync: the workers fill each batch together, when it is asked for. If False, each fills
+            batches of its own, and keeps one ahead of the caller.
+        max_steps: truncate episodes at this length.
+        init_random_frames: so many first frames take random actions.
+        initial_state: a dict of a recurrent policy's state at the start of an episode.
+        dtypes: a dict from keys to dtypes, in place of float32 for floats.
+        first_stream: the `"stream"` of the first environment.
+        seed: seeds the environments, the random actions and the policy's draws from torch.
+        device: where batches go. By default that is the CPU, or a simulator's device.
+        progress: show a progress bar.
+        info: the values to keep from each step's info, each with a default for the steps that
+            lack it. `{"success": False}` gives `("next", "info", "success")`.
+        state: keep a PettingZoo environment's `state()`, as `"state"`.
     """
 
     def __init__(

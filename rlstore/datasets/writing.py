@@ -64,6 +64,7 @@ def to_minari(
     What Minari can't hold is refused first. The dataset appears complete or not at all.
 
     Args:
+        dataset_id: a new `"name-v0"` or `"namespace/name-v0"`.
         env: a Gymnasium id or `Env`. It gives the spaces, and `recover_environment` makes it.
         observation_space, action_space: by default `env`'s, or else unbounded ones that fit.
         exclude: keys to leave out, such as a policy's outputs.

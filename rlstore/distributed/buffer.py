@@ -128,6 +128,7 @@ class RayReplayBuffer:
 
     @property
     def batch_size(self) -> int | None:
+        """The batch size of iteration, and of `sample` without an argument."""
         return self._front.options.batch_size
 
     @property

@@ -28,7 +28,7 @@ RETRIES = 5  # of one batch, so that an environment which always crashes ends in
 
 
 class RayCollector:
-    """Runs a `Collector` in each of several Ray actors. They write to `buffer` in the background.
+    """A group of Ray actors that each run a `Collector`, and write to `buffer` in the background.
 
     Nothing is collected before `start`. A killed actor is restarted with the newest policy. An
     exception in one stops them all, and is raised by the next call here.

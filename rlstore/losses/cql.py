@@ -29,6 +29,15 @@ class CQLLoss(TemperedLoss):
     - `"loss_actor_bc"` = α·log π(ã|s) − log π(a|s), which stands in for `"loss_actor"` early on
     - `"loss_alpha_prime"`, if `with_lagrange`: it weights the penalty so as to hold each critic's
       at `lagrange_thresh`
+
+    Args:
+        actor_network, qvalue_network, num_qvalue_nets, delay_qvalue: as for `SACLoss`.
+        action_space: the bounded `Box` from which the uniform actions are drawn.
+        temperature: T.
+        max_q_backup: bootstrap from the best of `num_random` next actions.
+        deterministic_backup: leave the entropy out of the bootstrapped value.
+        alpha_init, min_alpha, max_alpha, fixed_alpha, target_entropy: as for `SACLoss`.
+        gamma, loss_function, priority_key, reduction: as for `DQNLoss`.
     """
 
     low: Tensor
@@ -80,6 +89,11 @@ class CQLLoss(TemperedLoss):
             self.log_alpha_prime = nn.Parameter(self._number(0.0))
 
     def forward(self, data: TensorDictBase, *, actor: bool = True) -> TensorDict:
+        """The terms to minimise and the figures to log, for the steps in `data`.
+
+        It writes the errors into `data`, under `priority_key`. With `actor=False`, only the
+        critics' terms are computed.
+        """
         batch, alpha = self._open(data), self.alpha
         with torch.set_grad_enabled(actor and torch.is_grad_enabled()):
             policy = Policy(self.actor_network, batch.now)

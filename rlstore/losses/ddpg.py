@@ -15,6 +15,12 @@ class DDPGLoss(OffPolicyLoss):
     """The loss of deep deterministic policy gradients (Lillicrap et al., 2016).
 
     `"loss_value"` = d(Q(s, a), r + γ·Q′(s′, μ′(s′))) and `"loss_actor"` = −Q(s, μ(s)).
+
+    Args:
+        actor_network: μ, which writes `"action"`.
+        value_network: Q, which reads `"action"` and writes `"state_action_value"`.
+        delay_actor, delay_value: keep a target network of that one, which an updater moves.
+        gamma, loss_function, priority_key, reduction: as for `DQNLoss`.
     """
 
     def __init__(
@@ -43,6 +49,11 @@ class DDPGLoss(OffPolicyLoss):
         self._bootstrap_from(actor_network, value_network)
 
     def forward(self, data: TensorDictBase, *, actor: bool = True) -> TensorDict:
+        """The terms to minimise and the figures to log, for the steps in `data`.
+
+        It writes the errors into `data`, under `priority_key`. With `actor=False`, only the
+        critics' terms are computed.
+        """
         batch = self._open(data)
         mu, delayed = self._delayed("actor_network"), self._delayed("value_network")
         with bootstrapping(mu, delayed):

@@ -27,9 +27,17 @@ class DQNLoss(OffPolicyLoss):
 
     `"loss"` = d(Q(s, a), r + γ·Q′(s′, a′)), where a′ maximises Q′, or Q if `double_dqn`.
 
-    `value_network` writes `"action_value"`: `[*batch, n]`, or a ragged row for each step. Actions
-    are indices or one-hot. `action_space`, if given, is checked against both. If the next state
-    has an `action_mask_key`, a′ is among the actions that it allows, and with none Q′ is 0.
+    Args:
+        value_network: writes `"action_value"`: `[*batch, n]`, or a ragged row for each step.
+        gamma: the discount γ.
+        delay_value: keep a target network Q′, which an updater moves. If False, Q′ is Q.
+        action_space: if given, the values and the actions are checked against it. Actions are
+            indices or one-hot.
+        action_mask_key: if the next state has this entry, a′ is among the actions that it
+            allows, and with none Q′ is 0.
+        loss_function: the distance d: `"l2"`, `"l1"` or `"smooth_l1"`.
+        priority_key: where in the batch the absolute errors are written.
+        reduction: `"mean"`, `"sum"` or `"none"`, over the steps.
     """
 
     action_mask_key: Key | None = ("action_mask",)
@@ -60,6 +68,10 @@ class DQNLoss(OffPolicyLoss):
         self._bootstrap_from(value_network)
 
     def forward(self, data: TensorDictBase) -> TensorDict:
+        """The terms to minimise and the figures to log, for the steps in `data`.
+
+        It writes the errors into `data`, under `priority_key`.
+        """
         batch = self._open(data)
         values = networks.output("value_network", self.value_network, "action_value", batch.now)
         value = ActionValues(values, batch.shape, self._encoding).of_stored(batch)

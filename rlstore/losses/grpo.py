@@ -25,14 +25,17 @@ class GRPOLoss(Loss):
     """The loss of group relative policy optimisation (Shao et al., 2024), for a language model.
 
     It holds no network: it is called on the model's log-probabilities of a batch's tokens. For each
-    token that the batch's `"mask"` marks, with ρ = π / π_old and δ = log π_ref − log π:
+    marked token, with the batch's `"advantage"` A, ρ = π / π_old and δ = log π_ref − log π:
 
     - `"loss_objective"` = −min(ρ·A, clip(ρ, 1 − `clip_low`, 1 + `clip_high`)·A)
     - `"loss_kl"` = `kl_coeff`·(exp δ − δ − 1), unless `kl_coeff` is 0
 
-    `mean="token"` averages over all those tokens. `"sequence"` averages within each row, and then
-    over the rows that have any. With `mask_key=None` every token counts, and with
-    `log_prob_key=None`, π_old is the model as it is now.
+    Args:
+        mean: `"token"` averages over all marked tokens. `"sequence"` averages within each row,
+            and then over the rows that have any.
+        mask_key: the entry that marks the tokens to learn from. With None, all count.
+        log_prob_key: the entry with log π_old. With None, π_old is the model as it is now.
+        ref_log_prob_key: the entry with log π_ref.
     """
 
     def __init__(
@@ -56,7 +59,7 @@ class GRPOLoss(Loss):
         self.ref_log_prob_key = as_key(ref_log_prob_key)
 
     def count(self, data: TensorDictBase) -> Tensor:
-        """What the mean divides by: the number of marked tokens, or of rows that have any."""
+        """The divisor of the mean over `data`: its marked tokens, or its rows that have any."""
         states = _states_of(data)
         key = self.mask_key or self.log_prob_key or "tokens"
         entry = states.get(key, _MASK_FIX if self.mask_key else "It gives the rows' lengths.")

@@ -26,6 +26,12 @@ class IQLLoss(OffPolicyLoss):
     - `"loss_value"` = |τ − 1(A < 0)|·A²
     - `"loss_qvalue"` = Σᵢ d(Qᵢ(s, a), r + γ·V(s′))
     - `"loss_actor"` = −min(exp(β·A), 100)·log π(a|s)
+
+    Args:
+        actor_network: π, a probabilistic module.
+        qvalue_network, num_qvalue_nets: as for `SACLoss`.
+        value_network: V, which writes `"state_value"`.
+        gamma, loss_function, priority_key, reduction: as for `DQNLoss`.
     """
 
     def __init__(
@@ -52,6 +58,11 @@ class IQLLoss(OffPolicyLoss):
         self.expectile = real("expectile", expectile, 0, 1)
 
     def forward(self, data: TensorDictBase, *, actor: bool = True) -> TensorDict:
+        """The terms to minimise and the figures to log, for the steps in `data`.
+
+        It writes the errors into `data`, under `priority_key`. With `actor=False`, the actor's
+        term is left out.
+        """
         batch = self._open(data)
         if actor:  # first, since this checks the action's shape
             policy = Policy(self.actor_network, batch.now)

@@ -25,6 +25,12 @@ class ClipPPOLoss(ActorCriticLoss):
 
     log π_old is the stored `"action_log_prob"`, or the sum of those that the actor wrote for the
     parts of an action. The other terms are `A2CLoss`'s.
+
+    Args:
+        clip_epsilon: ε.
+        normalize_advantage: scale each batch's advantages to mean 0 and variance 1.
+
+    The other arguments are as for `A2CLoss`.
     """
 
     def __init__(
@@ -54,6 +60,7 @@ class ClipPPOLoss(ActorCriticLoss):
         self._log_prob_key = self._log_prob_keys[0]  # all that a pickle of 0.1 has
 
     def forward(self, data: TensorDictBase) -> TensorDict:
+        """The terms to minimise and the figures to log, for the steps in `data`."""
         batch, advantage = self._open(data)
         if self.normalize_advantage:
             advantage = _normalised(advantage, batch)

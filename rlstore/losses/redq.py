@@ -25,6 +25,12 @@ class REDQLoss(TemperedLoss):
     - `"loss_alpha"` = −α·(log π + `target_entropy`), over the draws at both s and s′
 
     Call it with `actor=False` on the updates that train only the critics.
+
+    Args:
+        actor_network, qvalue_network, delay_qvalue: as for `SACLoss`.
+        num_qvalue_nets: the number of critics, by default 10.
+        alpha_init, min_alpha, max_alpha, fixed_alpha, action_space: as for `SACLoss`.
+        gamma, loss_function, priority_key, reduction: as for `DQNLoss`.
     """
 
     def __init__(
@@ -54,6 +60,11 @@ class REDQLoss(TemperedLoss):
         )
 
     def forward(self, data: TensorDictBase, *, actor: bool = True) -> TensorDict:
+        """The terms to minimise and the figures to log, for the steps in `data`.
+
+        It writes the errors into `data`, under `priority_key`. With `actor=False`, only the
+        critics' terms are computed.
+        """
         batch, alpha = self._open(data), self.alpha
         delayed, subset = self._subset()
         with bootstrapping(self.actor_network, *delayed):

@@ -11,6 +11,8 @@ class ReinforceLoss(OnPolicyLoss):
     """The loss of REINFORCE (Williams, 1992).
 
     `"loss_actor"` = −A·log π(a|s) and, with a critic, `"loss_value"` = d(V(s), R).
+
+    The arguments are as for `A2CLoss`.
     """
 
     def __init__(
@@ -29,6 +31,7 @@ class ReinforceLoss(OnPolicyLoss):
         )
 
     def forward(self, data: TensorDictBase) -> TensorDict:
+        """The terms to minimise and the figures to log, for the steps in `data`."""
         batch, advantage = self._open(data)
         policy = Policy(self.actor_network, batch.now)
         terms = {"loss_actor": batch.reduce(-advantage * policy.stored_log_prob())}

@@ -17,6 +17,19 @@ class SACLoss(TemperedLoss):
     - `"loss_qvalue"` = Σᵢ d(Qᵢ(s, a), r + γ·(minⱼ Q′ⱼ(s′, a′) − α·log π(a′|s′)))
     - `"loss_actor"` = α·log π(ã|s) − minᵢ Qᵢ(s, ã)
     - `"loss_alpha"` = −log α·(log π(ã|s) + `target_entropy`)
+
+    Args:
+        actor_network: π, a probabilistic module whose distribution has `rsample`.
+        qvalue_network: a critic that reads `"action"` and writes `"state_action_value"`, or a
+            list of such.
+        num_qvalue_nets: the number of critics, by default 2. A single one is copied, with new
+            weights.
+        delay_qvalue: keep target networks Q′, which an updater moves.
+        alpha_init, min_alpha, max_alpha: the first value of the temperature α, and its limits.
+        fixed_alpha: don't learn α.
+        target_entropy, action_space: the entropy that α aims at. `"auto"` is minus the size of
+            an action in that Gymnasium space.
+        gamma, loss_function, priority_key, reduction: as for `DQNLoss`.
     """
 
     def __init__(
@@ -44,6 +57,11 @@ class SACLoss(TemperedLoss):
         )
 
     def forward(self, data: TensorDictBase, *, actor: bool = True) -> TensorDict:
+        """The terms to minimise and the figures to log, for the steps in `data`.
+
+        It writes the errors into `data`, under `priority_key`. With `actor=False`, only the
+        critics' terms are computed.
+        """
         batch, alpha = self._open(data), self.alpha
         delayed = self._delayed("qvalue_network")
         with bootstrapping(self.actor_network, delayed):

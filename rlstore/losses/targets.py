@@ -143,7 +143,7 @@ def _changed(layer: nn.Module) -> StateError:
 
 
 class SoftUpdate(_Update):
-    """An updater that moves a loss's target networks a little toward their sources.
+    """An updater that moves the target networks of `loss_module` a little toward their sources.
 
     `step()` sets θ′ ← (1 − τ)·θ′ + τ·θ. Give `tau`, or `eps` = 1 − τ.
 
@@ -165,12 +165,15 @@ class SoftUpdate(_Update):
         vars(self).update({"_unrounded": {}} | state)  # a pickle of 0.1 has no such entry
 
     def step(self) -> None:
+        """Move the targets once. Call it after each step of the optimizer."""
         self._move(self.tau)
 
     def state_dict(self) -> dict[str, dict[int, Tensor]]:
+        """The float32 values of the targets that are in half precision."""
         return {"unrounded": {i: values.clone() for i, values in self._unrounded.items()}}
 
     def load_state_dict(self, state_dict: Mapping[str, Mapping[int, Tensor]]) -> None:
+        """Take over what `state_dict` returned."""
         unrounded, targets = state_dict.get("unrounded"), self._match()[0]
         sizes = {kind[0]: sum(targets[i].numel() for i in kind) for kind in _kinds(targets)}
         if not isinstance(unrounded, Mapping) or not all(
@@ -233,7 +236,7 @@ def _kept(values: Tensor, device: torch.device) -> Tensor:
 
 
 class HardUpdate(_Update):
-    """An updater that now and then copies a loss's networks to their targets.
+    """An updater that now and then copies the networks of `loss_module` to their targets.
 
     Every `value_network_update_interval`-th call of `step()` sets θ′ ← θ.
     """
@@ -246,6 +249,7 @@ class HardUpdate(_Update):
         super().__init__(loss_module)
 
     def step(self) -> None:
+        """Count a step of the optimizer, and copy the networks if it is time."""
         if self.interval > 1 and is_capturing():
             raise StateError(
                 "HardUpdate counts its steps on the host, so a CUDA graph would copy the target "
@@ -258,9 +262,11 @@ class HardUpdate(_Update):
             self.counter += 1
 
     def state_dict(self) -> dict[str, int]:
+        """The number of steps since the last copy."""
         return {"counter": self.counter}
 
     def load_state_dict(self, state_dict: Mapping[str, int]) -> None:
+        """Take over what `state_dict` returned."""
         self.counter = whole("counter", state_dict.get("counter"), 0)
 
 

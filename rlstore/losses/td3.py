@@ -27,6 +27,13 @@ class TD3Loss(OffPolicyLoss):
 
     ã is μ′(s′) plus noise of deviation `policy_noise`, cut at ±`noise_clip`, and is kept within
     `action_space` or `bounds`. Call it with `actor=False` on the steps that leave the actor alone.
+
+    Args:
+        actor_network: μ, which writes `"action"`.
+        qvalue_network, num_qvalue_nets: as for `SACLoss`.
+        action_space, bounds: one of the two: a Gymnasium space, or `(low, high)`.
+        delay_actor, delay_qvalue: keep target networks of those, which an updater moves.
+        gamma, loss_function, priority_key, reduction: as for `DQNLoss`.
     """
 
     low: Tensor
@@ -67,6 +74,11 @@ class TD3Loss(OffPolicyLoss):
         self._add_bounds(*as_bounds(box_of(action_space) if bounds is None else bounds, name))
 
     def forward(self, data: TensorDictBase, *, actor: bool = True) -> TensorDict:
+        """The terms to minimise and the figures to log, for the steps in `data`.
+
+        It writes the errors into `data`, under `priority_key`. With `actor=False`, only the
+        critics' terms are computed.
+        """
         batch = self._open(data)
         mu, delayed = self._delayed("actor_network"), self._delayed("qvalue_network")
         with bootstrapping(mu, delayed):

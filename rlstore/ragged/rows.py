@@ -16,7 +16,10 @@ Bound = int | Tensor | Sequence[int] | None
 
 
 def lengths(x: Tensor) -> Tensor:
-    """The size of each row's varying dimension, as int64 `[*batch]`. Of several, their product."""
+    """The size of the varying dimension in each row of `x`, as int64 `[*batch]`.
+
+    If several dimensions vary, it is the product of their sizes.
+    """
     rows = Segments(x)
     return rows.batched(rows.units.clone())
 
@@ -56,9 +59,9 @@ def _for_each_row(name: str, given: object, rows: Segments) -> Tensor:
 
 
 def cat_rows(parts: Sequence[Tensor]) -> Tensor:
-    """Join row i of every part along its varying dimension, in the type of the first ragged part.
+    """Join row i of each of `parts` along its varying dimension.
 
-    A dense part is `[*batch, *row]`.
+    A dense part is `[*batch, *row]`. The result has the type of the first ragged part.
     """
     listed = isinstance(parts, (list, tuple))
     ragged = [i for i, part in enumerate(parts) if not is_dense(part)] if listed else []

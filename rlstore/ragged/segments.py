@@ -141,7 +141,7 @@ def _widened(values: Tensor) -> Tensor:
 
 
 def segment_sum(x: Tensor) -> Tensor:
-    """The sum of each row, as a dense `[*batch, *fixed]`. An empty row gives 0.
+    """The sum of each row of `x`, as a dense `[*batch, *fixed]`. An empty row gives 0.
 
     Integers and booleans give int64, as in `torch.sum`.
     """
@@ -153,7 +153,7 @@ def segment_sum(x: Tensor) -> Tensor:
 
 
 def segment_mean(x: Tensor) -> Tensor:
-    """The mean of each row, as a dense `[*batch, *fixed]`. An empty row gives 0."""
+    """The mean of each row of `x`, as a dense `[*batch, *fixed]`. An empty row gives 0."""
     rows = Segments(x)
     totals = rows.sum(rows.floats())
     means = totals / _along_rows(rows.units.clamp_min(1), totals)
@@ -161,7 +161,7 @@ def segment_mean(x: Tensor) -> Tensor:
 
 
 def segment_max(x: Tensor) -> Tensor:
-    """The maximum of each row, as a dense `[*batch, *fixed]`. An empty row gives 0.
+    """The maximum of each row of `x`, as a dense `[*batch, *fixed]`. An empty row gives 0.
 
     Ties share the gradient equally, as in `torch.amax`.
     """

@@ -35,9 +35,18 @@ def generalized_advantage_estimate(
     *,
     time_dim: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`(A, A + V)`, the advantage and the value target (Schulman et al., 2016).
+    """Generalized advantages and their value targets, `(A, A + V)` (Schulman et al., 2016).
 
     A[t] = r + γ V' - V + γ λ A[t + 1], without the last term at an episode's end.
+
+    Args:
+        gamma, lmbda: γ and λ, in [0, 1]: numbers, or tensors with a value for each step.
+        state_value, next_state_value, reward: V, V' and r, all of one shape. They may be
+            ragged.
+        done: the flags that end an episode, in that shape. The last step ends one too.
+        terminated: the flags where V' counts as 0. By default they are `done`.
+        time_dim: the dimension of time. It is required with more than two dimensions, and is
+            otherwise the first.
     """
     terminated = done if terminated is None else terminated
     inputs = (gamma, lmbda, done, terminated, reward, next_state_value, state_value)
@@ -53,7 +62,11 @@ def td0_return_estimate(
     *,
     done: Tensor | None = None,
 ) -> Tensor:
-    """r + γ V'. The fourth argument is `terminated`; `done` only stands in if it is missing."""
+    """The one-step return, r + γ V'.
+
+    The arguments are as for `generalized_advantage_estimate`. The fourth is `terminated`, and
+    `done` only stands in if that is missing.
+    """
     terminated = done if terminated is None else terminated
     inputs = (gamma, terminated if done is None else done, terminated, reward, next_state_value)
     return evaluate(_TD0_RETURN, inputs)[0]
@@ -67,7 +80,10 @@ def td0_advantage_estimate(
     done: Tensor,
     terminated: Tensor | None = None,
 ) -> Tensor:
-    """r + γ V' - V, the TD error."""
+    """The TD error, r + γ V' - V.
+
+    The arguments are as for `generalized_advantage_estimate`.
+    """
     terminated = done if terminated is None else terminated
     inputs = (gamma, done, terminated, reward, next_state_value, state_value)
     return evaluate(_TD0_ADVANTAGE, inputs)[0]
@@ -83,7 +99,10 @@ def td1_return_estimate(
     *,
     time_dim: int | None = None,
 ) -> Tensor:
-    """G[t] = r + γ G[t + 1], or r + γ V' at an episode's end."""
+    """The discounted return: G[t] = r + γ G[t + 1], or r + γ V' at an episode's end.
+
+    The arguments are as for `td_lambda_return_estimate`.
+    """
     return td_lambda_return_estimate(
         gamma, 1.0, next_state_value, reward, done, terminated, rolling_gamma, time_dim=time_dim
     )
@@ -99,7 +118,10 @@ def td1_advantage_estimate(
     rolling_gamma: bool | None = None,
     time_dim: int | None = None,
 ) -> Tensor:
-    """`td1_return_estimate` less V."""
+    """The advantage by the discounted return: `td1_return_estimate` less `state_value`.
+
+    The arguments are as for `td_lambda_return_estimate`.
+    """
     return td_lambda_advantage_estimate(
         gamma, 1.0, state_value, next_state_value, reward, done, terminated, rolling_gamma, time_dim
     )
@@ -116,7 +138,15 @@ def td_lambda_return_estimate(
     *,
     time_dim: int | None = None,
 ) -> Tensor:
-    """G[t] = r + γ ((1 - λ) V' + λ G[t + 1]), or r + γ V' at an episode's end (Sutton, 1988)."""
+    """The λ-return (Sutton, 1988).
+
+    G[t] = r + γ ((1 - λ) V' + λ G[t + 1]), or r + γ V' at an episode's end.
+
+    Args:
+        gamma, lmbda, next_state_value, reward, done, terminated, time_dim: as for
+            `generalized_advantage_estimate`.
+        rolling_gamma: TorchRL's switch. False is refused if a rate has several values.
+    """
     check_rolling(rolling_gamma, gamma, lmbda)
     terminated = done if terminated is None else terminated
     inputs = (gamma, lmbda, done, terminated, reward, next_state_value)
@@ -134,7 +164,10 @@ def td_lambda_advantage_estimate(
     rolling_gamma: bool | None = None,
     time_dim: int | None = None,
 ) -> Tensor:
-    """`td_lambda_return_estimate` less V."""
+    """The advantage by the λ-return: that return less `state_value`.
+
+    The arguments are as for `td_lambda_return_estimate`.
+    """
     check_rolling(rolling_gamma, gamma, lmbda)
     terminated = done if terminated is None else terminated
     inputs = (gamma, lmbda, done, terminated, reward, next_state_value, state_value)
@@ -154,7 +187,7 @@ def vtrace_advantage_estimate(
     c_thresh: Rate = 1.0,
     time_dim: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`(A, v)`, the policy-gradient advantage and the V-trace target (Espeholt et al., 2018).
+    """Policy-gradient advantages and V-trace targets, `(A, v)` (Espeholt et al., 2018).
 
     With ρ and c the ratio π / μ clipped at `rho_thresh` and `c_thresh`:
 
@@ -162,6 +195,9 @@ def vtrace_advantage_estimate(
         A[t] = ρ (r + γ v[t + 1] - V)
 
     At an episode's end the first has no last term, and the second has V' for v[t + 1].
+
+    `log_pi` and `log_mu` are the actions' log-probabilities under the learner and under the policy
+    that acted. The other arguments are as for `generalized_advantage_estimate`.
     """
     rates, flags = (gamma, rho_thresh, c_thresh), (done, done if terminated is None else terminated)
     numbers = (reward, next_state_value, state_value, log_pi, log_mu)
@@ -170,5 +206,8 @@ def vtrace_advantage_estimate(
 
 
 def reward2go(reward: Tensor, done: Tensor, gamma: Rate, *, time_dim: int | None = None) -> Tensor:
-    """G[t] = r + γ G[t + 1], or r at an episode's end: nothing is bootstrapped."""
+    """The discounted sum of the rewards to the episode's end, with nothing bootstrapped.
+
+    The arguments are as for `generalized_advantage_estimate`.
+    """
     return evaluate(_REWARD_TO_GO, (gamma, 1.0, done, done, reward), time_dim)[0]

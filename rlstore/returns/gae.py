@@ -45,12 +45,14 @@ _FLAGS = (*END_FLAGS, _MASK)
 class GAE(torch.nn.Module):
     """Generalized advantage estimation (Schulman et al., 2016), as a module over steps.
 
-    It fills `"advantage"` and `"value_target"`, shaped like the reward, and returns its input.
-
-    `value_network` is called on the steps and on their `"next"`. If it is None, both must already
-    have a `"state_value"`. `time_dim` counts batch dimensions, and is needed only if there are
-    several and none is named `"time"`. `average_gae` standardises the advantages, and
-    `differentiable` keeps the graph.
+    Args:
+        gamma, lmbda: the discount and λ, in [0, 1].
+        value_network: is called on the steps and on their `"next"`. With None, both must
+            already have a `"state_value"`.
+        time_dim: the batch dimension of time. It is needed only if there are several, and none
+            is named `"time"`.
+        average_gae: scale the advantages to mean 0 and variance 1.
+        differentiable: keep the graph.
     """
 
     gamma: Tensor | float
@@ -85,6 +87,10 @@ class GAE(torch.nn.Module):
         return f"gamma={self.gamma}, lmbda={self.lmbda}"
 
     def forward(self, data: Data) -> Data:
+        """Write `"advantage"` and `"value_target"`, shaped like the reward, and return `data`.
+
+        `data` is a Workspace or a TensorDict of steps.
+        """
         steps, write = _open(data)
         try:
             with torch.set_grad_enabled(self.differentiable and torch.is_grad_enabled()):

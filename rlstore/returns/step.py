@@ -36,11 +36,16 @@ def step_mdp(
     done_keys: Keys = "done",
     action_keys: Keys = "action",
 ) -> TensorDictBase:
-    """The entries under `"next"`, at the root of a new TensorDict that shares their memory.
+    """The start of the following step: a new TensorDict with the entries under `"next"`.
 
-    `keep_other` also carries over the root entries that `"next"` doesn't replace. Each `exclude_`
-    flag drops what the matching `_keys` names: a key, or a list of keys. Given `next_tensordict`,
-    the result is written into it, and it is returned.
+    It shares their memory.
+
+    Args:
+        tensordict: the step.
+        next_tensordict: write the result into this one, and return it.
+        keep_other: also carry over the root entries that `"next"` doesn't replace.
+        exclude_reward, exclude_done, exclude_action: drop those entries.
+        reward_keys, done_keys, action_keys: which entries those are: a key, or a list of keys.
     """
     settings = (
         keep_other,

@@ -9,7 +9,7 @@ from rlstore.samplers.windows import STREAM_HINT, WindowSampler
 
 
 class EpisodeSampler(WindowSampler):
-    """Draws n finished, wholly stored episodes, uniformly and with replacement.
+    """A sampler that draws n finished, wholly stored episodes, uniformly and with replacement.
 
     They come end to end, with batch size `[total_steps]`, and `"episode"` counts them from 0.
     """

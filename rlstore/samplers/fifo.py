@@ -9,7 +9,7 @@ from rlstore.slots.base import NO_SLOTS
 
 
 class FifoSampler(BaseSampler):
-    """Draws exactly the n oldest items, oldest first, and waits until there are so many.
+    """A sampler that draws exactly the n oldest items, in order, and waits until there are so many.
 
     It needs the buffer's `max_uses`. With `max_uses=1` and `eviction="wait"`, that is a queue.
     """

@@ -14,7 +14,7 @@ from rlstore.slots.base import Slots
 
 
 class SamplerWithoutReplacement(passes.SamplerWithoutReplacement):
-    """Goes through the slots in use, in passes, and gives whichever item each now holds.
+    """A sampler that goes through the slots in use, in passes, whichever items they now hold.
 
     A pass starts again when the number of items changes. Iterating goes on with one that was left.
 

@@ -11,7 +11,7 @@ from rlstore.slots.base import NO_SLOTS
 
 
 class RandomSampler(BaseSampler):
-    """Draws each item of a batch independently, with equal chances."""
+    """A sampler that draws each item of a batch independently, with equal chances."""
 
     name, takes_late = "RandomSampler", True
 

@@ -30,11 +30,10 @@ _ARGUMENTS = "obs", "next_obs", "action", "reward", "done"
 
 
 class ReplayBuffer(buffers.ReplayBuffer):
-    """Takes the place of Stable-Baselines3's `ReplayBuffer`, `DictReplayBuffer` and
-    `NStepReplayBuffer`, and gives the same samples for the same NumPy seed.
+    """A replay buffer for Stable-Baselines3, in place of its plain, Dict and n-step ones.
 
-    Each frame of an image is stored once, however the frames are stacked. A step that doesn't fit
-    the spaces is refused whole.
+    It gives the same samples for the same NumPy seed. Each frame of an image is stored once,
+    however the frames are stacked. A step that doesn't fit the spaces is refused whole.
 
     Args:
         buffer_size: the number of steps, of all environments together.

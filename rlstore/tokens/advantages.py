@@ -13,6 +13,8 @@ from rlstore.returns.checks import holds
 def group_advantage(reward: Tensor | ArrayLike, *, method: str = "grpo") -> Tensor:
     """How much better each reward is than its group's, for rewards `[n, size]` or `[n, size, 1]`.
 
+    The `method` is one of:
+
     - `"grpo"`: (r − mean) / (unbiased std + 1e-6) (Shao et al., 2024)
     - `"dr_grpo"`: r − mean (Liu et al., 2025)
     - `"rloo"`: r − the mean of the other members (Ahmadian et al., 2024)

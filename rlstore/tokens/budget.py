@@ -21,11 +21,11 @@ _SEARCH_STEPS = 2_000_000  # about a second
 def split_by_budget(
     lengths: Tensor | ArrayLike, max_tokens: int | Tensor, *, ranks: int = 1
 ) -> list[list[Tensor]]:
-    """Split rows into few micro-batches of at most `max_tokens`, for `ranks` processes.
+    """Split rows of these `lengths` into few micro-batches of at most `max_tokens`.
 
-    It returns, for each rank, a list of int64 tensors of row numbers. Each row is in one, and none
-    is empty. Every rank gets as many, and their sizes are balanced. The same arguments always give
-    the same split, so each rank can work it out for itself.
+    It returns, for each of `ranks` processes, a list of int64 tensors of row numbers. Each row is
+    in one, and none is empty. Every rank gets as many, and their sizes are balanced. The same
+    arguments always give the same split, so each rank can work it out for itself.
     """
     most = max_tokens.tolist() if isinstance(max_tokens, Tensor) else max_tokens
     budget, ranks = whole("max_tokens", most, 1, 2**40), whole("ranks", ranks)

@@ -60,7 +60,8 @@ def token_log_probs(logits: Tensor, tokens: Tokens, *, temperature: float = 1.0)
 
     `logits` is `[total, V]` or `[1, total, V]`, from the call on `pack(tokens)`. The result has the
     rows and the ragged type of `tokens`, and is float32 unless the logits are float64. Nothing as
-    large as the logits is allocated, but for their gradient.
+    large as the logits is allocated, but for their gradient. Pass the `temperature` that the
+    tokens were sampled at.
     """
     temperature = real("temperature", temperature, 1e-30)
     rows = _rows_of(tokens)

@@ -107,7 +107,7 @@ class ReplayBuffer(replay.ReplayBuffer):
         if consume_after_n_samples is not None:
             ours["max_uses"] = consume_after_n_samples
         if ours.get("device") is None:
-            ours["device"] = getattr(store, "samples_to", None)
+            ours["device"] = getattr(store, "_samples_to", None)
         ours |= _eviction(writing, drawer)
         if not self._labelled and "eviction" not in ours:  # it takes no priorities from its items
             ours.setdefault("priority_key", _NO_KEY)
@@ -144,15 +144,18 @@ class ReplayBuffer(replay.ReplayBuffer):
 
     @property
     def dim_extend(self) -> int:
+        """The dimension of a write that counts items, or with `ndim` > 1, time."""
         return self._style.dim_extend
 
     @property
     def priority_key(self) -> str | tuple[str, ...]:
+        """The entry that has an item's error."""
         key = self._options.priority_key
         return key if len(key) > 1 else key[0]
 
     @property
     def shared(self) -> bool:
+        """Whether processes that are handed the buffer all see the same one."""
         return self._options.shared
 
     @property
@@ -161,7 +164,7 @@ class ReplayBuffer(replay.ReplayBuffer):
         return super().write_count + self._style.written_before
 
     def share(self, shared: bool = True) -> Self:
-        """Refuse, unless the buffer was made that way."""
+        """Return the buffer if it was made with this value of `shared`, which can't be changed."""
         if shared != self.shared:
             raise StateError(f"This is chosen when a buffer is made: pass shared={shared} there.")
         return self
@@ -403,7 +406,7 @@ class ReplayBuffer(replay.ReplayBuffer):
     load = replay.ReplayBuffer.loads
 
     def shutdown(self, timeout: float | None = None) -> None:
-        """`close`."""
+        """Close the buffer. It needs no `timeout`."""
         self.close()
 
 
@@ -417,10 +420,13 @@ class TensorDictReplayBuffer(ReplayBuffer):
 
 
 class PrioritizedReplayBuffer(ReplayBuffer):
-    """A `ReplayBuffer` with a `PrioritizedSampler`.
+    """A `ReplayBuffer` that makes its own `PrioritizedSampler`.
 
-    `dtype`, `sampler_device` and `sync` change nothing: priorities are float64, are kept where the
-    storage is, and are set at once.
+    Args:
+        alpha, beta, eps, reduction: as for `PrioritizedSampler`.
+        dtype, sampler_device, sync: change nothing. Priorities are float64, are kept where the
+            storage is, and are set at once.
+        others: the arguments of `ReplayBuffer`.
     """
 
     def __init__(
@@ -441,7 +447,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
 
 
 class TensorDictPrioritizedReplayBuffer(PrioritizedReplayBuffer, TensorDictReplayBuffer):
-    """A `TensorDictReplayBuffer` with a `PrioritizedSampler`."""
+    """A `TensorDictReplayBuffer` with the sampler and arguments of a `PrioritizedReplayBuffer`."""
 
 
 def _made(part: Any) -> Any:

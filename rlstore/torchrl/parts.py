@@ -1,8 +1,4 @@
-"""Storages, a sampler and writers that take TorchRL's arguments.
-
-`compilable`, `consolidated`, `shared_init`, `cleanup_memmap`, `dtype` and `track_generations`
-choose how TorchRL does its work. They are taken, and there is nothing for them to change.
-"""
+"""Storages, a sampler and writers that take TorchRL's arguments."""
 
 import os
 import weakref
@@ -32,7 +28,7 @@ class _Indexable(Storage):
     """A storage that can be read as its buffer is, but with no transform."""
 
     ndim = 1
-    samples_to: torch.device | None = None  # the `device` of its buffer, unless that has one
+    _samples_to: torch.device | None = None  # the `device` of its buffer, unless that has one
 
     def __getitem__(self, index: object) -> Any:
         if self not in READERS or (read := READERS[self]()) is None:
@@ -45,19 +41,28 @@ class _Indexable(Storage):
 
 
 class ListStorage(_Indexable, presets.ListStorage):
-    """rlstore's `ListStorage`. Without `max_size` nothing leaves, and samples go to `device`."""
+    """An `rlstore.ListStorage` that takes TorchRL's arguments, and can be indexed.
+
+    Args:
+        max_size: with None, no item leaves.
+        device: where samples go.
+        ours: the other arguments of `rlstore.ListStorage`.
+    """
 
     def __init__(self, max_size: int | None = None, *, device: Device = None, **ours: Any) -> None:
         ours.setdefault("keep_batch_dims", True)
         super().__init__(MAX_SIZE if max_size is None else max_size, **ours)
-        self.samples_to = None if device is None else as_device(device)
+        self._samples_to = None if device is None else as_device(device)
 
 
 class LazyTensorStorage(_Indexable, presets.LazyTensorStorage):
-    """rlstore's `LazyTensorStorage`.
+    """An `rlstore.LazyTensorStorage` that takes TorchRL's arguments, and can be indexed.
 
     Args:
         ndim: so many leading dimensions of a write count its items. The last of them is time.
+        consolidated, shared_init, cleanup_memmap: choose how TorchRL works, and change nothing
+            here.
+        max_size, device, ours: the arguments of `rlstore.LazyTensorStorage`.
     """
 
     def __init__(
@@ -79,12 +84,13 @@ class LazyTensorStorage(_Indexable, presets.LazyTensorStorage):
 
 
 class LazyMemmapStorage(_Indexable, presets.LazyMemmapStorage):
-    """rlstore's `LazyMemmapStorage`.
+    """An `rlstore.LazyMemmapStorage` that takes TorchRL's arguments, and can be indexed.
 
     Args:
-        ndim: as for `LazyTensorStorage`.
+        ndim, shared_init: as for `LazyTensorStorage`.
         existsok: replace the storage that `scratch_dir` holds, unless it is in use.
         auto_cleanup: remove the storage's files once it is dropped, or the process ends.
+        max_size, scratch_dir, device, ours: the arguments of `rlstore.LazyMemmapStorage`.
     """
 
     def __init__(
@@ -141,7 +147,7 @@ def _remove(close: Callable[[], None], path: str, process: int) -> None:
 
 
 class PrioritizedSampler(prioritized.PrioritizedSampler):
-    """rlstore's `PrioritizedSampler`, with its arguments in TorchRL's order.
+    """An `rlstore.PrioritizedSampler`, with its arguments in TorchRL's order.
 
     Priorities are float64, and are kept where the storage is, whatever `dtype` and `device` say.
     """
@@ -161,7 +167,12 @@ class PrioritizedSampler(prioritized.PrioritizedSampler):
 
 
 class RoundRobinWriter:
-    """Has the oldest items leave first, as they do by default."""
+    """A writer under which the oldest items leave first, as they do by default.
+
+    Args:
+        compilable: changes nothing.
+        track_generations: a sample also has its `"index_generation"`.
+    """
 
     def __init__(self, compilable: bool = False, *, track_generations: bool = False) -> None:
         self.tracks_generations = track_generations
@@ -171,9 +182,10 @@ TensorDictRoundRobinWriter = RoundRobinWriter
 
 
 class TensorDictMaxValueWriter:
-    """Keeps the items with the highest `rank_key` entry: it stands for `eviction="lowest"`.
+    """A writer that keeps the items with the highest `rank_key` entry: `eviction="lowest"`.
 
-    That entry must have one value for each item, so `reduction` has nothing to reduce.
+    That entry must have one value for each item, so `reduction` has nothing to reduce. `compilable`
+    changes nothing either.
     """
 
     def __init__(
