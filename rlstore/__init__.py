@@ -108,7 +108,9 @@ def __getattr__(name: str) -> object:
         return importlib.import_module(f"rlstore.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'rlstore' has no attribute {name!r}")
-    value = getattr(importlib.import_module(f"rlstore.{_HOMES[name]}"), name)
+    from rlstore.lazy import Deferred
+
+    value = getattr(Deferred(f"rlstore.{_HOMES[name]}"), name)
     globals()[name] = value
     return value
 

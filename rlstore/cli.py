@@ -10,7 +10,8 @@ import numpy as np
 from rlstore import __version__
 from rlstore.disk import checkpoint
 from rlstore.disk.folder import Folder, as_path, disk_errors
-from rlstore.disk.manifest import LIVE, NAME, UNFINISHED, Json, Manifest, malformed
+from rlstore.disk.manifest import LIVE, NAME, UNFINISHED, Manifest, malformed
+from rlstore.disk.streams import Json
 from rlstore.errors import DiskError, Error
 from rlstore.schema.late import Late
 from rlstore.schema.table import Line, as_text

@@ -5,7 +5,9 @@ import gc
 import json
 
 import pytest
+import torch
 
+import rlstore
 from rlstore import kernels
 from tests.support import ROOT, python
 
@@ -45,6 +47,7 @@ LAYERS = [
     ["ragged", "kernels"],
     ["system"],
     ["arguments", "atomic", "devices", "errors", "extras", "jobs", "threads", "__version__"],
+    ["lazy"],
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 MODULES = sorted(set((ROOT / "rlstore").rglob("*.py")) - {ROOT / "rlstore" / "__init__.py"})
@@ -57,6 +60,48 @@ def test_nothing_is_loaded_before_it_is_used(tmp_path):
     loaded = [json.loads(line) for line in printed.splitlines()]
     new = [now[len(before) :] for before, now in zip([[], *loaded], loaded, strict=False)]
     assert list(zip(lines, new, strict=True)) == list(zip(lines, expected, strict=True))
+
+
+PLAIN_BUFFER = """
+import sys, torch, tensordict
+before = set(sys.modules)
+import rlstore
+rb = rlstore.ReplayBuffer(storage=rlstore.LazyTensorStorage(9))
+rb.extend(tensordict.TensorDict(a=torch.zeros(2, 3), next={"b": torch.zeros(2)}, batch_size=2))
+rb.add({"a": torch.zeros(3).numpy(), "next": {"b": 1.0}}); rb.sample(2)
+print(*set(sys.modules) - before)
+print(torch.load("ragged.pt").rows())
+"""
+# All that it may load, by package. Whatever else a buffer can do has to wait for its first use.
+PLAIN_MODULES = {
+    "": "arguments atomic devices errors jobs lazy threads",
+    "buffer": "assembly children core forking guard inputs intake options output pacing prefetch "
+    "replay",
+    "columns": "column filling table",
+    "disk": "streams",
+    "kernels": "fused rows",
+    "memory": "base",
+    "ragged": "layout tracing",
+    "samplers": "base generations random uniform",
+    "schema": "arrays branches brought cast cells dense field foreign gate keys late leaves "
+    "life_totals parts reading rules tensordicts text tree",
+    "slots": "base ring",
+    "storage": "base contents eviction presets repeats",
+    "system": "limits pages",
+    "transfer": "base host",
+}
+
+
+def test_a_plain_buffer_loads_no_other_feature(tmp_path):
+    torch.save(rlstore.Ragged.from_list([torch.ones(1)]), tmp_path / "ragged.pt")
+    loaded, rows = python("-c", PLAIN_BUFFER, cwd=tmp_path).splitlines()
+    allowed = {
+        ".".join(filter(None, ["rlstore", package, name]))
+        for package, names in PLAIN_MODULES.items()
+        for name in ["", *names.split()]
+    }
+    assert not set(loaded.split()) - allowed
+    assert "tensor([1.])" in rows  # torch.load takes a Ragged, although its class wasn't loaded
 
 
 def imported(path):

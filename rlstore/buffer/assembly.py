@@ -1,6 +1,7 @@
 """Joins a storage and a sampler: for a new buffer, or in a process that is handed a shared one."""
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from rlstore.buffer.children import Birth
 from rlstore.buffer.core import Core
@@ -10,13 +11,14 @@ from rlstore.buffer.options import Options
 from rlstore.errors import ArgumentError
 from rlstore.memory.base import Memory
 from rlstore.samplers.base import BaseSampler
-from rlstore.samplers.custom import Custom, Sampler
 from rlstore.samplers.uniform import RandomSampler
 from rlstore.slots.base import LOADS
 from rlstore.storage.base import Storage
-from rlstore.system.files import Handle
 
-Parts = tuple[Storage, Callable[[], BaseSampler], Options, Birth, Memory, Handle]
+if TYPE_CHECKING:
+    from rlstore.system.files import Handle
+
+Parts = tuple[Storage, Callable[[], BaseSampler], Options, Birth, Memory, "Handle"]
 """The arguments of `rejoin`."""
 
 
@@ -27,14 +29,8 @@ def check_parts(storage: object, sampler: object, options: Options) -> Intake:
             "storage must be rlstore's ListStorage, LazyTensorStorage or LazyMemmapStorage, such "
             f"as LazyTensorStorage(100_000), but is {_named(storage)}."
         )
-    sampler = RandomSampler() if sampler is None else sampler
-    if isinstance(sampler, Sampler):
-        sampler = Custom(sampler)
     if not isinstance(sampler, BaseSampler):
-        raise ArgumentError(
-            "sampler must be one of rlstore's, such as RandomSampler(), or an instance of a "
-            f"subclass of rlstore.Sampler, but is {_named(sampler)}."
-        )
+        sampler = RandomSampler() if sampler is None else _users_own(sampler)
     if sampler.bound:
         raise ArgumentError(
             "This sampler belongs to another buffer. Give each buffer a sampler of its own."
@@ -45,6 +41,17 @@ def check_parts(storage: object, sampler: object, options: Options) -> Intake:
     intake.check_late(storage.late, intake.linked or storage.linked)
     sampler.check(storage.max_size, options.batch_size, bool(options.max_uses))
     return intake
+
+
+def _users_own(sampler: object) -> BaseSampler:
+    from rlstore.samplers.custom import Custom, Sampler
+
+    if not isinstance(sampler, Sampler):
+        raise ArgumentError(
+            "sampler must be one of rlstore's, such as RandomSampler(), or an instance of a "
+            f"subclass of rlstore.Sampler, but is {_named(sampler)}."
+        )
+    return Custom(sampler)
 
 
 def _named(value: object) -> str:
@@ -87,7 +94,7 @@ def rejoin(
     options: Options,
     birth: Birth,
     memory: Memory,
-    lock: Handle,
+    lock: "Handle",
 ) -> Guard:
     from rlstore.buffer.sharing import SharedGuard
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple, TypeVar, cast
+from typing import TYPE_CHECKING, NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
@@ -10,13 +10,12 @@ import torch
 from rlstore.atomic import always, publish
 from rlstore.buffer import inputs
 from rlstore.buffer.intake import Checked, Intake, unlinkable
-from rlstore.buffer.stages import Extras, Request, keys_left
 from rlstore.disk.streams import Arrays
 from rlstore.errors import CapacityError, StateError
 from rlstore.kernels.fused import capturing
+from rlstore.lazy import Deferred
 from rlstore.memory.base import Memory
 from rlstore.samplers.base import Binding, Draw, Drawer, NoBatch
-from rlstore.samplers.chains import Chains
 from rlstore.samplers.generations import Generations
 from rlstore.samplers.random import Random
 from rlstore.schema.arrays import Array
@@ -25,11 +24,19 @@ from rlstore.schema.keys import Key
 from rlstore.schema.parts import Payload, as_batch
 from rlstore.slots.base import LOADS, NO_SLOTS, Placement, Slots
 from rlstore.slots.ring import Ring
-from rlstore.slots.roster import Roster
-from rlstore.storage.among import Among
 from rlstore.storage.base import Storage
 from rlstore.storage.contents import Contents
 from rlstore.transfer import has_kernels
+
+if TYPE_CHECKING:
+    from rlstore.buffer import stages
+    from rlstore.samplers import chains
+    from rlstore.slots.roster import Roster
+    from rlstore.storage import among
+else:
+    among = Deferred("rlstore.storage.among")
+    chains = Deferred("rlstore.samplers.chains")
+    stages = Deferred("rlstore.buffer.stages")
 
 T = TypeVar("T")
 Keys = tuple[Key, ...] | None
@@ -70,7 +77,7 @@ class Drawn(NamedTuple):
     schema: Schema
     payload: Payload
     draw: Draw
-    extras: Extras | None = None  # what the read stages found; None for items as they are stored
+    extras: "stages.Extras | None" = None  # what the read stages found; None for items as stored
     generations: Array | None = None
     bill: Bill | None = None
     stored: Schema | None = None  # that of all keys, which the read stages need
@@ -92,7 +99,7 @@ class Core:
         self._on_card = device is not None
         self.drawer: Drawer = sampler
         self._stages, self._placed = self.intake.stages, False
-        self.chains: Chains | None = None
+        self.chains: chains.Chains | None = None
 
     # The parts.
 
@@ -101,7 +108,7 @@ class Core:
         storage, memory = self.storage, self.memory
         slots = storage.slots if slots is None else slots
         if self.intake.linked and isinstance(slots, Ring):
-            self.chains = Chains(slots, memory, lambda: storage.links)
+            self.chains = chains.Chains(slots, memory, lambda: storage.links)
         # How often the items were all replaced, and the limiter's samples owed.
         self.epoch = memory.block("epoch", (1,), torch.int64).data
         self.balance = cast("memoryview[float]", memory.block("balance", (1,), torch.float64).data)
@@ -128,13 +135,13 @@ class Core:
             from rlstore.buffer.card import placed
 
             twins = placed(self.sampler, self.intake.stages, contents)
-        drawer, stages = twins or (self.sampler, self.intake.stages)
-        self.drawer, self._stages, self._placed = drawer, stages, contents is not None
+        drawer, reading = twins or (self.sampler, self.intake.stages)
+        self.drawer, self._stages, self._placed = drawer, reading, contents is not None
 
-    def roster(self) -> Roster:
+    def roster(self) -> "Roster":
         """The slots, which become a roster first if they are a ring."""
         storage = self.storage
-        if not isinstance(storage.slots, Roster):
+        if storage.slots.in_turn:
             if storage.linked:
                 raise unlinkable("remove()")
             self.refuse_if_captured("this would change which slots hold items")
@@ -143,8 +150,7 @@ class Core:
                 arrays = {name: array.collect() for name, array in self.drawer.export().items()}
                 publish(self.sampler.read(Arrays("", {}, arrays), self.slots))
             always(storage.make_roster, self.follow)
-        assert isinstance(storage.slots, Roster)
-        return storage.slots
+        return cast("Roster", storage.slots)
 
     def reseeding(self, seed: int) -> Callable[[], None]:
         """A step that gives this process draws of its own, from `seed`, and ends the pass."""
@@ -335,7 +341,7 @@ class Core:
             return lambda: _EMPTY
         self.drawer.catch_up()
         bits = contents.schema.late.all and contents.schema.late.needed(keys)
-        self.sampler.among = Among(contents, bits) if bits else None
+        self.sampler.among = among.Among(contents, bits) if bits else None
         if self.chains and contents.linker:
             contents.linker.check()
         return self.drawer.shortage(count)
@@ -357,7 +363,7 @@ class Core:
         contents = self.storage.contents
         if not (contents and (late := contents.schema.late)) or self._shortage(count, ()):
             return False
-        return len(Among(contents, late.all).by_slot()) < len(self.slots)
+        return len(among.Among(contents, late.all).by_slot()) < len(self.slots)
 
     def begin_pass(self, count: int) -> int | NoBatch:
         """Start a pass, and return its number, which is 0 if the sampler makes none."""
@@ -410,13 +416,13 @@ class Core:
     ) -> Drawn:
         """Read the items of `draw` through the read stages: all their parts, or those `chosen`."""
         schema, parts = chosen or (contents.schema, None)
-        extras: Extras = {}
+        extras: stages.Extras = {}
         if self._stages:
-            request = Request(schema, draw, self.random, draw.slots)
+            request = stages.Request(schema, draw, self.random, draw.slots)
             for stage in self._stages:
                 extras |= stage.read(contents, self.chains, request)
             if taken := self.intake.taken:
-                parts = contents.schema.only(keys_left(schema, taken))[1]
+                parts = contents.schema.only(stages.keys_left(schema, taken))[1]
             payload = contents.read(request.slots, request.next_slots, draw.padding, parts)
         else:
             payload = contents.read(draw.slots, None, draw.padding, parts)

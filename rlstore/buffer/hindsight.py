@@ -14,7 +14,7 @@ from torch import Tensor
 from rlstore.arguments import real
 from rlstore.buffer.options import Offsets, Options
 from rlstore.buffer.stages import Extras, Found, Info, Request, Stage, read_entries
-from rlstore.disk.manifest import Json
+from rlstore.disk.streams import Json
 from rlstore.errors import ArgumentError, DtypeError, EntryError, Error, ShapeError
 from rlstore.samplers.base import BaseSampler
 from rlstore.samplers.chains import Chains

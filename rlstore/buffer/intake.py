@@ -2,16 +2,15 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from rlstore.arguments import warn
 from rlstore.buffer import inputs
 from rlstore.buffer.options import Options
-from rlstore.buffer.stages import Stage
-from rlstore.buffer.updates import written_priorities
 from rlstore.errors import ArgumentError, EntryError
+from rlstore.lazy import Deferred
 from rlstore.samplers.base import BaseSampler
 from rlstore.schema.gate import Leaves, Schema
 from rlstore.schema.keys import show
@@ -20,8 +19,14 @@ from rlstore.schema.parts import Payload
 from rlstore.schema.tree import Known
 from rlstore.storage.eviction import RULES
 
+if TYPE_CHECKING:
+    from rlstore.buffer import updates
+    from rlstore.buffer.stages import Stage
+else:
+    updates = Deferred("rlstore.buffer.updates")
 
-def _n_step(options: Options) -> Stage | None:
+
+def _n_step(options: Options) -> "Stage | None":
     if options.gamma is None:
         return None
     from rlstore.buffer.nstep import NStep
@@ -29,7 +34,7 @@ def _n_step(options: Options) -> Stage | None:
     return NStep(options.n_step, options.gamma)
 
 
-def _time_offsets(options: Options) -> Stage | None:
+def _time_offsets(options: Options) -> "Stage | None":
     if not options.time_offsets:
         return None
     from rlstore.buffer.offsets import TimeOffsets
@@ -37,7 +42,7 @@ def _time_offsets(options: Options) -> Stage | None:
     return TimeOffsets(options)
 
 
-def _hindsight(options: Options) -> Stage | None:
+def _hindsight(options: Options) -> "Stage | None":
     if options.hindsight is None:
         return None
     from rlstore.buffer.hindsight import Relabelling
@@ -46,10 +51,10 @@ def _hindsight(options: Options) -> Stage | None:
 
 
 # In the order in which they run: hindsight changes the entries that time offsets have read.
-STAGES: list[Callable[[Options], Stage | None]] = [_n_step, _time_offsets, _hindsight]
+STAGES: "list[Callable[[Options], Stage | None]]" = [_n_step, _time_offsets, _hindsight]
 
 
-def stages_for(options: Options) -> list[Stage]:
+def stages_for(options: Options) -> "list[Stage]":
     return [stage for make in STAGES if (stage := make(options))]
 
 
@@ -181,8 +186,9 @@ class Intake:
         self, schema: Schema, payload: Payload, streams: np.ndarray, order: np.ndarray | None = None
     ) -> Checked:
         """Check the values of items that are encoded already."""
-        sampler, scores = self._priorities, self.rule.scores(schema, payload)
-        priorities = written_priorities(sampler, self._key, schema, payload) if sampler else None
+        priorities, scores = None, self.rule.scores(schema, payload)
+        if sampler := self._priorities:
+            priorities = updates.written_priorities(sampler, self._key, schema, payload)
         return Checked(schema, payload, streams, order, priorities, scores)
 
 

@@ -9,7 +9,7 @@ import torch
 
 from rlstore.arguments import flag, real, whole
 from rlstore.devices import as_device
-from rlstore.disk.manifest import Json
+from rlstore.disk.streams import Json
 from rlstore.errors import ArgumentError
 from rlstore.schema.keys import Key, as_key
 from rlstore.storage.eviction import RULES

@@ -1,7 +1,7 @@
 """Turns drawn items into what the caller gets: tensors on the right device, transformed."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 from tensordict import TensorDict
@@ -10,15 +10,21 @@ from torch import Tensor
 from rlstore.buffer.core import Drawn
 from rlstore.buffer.intake import stages_for
 from rlstore.buffer.options import Options, Transform
-from rlstore.buffer.stages import Found, Info, keys_left
 from rlstore.devices import CPU
 from rlstore.errors import ArgumentError
 from rlstore.kernels.rows import upload
+from rlstore.lazy import Deferred
+from rlstore.samplers.base import Info
 from rlstore.schema.arrays import Array, to_tensor
 from rlstore.schema.branches import with_batch_dims
 from rlstore.schema.field import Output
 from rlstore.schema.tensordicts import put_entries
 from rlstore.transfer import has_kernels
+
+if TYPE_CHECKING:
+    from rlstore.buffer import stages
+else:
+    stages = Deferred("rlstore.buffer.stages")
 
 T = TypeVar("T")
 
@@ -65,14 +71,14 @@ class Finisher:
         shape = torch.Size(draw.shape)
         branches = schema.branches
         if self._taken and extras is not None:
-            schema = schema.only(keys_left(schema, self._taken))[0]
+            schema = schema.only(stages.keys_left(schema, self._taken))[0]
             if branches:  # a stage may put a dimension before those that the groups above it kept
                 above = {key[:depth] for key in self._taken for depth in range(len(key))}
                 branches = {key: branch for key, branch in branches.items() if key not in above}
         batch = schema.decode(payload, shape, output, draw.names)
         info = {name: output.later(array) for name, array in draw.info.items()}
         if self._stages and extras is not None:
-            found = Found(extras, drawn.schema, stored or schema, draw, output)
+            found = stages.Found(extras, drawn.schema, stored or schema, draw, output)
             for stage in self._stages:
                 info |= stage.finish(batch, found)
         if type(batch) is TensorDict:

@@ -8,9 +8,8 @@ from rlstore.atomic import publish
 from rlstore.buffer.core import Bill, Core, Drawn, Want
 from rlstore.buffer.guard import BUSY, Guard, Held, Lock, patience
 from rlstore.buffer.output import Finisher
-from rlstore.buffer.stages import Info
 from rlstore.errors import StateError
-from rlstore.samplers.base import NoBatch
+from rlstore.samplers.base import Info, NoBatch
 from rlstore.samplers.random import Position
 from rlstore.threads import Task, TaskThread
 

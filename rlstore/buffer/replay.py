@@ -13,8 +13,7 @@ import torch
 from torch import Tensor
 
 from rlstore.arguments import flag, only_in_torchrl, real
-from rlstore.buffer import addressed, annealing, assembly, forking, inputs, transforms
-from rlstore.buffer.ahead import encoded_ahead
+from rlstore.buffer import assembly, forking, inputs
 from rlstore.buffer.children import Birth
 from rlstore.buffer.core import Core, Drawn, Want
 from rlstore.buffer.guard import Guard
@@ -22,20 +21,27 @@ from rlstore.buffer.options import Options, Transform, seed_from
 from rlstore.buffer.output import Finisher
 from rlstore.buffer.pacing import Pacer
 from rlstore.buffer.prefetch import Finished, Prefetcher, limited_draw
-from rlstore.buffer.summary import table
-from rlstore.buffer.updates import entries_to_update, read_update
-from rlstore.disk.manifest import Json
-from rlstore.disk.streams import Chunked, Source
+from rlstore.disk.streams import Chunked, Json, Source
 from rlstore.errors import ArgumentError, StateError, UnsupportedError
 from rlstore.kernels.fused import capturing
+from rlstore.lazy import Deferred
 from rlstore.samplers.base import BaseSampler, NoBatch
-from rlstore.samplers.custom import Sampler
-from rlstore.schema.table import Line, as_html, as_text
 from rlstore.schema.tree import Known
 from rlstore.storage.base import Storage
 
 if TYPE_CHECKING:
+    from rlstore.buffer import addressed, ahead, annealing, summary, transforms, updates
     from rlstore.buffer.hindsight import Hindsight
+    from rlstore.samplers.custom import Sampler
+    from rlstore.schema import table
+else:
+    addressed = Deferred("rlstore.buffer.addressed")
+    ahead = Deferred("rlstore.buffer.ahead")
+    annealing = Deferred("rlstore.buffer.annealing")
+    summary = Deferred("rlstore.buffer.summary")
+    table = Deferred("rlstore.schema.table")
+    transforms = Deferred("rlstore.buffer.transforms")
+    updates = Deferred("rlstore.buffer.updates")
 
 T = TypeVar("T")
 Path = str | os.PathLike[str]
@@ -78,7 +84,7 @@ class ReplayBuffer:
         self,
         *,
         storage: Storage,
-        sampler: BaseSampler | Sampler | None = None,
+        sampler: "BaseSampler | Sampler | None" = None,
         batch_size: int | None = None,
         transform: Transform | None = None,
         device: torch.device | str | int | None = None,
@@ -227,7 +233,7 @@ class ReplayBuffer:
     ) -> Any:
         """The result of `write(data)`, and with `generations` a pair of that and of them."""
         if self._core.storage.compresses:
-            write = encoded_ahead(self._core, write, data)
+            write = ahead.encoded_ahead(self._core, write, data)
         if self._core.sampler.flat_slices:
             from rlstore.buffer.trajectories import write_in_turns
 
@@ -296,7 +302,8 @@ class ReplayBuffer:
         """
         if sampler := self._core.prioritized:
             self._guard.run(
-                self._core.update_priority, *read_update(sampler, index, priority, generation)
+                self._core.update_priority,
+                *updates.read_update(sampler, index, priority, generation),
             )
 
     def update_tensordict_priority(self, data: object) -> None:
@@ -304,7 +311,7 @@ class ReplayBuffer:
         if sampler := self._core.prioritized:
             contents, key = self._core.storage.contents, self._options.priority_key
             schema = contents.schema if contents else None
-            self.update_priority(*entries_to_update(data, key, sampler, schema))
+            self.update_priority(*updates.entries_to_update(data, key, sampler, schema))
 
     # Reading.
 
@@ -484,14 +491,14 @@ class ReplayBuffer:
         self.close()
 
     def __repr__(self) -> str:
-        return as_text(*self._table())
+        return table.as_text(*self._table())
 
     def _repr_html_(self) -> str:
-        return as_html(*self._table())
+        return table.as_html(*self._table())
 
-    def _table(self) -> tuple[str, list[Line]]:
+    def _table(self) -> "tuple[str, list[table.Line]]":
         try:
-            return self._guard.run(table, self._core, type(self).__name__)
+            return self._guard.run(summary.table, self._core, type(self).__name__)
         except StateError as error:
             return f"{type(self).__name__}: {error}", []
 
@@ -517,7 +524,7 @@ _CODE = "transform", "sampler", "hindsight"
 
 def _code(buffer: ReplayBuffer) -> list[object]:
     """The arguments in `_CODE`, which a state dict doesn't hold. The last two may be left out."""
-    sampler = buffer.sampler if isinstance(buffer.sampler, Sampler) else None
+    sampler = None if isinstance(buffer.sampler, BaseSampler) else buffer.sampler
     code: list[object] = [buffer._finisher.transform, sampler, buffer._options.hindsight]
     return code[:1] if sampler is None and code[2] is None else code
 

@@ -6,8 +6,7 @@ from rlstore.buffer.core import Core
 from rlstore.buffer.intake import Checked
 from rlstore.disk.streams import Source
 from rlstore.errors import ArgumentError
-from rlstore.schema.growing import schema_for
-from rlstore.schema.rules import Rules
+from rlstore.schema.rules import Rules, schema_for
 from rlstore.slots.base import BASE, NEXT, NO_SLOTS, RUN, Stored
 from rlstore.slots.ring import BACK, STREAM
 from rlstore.slots.roster import Roster

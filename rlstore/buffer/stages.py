@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import TensorDict
-from torch import Tensor
 
-from rlstore.samplers.base import BaseSampler, Draw
+from rlstore.samplers.base import BaseSampler, Draw, Info
 from rlstore.samplers.chains import Chains
 from rlstore.samplers.random import Random
 from rlstore.schema.arrays import Array
@@ -23,7 +22,6 @@ from rlstore.schema.tensordicts import entry_at
 from rlstore.storage.contents import Contents
 from rlstore.transfer.base import Index
 
-Info = dict[str, Tensor]
 Extras = dict[str, PartData]
 """What the stages have read, by name. Each has the same number of rows for every step of a batch.
 

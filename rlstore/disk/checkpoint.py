@@ -11,8 +11,8 @@ import numpy as np
 from rlstore.atomic import always
 from rlstore.disk.checksums import Checksums
 from rlstore.disk.folder import Folder, as_path, disk_errors, write_all
-from rlstore.disk.manifest import LIVE, NAME, UNFINISHED, Json, Manifest, Record, damaged, malformed
-from rlstore.disk.streams import CHUNK_BYTES, Chunked, Source, raw
+from rlstore.disk.manifest import LIVE, NAME, UNFINISHED, Manifest, Record, damaged, malformed
+from rlstore.disk.streams import CHUNK_BYTES, Chunked, Json, Source, raw
 from rlstore.errors import DiskError
 from rlstore.system.files import flush, preallocate
 

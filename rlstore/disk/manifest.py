@@ -6,10 +6,11 @@ import re
 import zlib
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from rlstore.disk.streams import Json
 from rlstore.errors import DiskError, Error
 
 NAME = "manifest.json"
@@ -20,10 +21,6 @@ LIVE, UNFINISHED = "live", "unfinished"
 KINDS = ("buffer", "workspace", LIVE, UNFINISHED)
 
 _DTYPE = re.compile(r"\|[biu]1|<[iuf][248]|<c(8|16)")
-
-
-Json = dict[str, Any]
-"""A JSON object that is saved. One that was read may hold anything: use it inside `malformed`."""
 
 
 class Record(NamedTuple):

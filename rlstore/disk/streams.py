@@ -3,12 +3,12 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import DTypeLike
 
-from rlstore.disk.manifest import Json
+Json = dict[str, Any]
+"""A JSON object that is saved. One that was read may hold anything: see `manifest.malformed`."""
 
 CHUNK_BYTES = 4 << 20
 
@@ -66,7 +66,10 @@ class Source(ABC):
         self._copy(name, out)
 
     def read(
-        self, name: str, shape: tuple[int | None, ...] | None = None, dtype: DTypeLike | None = None
+        self,
+        name: str,
+        shape: tuple[int | None, ...] | None = None,
+        dtype: np.dtype | type | None = None,
     ) -> np.ndarray:
         """The whole array. It must have `shape`, where None is any size, and `dtype`."""
         saved = self.shape(name)

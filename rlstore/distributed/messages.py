@@ -6,13 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rlstore.disk.manifest import Json
+from rlstore.disk.streams import Json
 from rlstore.schema.arrays import Array
 from rlstore.schema.gate import Schema, restore_specs
-from rlstore.schema.growing import schema_for
 from rlstore.schema.late import Late
 from rlstore.schema.parts import PartData, Payload, Rows
-from rlstore.schema.rules import Rules
+from rlstore.schema.rules import Rules, schema_for
 
 
 class Status(NamedTuple):

@@ -4,10 +4,11 @@ A module that imports Numba is itself imported only when one of its loops is abo
 `kernels.sumtree.assign(...)`, and not `from rlstore.kernels import sumtree`.
 """
 
-import gc
 import sys
 from importlib import import_module
 from types import ModuleType
+
+from rlstore.lazy import without_collections
 
 
 def started() -> bool:
@@ -32,13 +33,9 @@ def __getattr__(name: str) -> ModuleType:
         "walks",
     ):
         raise AttributeError(name)
-    # Numba makes so many objects as it starts that the garbage collector would walk all of
-    # torch's too, find nothing, and take a third of the time.
-    if collecting := gc.isenabled():
-        gc.disable()
-    try:
-        import_module(f"{__name__}.jit").start()
-        return import_module(f"{__name__}.{name}")
-    finally:
-        if collecting:
-            gc.enable()
+    return without_collections(_load, name)
+
+
+def _load(name: str) -> ModuleType:
+    import_module(f"{__name__}.jit").start()
+    return import_module(f"{__name__}.{name}")

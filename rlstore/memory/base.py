@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rlstore.atomic import always, publish
-from rlstore.disk.manifest import Json
+from rlstore.disk.streams import Json
 from rlstore.errors import CapacityError
 from rlstore.schema.arrays import Array, numpy_dtype
 from rlstore.system.limits import machine_bytes, memory_left, memory_limit

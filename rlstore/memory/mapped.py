@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from rlstore.disk.manifest import Json
+from rlstore.disk.streams import Json
 from rlstore.errors import StateError
 from rlstore.memory.base import Memory, claim_ram
 from rlstore.schema.arrays import Array

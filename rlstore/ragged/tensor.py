@@ -409,6 +409,3 @@ def _rebuild(
 ) -> Ragged:
     """Saved files name this function, so it must keep its place and its arguments."""
     return Ragged._from_packed(Packed(values, extents, dims, indices, shapes), batch)
-
-
-torch.serialization.add_safe_globals([_rebuild])

@@ -7,22 +7,26 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from torch import Tensor
 
-from rlstore.disk.manifest import Json
-from rlstore.disk.streams import Chunked, Source
+from rlstore.disk.streams import Chunked, Json, Source
 from rlstore.errors import ArgumentError
 from rlstore.memory.base import Memory
-from rlstore.samplers.chains import Chains
 from rlstore.samplers.random import Random
 from rlstore.schema.arrays import Array
 from rlstore.slots.base import Slots
-from rlstore.storage.among import Among
 from rlstore.storage.base import Storage
 from rlstore.storage.eviction import Eviction
 from rlstore.transfer.base import Index
 
 if TYPE_CHECKING:
+    from rlstore.samplers.chains import Chains
     from rlstore.samplers.priorities import Prioritized
+    from rlstore.storage.among import Among
+
+
+Info = dict[str, Tensor]
+"""What a sample has besides its items, such as their slots and weights."""
 
 
 class Draw(NamedTuple):
@@ -48,7 +52,7 @@ class Binding(NamedTuple):
     storage: Storage
     slots: Slots
     memory: Memory  # for what processes must share. It is being changed, unless they have made it
-    chains: Chains | None  # if the buffer follows links
+    chains: "Chains | None"  # if the buffer follows links
     distinct: bool  # whether no item may come twice in a batch
 
 
@@ -96,7 +100,7 @@ class BaseSampler(Drawer):
     version = 1  # the oldest format version that can hold it
     group_size: int | None = None  # the items in one draw, if it draws groups
     takes_late = False  # whether it keeps to `among`
-    among: Among | None = None  # the items that have the late keys which the next draw reads
+    among: "Among | None" = None  # the items that have the late keys which the next draw reads
     bound = distinct = False
     slots: Slots
 

@@ -14,8 +14,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from rlstore.atomic import always
-from rlstore.disk.manifest import Json
-from rlstore.disk.streams import Chunked, Source
+from rlstore.disk.streams import Chunked, Json, Source
 from rlstore.errors import ArgumentError, DtypeError, EntryError, RangeError, ShapeError, StateError
 from rlstore.samplers.base import BaseSampler, Binding, Draw, NoBatch
 from rlstore.samplers.random import Random

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from rlstore.arguments import flag, whole
-from rlstore.disk.manifest import Json
+from rlstore.disk.streams import Json
 from rlstore.errors import ArgumentError, EntryError
 from rlstore.samplers.base import BaseSampler, Binding, Draw, NoBatch
 from rlstore.samplers.random import Random

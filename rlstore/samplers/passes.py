@@ -7,8 +7,7 @@ import numpy as np
 
 from rlstore.arguments import flag
 from rlstore.atomic import publish
-from rlstore.disk.manifest import Json
-from rlstore.disk.streams import Chunked, Source
+from rlstore.disk.streams import Chunked, Json, Source
 from rlstore.errors import ArgumentError
 from rlstore.samplers.base import BaseSampler, Draw, NoBatch
 from rlstore.samplers.random import Random

@@ -10,8 +10,7 @@ import torch
 from rlstore import kernels
 from rlstore.arguments import real
 from rlstore.atomic import publish
-from rlstore.disk.manifest import Json
-from rlstore.disk.streams import Chunked, Source
+from rlstore.disk.streams import Chunked, Json, Source
 from rlstore.errors import ArgumentError
 from rlstore.memory.base import Memory
 from rlstore.samplers.base import BaseSampler, Drawer

@@ -7,8 +7,7 @@ import torch
 
 from rlstore.arguments import flag, whole
 from rlstore.atomic import always, publish
-from rlstore.disk.manifest import Json
-from rlstore.disk.streams import Source
+from rlstore.disk.streams import Json, Source
 from rlstore.errors import ArgumentError
 from rlstore.samplers.base import Binding, Draw, NoBatch
 from rlstore.samplers.priorities import VANISHED, Prioritized

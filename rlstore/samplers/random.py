@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlstore.disk.manifest import Json
+from rlstore.disk.streams import Json
 from rlstore.schema.arrays import Array
 
 Position = tuple[Mapping[str, Any], Tensor | None]

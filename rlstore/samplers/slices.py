@@ -6,8 +6,7 @@ import numpy as np
 import torch
 
 from rlstore.arguments import flag, only_in_torchrl, whole
-from rlstore.disk.manifest import Json
-from rlstore.disk.streams import Source
+from rlstore.disk.streams import Json, Source
 from rlstore.errors import ArgumentError
 from rlstore.samplers.base import Binding, Draw
 from rlstore.samplers.chains import Change

@@ -14,8 +14,7 @@ import torch
 
 from rlstore.arguments import flag, whole
 from rlstore.atomic import publish
-from rlstore.disk.manifest import Json
-from rlstore.disk.streams import Chunked, Source
+from rlstore.disk.streams import Chunked, Json, Source
 from rlstore.errors import ArgumentError
 from rlstore.samplers.base import BaseSampler, Binding, Draw, NoBatch
 from rlstore.samplers.priorities import VANISHED

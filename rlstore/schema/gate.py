@@ -8,12 +8,12 @@ import torch
 from tensordict import TensorDict
 
 from rlstore.errors import EntryError, Error, ShapeError
+from rlstore.lazy import Deferred
 from rlstore.ragged.layout import Packed
 from rlstore.schema import life_totals
 from rlstore.schema.arrays import Array, dtype_name, torch_dtype
 from rlstore.schema.branches import branches_of, trimmed
 from rlstore.schema.cells import NONE
-from rlstore.schema.compressed import CompressedField
 from rlstore.schema.dense import DenseField
 from rlstore.schema.field import Field, Output, Spec
 from rlstore.schema.keys import (
@@ -29,26 +29,37 @@ from rlstore.schema.keys import (
 from rlstore.schema.late import Late
 from rlstore.schema.leaves import Branch, Leaf, Whole
 from rlstore.schema.parts import Payload, Rows, with_extents_on_host
-from rlstore.schema.ragged import RaggedField
 from rlstore.schema.reading import as_leaf
-from rlstore.schema.sparse import SparseField
-from rlstore.schema.stacks import StackedField
 from rlstore.schema.tensordicts import entries_of, new_tensordict
 from rlstore.schema.text import ObjectField, TextField
 from rlstore.schema.tree import Known, Nested, as_held, branches, flatten, is_absent, nest, numbered
 
-KINDS: dict[str, type[Field]] = {
+# A kind that never `claims` a leaf can be given as a module and a name, and is then loaded on use.
+KINDS: dict[str, type[Field] | tuple[Deferred, str]] = {
     "dense": DenseField,
-    "ragged": RaggedField,
-    "sparse": SparseField,
+    "ragged": (Deferred("rlstore.schema.ragged"), "RaggedField"),
+    "sparse": (Deferred("rlstore.schema.sparse"), "SparseField"),
     "text": TextField,
-    "stacked": StackedField,
-    "lz4": CompressedField,
+    "stacked": (Deferred("rlstore.schema.stacks"), "StackedField"),
+    "lz4": (Deferred("rlstore.schema.compressed"), "CompressedField"),
     "object": ObjectField,
 }
 
 Leaves = dict[Key, Leaf]
 _MOST_SUBSETS = 256
+
+
+def field_class(kind: str) -> type[Field]:
+    found = KINDS[kind]
+    return getattr(*found) if isinstance(found, tuple) else found
+
+
+def claimant(key: Key, leaf: Leaf) -> str | None:
+    """The kind that a first write stores `leaf` as in place of its own, if any."""
+    for kind, field in KINDS.items():
+        if not isinstance(field, tuple) and field.claims(key, leaf):
+            return kind
+    return None
 
 
 def read_leaves(
@@ -107,7 +118,7 @@ class Schema:
     ) -> None:
         self.specs = list(specs)
         self.fields: dict[Key, Field] = {
-            spec.key: shared[spec.key] if shared else KINDS[spec.kind](spec, device)
+            spec.key: shared[spec.key] if shared else field_class(spec.kind)(spec, device)
             for spec in specs
         }
         self.branches = branches_of(trimmed(specs))

@@ -27,17 +27,17 @@ _REBATCH = "Change each graph, and join them with Batch.from_data_list, or pass 
 T = TypeVar("T")
 
 
-def is_geometric(value: object) -> bool:
+def is_graph(value: object) -> bool:
     """Whether `value` is a `Data`, a `HeteroData` or a `Batch` of either."""
     module = sys.modules.get("torch_geometric.data.data")
     return module is not None and isinstance(value, module.BaseData)
 
 
 def is_batch(graphs: object) -> bool:
-    return isinstance(graphs, sys.modules["torch_geometric.data"].Batch)
+    return is_graph(graphs) and isinstance(graphs, sys.modules["torch_geometric.data"].Batch)
 
 
-def geometric_fields(graphs: "BaseData", ndim: int) -> dict[str, object]:
+def fields_of(graphs: "BaseData", ndim: int) -> dict[str, object]:
     """The attributes of one graph, or of each graph of a `Batch`, as nested dicts."""
     batched = is_batch(graphs)
     if ndim and not batched:

@@ -16,14 +16,8 @@ from rlstore.schema.keys import Key, is_under, listed, show
 from rlstore.schema.late import ARRIVED
 from rlstore.schema.parts import Part, Payload, Rows, blank_rows
 from rlstore.schema.reading import NOT_COME
-from rlstore.schema.rules import Rules
+from rlstore.schema.rules import Rules, schema_for
 from rlstore.schema.tree import Known
-
-
-def schema_for(rules: Rules, specs: Sequence[Spec], device: torch.device | None) -> Schema:
-    """The schema of these entries, in a storage that has `rules`."""
-    schema = GrowingSchema(rules, specs, device) if rules.late else Schema(specs, device)
-    return rules.allow_rounding(schema)
 
 
 class GrowingSchema(Schema):

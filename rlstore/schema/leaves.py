@@ -3,18 +3,23 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import torch
 from tensordict import NonTensorData, NonTensorStack
 from torch import Tensor
 
 from rlstore.errors import DtypeError, ShapeError
+from rlstore.lazy import Deferred
 from rlstore.ragged.layout import Packed, row_shapes, unpack_rows, with_dims
-from rlstore.ragged.packed import pack_dense
 from rlstore.schema.cast import exact_cast
 from rlstore.schema.cells import NONE, Cell
 from rlstore.schema.keys import Key
+
+if TYPE_CHECKING:
+    from rlstore.ragged import packed
+else:
+    packed = Deferred("rlstore.ragged.packed")
 
 ABSENT: object = type("Absent", (), {"__repr__": lambda _: "ABSENT"})()
 """The edge features of a graph without edges: an empty row if the key exists, else nothing."""
@@ -30,14 +35,14 @@ class Branch(NamedTuple):
     members: int = 0  # if it is a lazy stack of so many unlike members, which are keys "0", "1", …
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Whole:
     """A value whose elements are Python objects, each stored whole, whatever is in it."""
 
     value: object
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Varying:
     """A value that is ragged in dimension `dim` of an element, whatever its size this time."""
 
@@ -45,7 +50,7 @@ class Varying:
     dim: int
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Leaf:
     """A value for each element of `batch`. It may share the user's memory and graph.
 
@@ -160,7 +165,7 @@ class Leaf:
         shape = values.shape[len(self.batch) :]
         if max(dims) >= len(shape):
             raise ShapeError(f"has shape {tuple(shape)}, so dimension {max(dims)} can't vary.")
-        return pack_dense(values.reshape(math.prod(self.batch), *shape), dims)
+        return packed.pack_dense(values.reshape(math.prod(self.batch), *shape), dims)
 
 
 def text_entry(values: Sequence[object], batch: tuple[int, ...]) -> TextEntry:

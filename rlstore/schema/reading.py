@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import reduce
-from typing import Any, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
 import torch
@@ -14,14 +14,20 @@ from tensordict.utils import is_non_tensor
 from torch import Tensor
 
 from rlstore.errors import DtypeError, ShapeError
+from rlstore.lazy import Deferred
 from rlstore.ragged.layout import Packed, concat
-from rlstore.ragged.packed import pack_nested, pack_rows
-from rlstore.ragged.sparse import pack_sparse
-from rlstore.ragged.tensor import Ragged
 from rlstore.schema.arrays import from_user_array, is_plain
 from rlstore.schema.cells import EMPTY, NONE, cell_of, is_document
 from rlstore.schema.foreign import Stacked, plain
 from rlstore.schema.leaves import ABSENT, Leaf, TextEntry, Varying, Whole, cast_leaf
+
+if TYPE_CHECKING:
+    from rlstore.ragged import packed, sparse
+    from rlstore.ragged import tensor as ragged
+else:
+    packed = Deferred("rlstore.ragged.packed")
+    ragged = Deferred("rlstore.ragged.tensor")
+    sparse = Deferred("rlstore.ragged.sparse")
 
 AS_OBJECTS = "A storage with dtypes={key: object} keeps plain Python values as they are."
 NOT_COME = (
@@ -101,13 +107,13 @@ def _batch_of(leaves: list[Leaf], ndim: int) -> tuple[int, ...]:
 
 
 def _from_tensor(value: Tensor, ndim: int) -> Leaf:
-    if isinstance(value, Ragged):
+    if type(value) is not Tensor and isinstance(value, ragged.Ragged):
         return _batched(Leaf(value._packed(), tuple(value.shape), carried=True), ndim)
     if ndim and isinstance(value, UnbatchedTensor):
         raise DtypeError("is an UnbatchedTensor.\nExpand it to one value for each element.")
     if value.is_nested:
         carried = value.layout is torch.jagged
-        return _batched(Leaf(pack_nested(value), (value.size(0),), carried=carried), ndim)
+        return _batched(Leaf(packed.pack_nested(value), (value.size(0),), carried=carried), ndim)
     if value.layout not in (torch.strided, torch.sparse_coo):
         raise DtypeError(f"has layout {value.layout}.\nConvert it with .to_sparse_coo().")
     if value.is_meta or value.is_quantized:
@@ -115,7 +121,7 @@ def _from_tensor(value: Tensor, ndim: int) -> Leaf:
     batch = tuple(value.shape[:ndim])
     if len(batch) < ndim:
         return _batched(Leaf(value, batch), ndim)
-    return Leaf(pack_sparse(value, ndim) if value.is_sparse else value, batch)
+    return Leaf(sparse.pack_sparse(value, ndim) if value.is_sparse else value, batch)
 
 
 def _batched(leaf: Leaf, ndim: int) -> Leaf:
@@ -254,7 +260,7 @@ def _from_dense(
     if (stacks or len(shape) == inner) and all(tensor.shape == shape for tensor in tensors):
         return Leaf(torch.stack(tuple(tensors)), batch, python)
     rows = [row for tensor in tensors for row in tensor.flatten(0, inner - 1)] if inner else tensors
-    return Leaf(pack_rows(rows), batch, python)
+    return Leaf(packed.pack_rows(rows), batch, python)
 
 
 def _alike(leaves: list[Leaf], known: list[Leaf]) -> list[Leaf]:

@@ -11,7 +11,7 @@ from rlstore.schema.arrays import dtype_name
 from rlstore.schema.branches import trimmed
 from rlstore.schema.cast import declare_dtypes
 from rlstore.schema.field import Spec
-from rlstore.schema.gate import KINDS, Leaves, Schema, in_nested_order
+from rlstore.schema.gate import Leaves, Schema, claimant, field_class, in_nested_order
 from rlstore.schema.keys import (
     Declared,
     Key,
@@ -85,9 +85,8 @@ class Rules:
         if leaf.data is None:
             return _of_empty_lists(key, dims, dtype)
         kind = "ragged" if leaf.kind == "dense" and dims is not None else leaf.kind
-        kind = next((name for name, field in KINDS.items() if field.claims(key, leaf)), kind)
         try:
-            spec = KINDS[kind].infer(key, leaf, dims)
+            spec = field_class(claimant(key, leaf) or kind).infer(key, leaf, dims)
         except Error as error:
             raise about(key, error) from None
         return spec if dtype is None or not spec.is_numeric else spec._replace(dtype=dtype)
@@ -134,6 +133,15 @@ class Rules:
         rules.ragged = Declared("ragged", dims)
         rules.late = Late([tuple(key) for key in described.get("late", ())])
         return rules
+
+
+def schema_for(rules: Rules, specs: Sequence[Spec], device: torch.device | None) -> Schema:
+    """The schema of these entries, in a storage that has `rules`."""
+    if not rules.late:
+        return rules.allow_rounding(Schema(specs, device))
+    from rlstore.schema.growing import GrowingSchema
+
+    return rules.allow_rounding(GrowingSchema(rules, specs, device))
 
 
 def _of_empty_lists(key: Key, dims: tuple[int, ...] | None, dtype: torch.dtype | None) -> Spec:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import takewhile
-from typing import Any, NamedTuple, TypeAlias, TypeGuard, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeGuard, TypeVar
 
 import numpy as np
 import torch
@@ -19,16 +19,21 @@ from torch import Tensor
 
 from rlstore.arguments import warn
 from rlstore.errors import EntryError, Error, ShapeError
+from rlstore.lazy import Deferred
 from rlstore.schema.arrays import is_plain
 from rlstore.schema.cast import exact_cast
 from rlstore.schema.cells import is_document
 from rlstore.schema.field import Spec
 from rlstore.schema.foreign import Stacked, plain, record_of
-from rlstore.schema.geometric import geometric_fields, is_batch, is_geometric
 from rlstore.schema.keys import MAX_DEPTH, MAX_KEYS, Key, about, show
 from rlstore.schema.leaves import ABSENT, Branch, Varying, Whole
 from rlstore.schema.reading import AS_OBJECTS, as_leaf
 from rlstore.schema.tensordicts import entries_of, time_dim_of
+
+if TYPE_CHECKING:
+    from rlstore.schema import geometric
+else:
+    geometric = Deferred("rlstore.schema.geometric")
 
 T = TypeVar("T")
 
@@ -141,16 +146,16 @@ def branches(value: Any, ndim: int, known: Known = None) -> Mapping[str, object]
         if isinstance(value, tuple) and _is_fields(value, ndim, known):
             return numbered(value)
         return _transposed(value, ndim, known)
-    if type(value) is NonTensorData and is_geometric(value.data) and is_batch(value.data):
-        return geometric_fields(value.data, ndim)  # a TensorDict takes a Batch for one object
+    if type(value) is NonTensorData and geometric.is_batch(value.data):
+        return geometric.fields_of(value.data, ndim)  # a TensorDict takes a Batch for one object
     if is_non_tensor(value):
         return branches(value.tolist(), ndim, known)
     if is_tensorclass(value):
         value = value.to_tensordict(retain_none=type(known) is dict and Whole in known.values())
     if isinstance(value, TensorDictBase):
         return _tensordict(value, ndim, known)
-    if is_geometric(value):
-        return geometric_fields(value, ndim)
+    if geometric.is_graph(value):
+        return geometric.fields_of(value, ndim)
     if isinstance(value, Mapping):
         return value
     if (fields := record_of(value, ndim)) is not None:

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -10,27 +11,33 @@ import torch
 from rlstore.arguments import whole
 from rlstore.atomic import publish
 from rlstore.columns.column import Column
-from rlstore.columns.pool import Pool
 from rlstore.columns.table import Table
 from rlstore.devices import CPU
-from rlstore.disk.manifest import Json, distrusted
-from rlstore.disk.streams import Chunked, Source
+from rlstore.disk.streams import Chunked, Json, Source
 from rlstore.errors import ArgumentError, StateError
 from rlstore.kernels import fused
+from rlstore.lazy import Deferred
 from rlstore.memory.base import Memory
 from rlstore.schema.gate import Leaves, Schema, restore_specs
-from rlstore.schema.growing import schema_for
 from rlstore.schema.late import ARRIVED, Late
 from rlstore.schema.parts import Part, Payload, Rows, all_on_host, blank_rows, runs_of
-from rlstore.schema.rules import Rules
+from rlstore.schema.rules import Rules, schema_for
 from rlstore.schema.tree import Known
 from rlstore.slots.base import LOADS, STATE_SIZE, Placement, Slots
 from rlstore.slots.ring import STREAM, Ring
-from rlstore.slots.roster import NAME as ROSTER
-from rlstore.slots.roster import Roster
-from rlstore.storage import journal
 from rlstore.storage.contents import Contents, Write, bytes_needed, check_sizes
 from rlstore.storage.repeats import Repeats, matched
+
+if TYPE_CHECKING:
+    from rlstore.columns import pool
+    from rlstore.disk import manifest
+    from rlstore.slots import roster
+    from rlstore.storage import journal
+else:
+    journal = Deferred("rlstore.storage.journal")
+    manifest = Deferred("rlstore.disk.manifest")
+    pool = Deferred("rlstore.columns.pool")
+    roster = Deferred("rlstore.slots.roster")
 
 MAX_SIZE = 2**40
 _HASHED_VALUES = 1 << 16
@@ -173,12 +180,12 @@ class Storage:
     def make_roster(self) -> None:
         """Replace the ring with a roster of the same items, so that any of them can leave."""
 
-        def adopt(roster: Roster) -> None:
-            self.slots = roster
+        def adopt(slots: Slots) -> None:
+            self.slots = slots
             if self.contents:
-                self.contents.use(roster)
+                self.contents.use(slots)
 
-        self.memory.change(lambda: Roster.of(self.slots, self.memory), adopt)
+        self.memory.change(lambda: roster.Roster.of(self.slots, self.memory), adopt)
 
     def before_change(self) -> None:
         """Call this before the first write, or a load. It may replace `slots`."""
@@ -187,7 +194,7 @@ class Storage:
             self.refresh()
 
     def _make_column(self, memory: Memory, name: str, capacity: int, part: Part) -> Column:
-        return (Pool if part.rank else Table)(memory, name, capacity, part)
+        return (pool.Pool if part.rank else Table)(memory, name, capacity, part)
 
     def _check_room(self, nbytes: int) -> None:
         self.memory.check_room(nbytes)
@@ -218,9 +225,11 @@ class Storage:
         if "ring" not in memory.blocks and (self.contents or memory.document is None):
             memory.create_copy("ring", np.array(self.slots.state))
         state = memory.block("ring", (STATE_SIZE,), torch.int64)
-        if self.slots.state.obj is not state or self.slots.in_turn == (ROSTER in memory.blocks):
-            if ROSTER in memory.blocks:
-                self.slots = Roster(self.max_size, state, memory)
+        if self.slots.state.obj is not state or self.slots.in_turn == (
+            roster.NAME in memory.blocks
+        ):
+            if roster.NAME in memory.blocks:
+                self.slots = roster.Roster(self.max_size, state, memory)
             elif self.slots.in_turn:
                 self.slots.bind(state)
             else:
@@ -233,7 +242,7 @@ class Storage:
         self.memory.refresh()
         state = self.memory.blocks.get("ring")
         same = self.slots.state.obj is state and self.slots.in_turn != (
-            ROSTER in self.memory.blocks
+            roster.NAME in self.memory.blocks
         )
         if self.contents and same and self.slots.state[LOADS] == self._loads and not self._grew():
             for column in self.contents.columns:
@@ -279,7 +288,7 @@ class Storage:
         """The columns that `memory` has, or new ones that `source` can be read into."""
         if described["entries"] is None:
             return None
-        with distrusted():
+        with manifest.distrusted():
             specs = restore_specs(described["entries"])
             schema = schema_for(Rules.restore(described), specs, self.memory.device)
             repeats = Repeats.restore(described)
@@ -415,8 +424,8 @@ def _blank(column: Column, part: Part, count: int) -> None:
 def saved_slots(source: Source, capacity: int) -> Slots:
     """The checked slots of a checkpoint or of a live folder."""
     state = source.read("ring", (STATE_SIZE,), np.int64)
-    if ROSTER in source.names():
-        return Roster.read(source, capacity, state)
+    if roster.NAME in source.names():
+        return roster.Roster.read(source, capacity, state)
     ring = Ring(capacity, state)
     ring.recover()
     return ring

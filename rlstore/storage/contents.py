@@ -4,20 +4,19 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import compress
-from typing import NamedTuple, cast
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
 import torch
 
 from rlstore.atomic import publish
-from rlstore.columns.board import Board
 from rlstore.columns.column import Column, Readable
 from rlstore.columns.filling import Filling
-from rlstore.columns.frames import FramePool, Side
 from rlstore.columns.table import Table
 from rlstore.disk.streams import Source
 from rlstore.errors import UnsupportedError
 from rlstore.kernels import fused
+from rlstore.lazy import Deferred
 from rlstore.memory.base import Memory
 from rlstore.schema.arrays import Array, to_tensor
 from rlstore.schema.gate import Schema
@@ -34,11 +33,19 @@ from rlstore.schema.parts import (
 )
 from rlstore.slots.base import NEXT, NO_SLOTS, Placement, Slots, Stored
 from rlstore.slots.ring import Ring
-from rlstore.storage import journal, links
-from rlstore.storage.host_linker import HostLinker
 from rlstore.storage.repeats import Group
 from rlstore.transfer import has_kernels, transfer_for
 from rlstore.transfer.base import NO_NOTE, Index, StagedRows, Transfer
+
+if TYPE_CHECKING:
+    from rlstore.columns import board, frames
+    from rlstore.storage import host_linker, journal, links
+else:
+    board = Deferred("rlstore.columns.board")
+    frames = Deferred("rlstore.columns.frames")
+    host_linker = Deferred("rlstore.storage.host_linker")
+    journal = Deferred("rlstore.storage.journal")
+    links = Deferred("rlstore.storage.links")
 
 MakeColumn = Callable[[Memory, str, int, Part], Column]
 _MOST_TRANSFERS = 256
@@ -49,7 +56,7 @@ class Write(NamedTuple):
 
     rows: StagedRows
     placement: Placement
-    linked: links.Linked | None
+    linked: "links.Linked | None"
 
 
 class Contents:
@@ -73,15 +80,15 @@ class Contents:
         sides: dict[int, Readable] = {}
         self.owners: dict[int, Column] = {}  # the column of each part
 
-        self._frames: list[tuple[tuple[int, ...], FramePool]] = []
+        self._frames: list[tuple[tuple[int, ...], frames.FramePool]] = []
         for key, twin, depth in groups:
             alone = [(position,) for position in schema.positions[key]]
             for shared in links.twins(schema, [key]) if twin else alone:
                 layout = parts[shared[0]], len(shared), depth, schema.fields[key].frames
-                pool = FramePool(memory, names[shared[0]], capacity, *layout)
+                pool = frames.FramePool(memory, names[shared[0]], capacity, *layout)
                 self._frames.append((shared, pool))
                 for side, position in enumerate(shared):
-                    sides[position], self.owners[position] = Side(pool, side), pool
+                    sides[position], self.owners[position] = frames.Side(pool, side), pool
         self._plain = [position for position in range(len(parts)) if position not in sides]
         for position in self._plain:
             self.owners[position] = make_column(memory, names[position], capacity, parts[position])
@@ -91,7 +98,7 @@ class Contents:
         # For each slot, the bits of the late keys that its item has.
         self.arrived = on_host(cast("Table", self.parts[-1]).array) if schema.late else NO_SLOTS
 
-        self.board = Board(memory, slots) if self._fits_a_board(basis) else None
+        self.board = board.Board(memory, slots) if self._fits_a_board(basis) else None
         self.links: Table | None = None
         self.linker = self._linker(basis) if basis else None
         self._pools = [(i, column) for i, column in enumerate(self.columns) if column.grows]
@@ -108,7 +115,7 @@ class Contents:
         self._transfers: dict[tuple[int, ...], Transfer[Readable]] = {}
         self.use(slots)
 
-    def _fits_a_board(self, basis: links.Basis | None) -> bool:
+    def _fits_a_board(self, basis: "links.Basis | None") -> bool:
         """Whether kernels can find and link every row with no help from the host."""
         device = self.memory.device
         if any(type(column) is not Table or column.found_on_host for column in self.columns):
@@ -122,7 +129,7 @@ class Contents:
         real = not any(self.schema.parts[mark].dtype.is_complex for mark in basis.marks)
         return real and fused.usable(links_agree, device)
 
-    def _linker(self, basis: links.Basis) -> links.Linker:
+    def _linker(self, basis: "links.Basis") -> "links.Linker":
         memory, ring, parts = self.memory, self.slots, cast("list[Table]", self.parts)
         if not isinstance(ring, Ring):
             raise ValueError("its steps are linked, but have left out of turn")
@@ -130,7 +137,7 @@ class Contents:
         self.columns.append(table)
         self.links = table
         if not self.board:
-            return HostLinker(basis, ring, on_host(table.array), memory, parts)
+            return host_linker.HostLinker(basis, ring, on_host(table.array), memory, parts)
         from rlstore.storage.card_linker import CardLinker
 
         return CardLinker(
@@ -248,8 +255,8 @@ class Contents:
         return Write(rows, placement, linked)
 
     def _repeats(
-        self, kept: Payload, dropped: int, linked: links.Linked
-    ) -> list[tuple[FramePool, tuple[Payload, np.ndarray, np.ndarray]]]:
+        self, kept: Payload, dropped: int, linked: "links.Linked"
+    ) -> "list[tuple[frames.FramePool, tuple[Payload, np.ndarray, np.ndarray]]]":
         """Each pool of frames, and what it finds among the steps that follow the `dropped`."""
         if not self._frames:
             return []

@@ -1,5 +1,7 @@
 """The rules for what a write to a full buffer does."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 import torch
 
@@ -11,8 +13,10 @@ from rlstore.schema.gate import Schema
 from rlstore.schema.keys import Key, show
 from rlstore.schema.parts import Payload, on_host
 from rlstore.slots.base import BASE, Placement, Stored
-from rlstore.slots.roster import Roster
 from rlstore.storage.contents import Contents
+
+if TYPE_CHECKING:
+    from rlstore.slots.roster import Roster
 
 
 class Eviction:
@@ -48,7 +52,7 @@ class Eviction:
 
     def place(
         self,
-        roster: Roster,
+        roster: "Roster",
         contents: Contents | None,
         count: int,
         scores: np.ndarray | None,
@@ -91,7 +95,7 @@ class Reservoir(Eviction):
 
     def place(
         self,
-        roster: Roster,
+        roster: "Roster",
         contents: Contents | None,
         count: int,
         scores: np.ndarray | None,
@@ -152,7 +156,7 @@ class Lowest(Eviction):
 
     def place(
         self,
-        roster: Roster,
+        roster: "Roster",
         contents: Contents | None,
         count: int,
         scores: np.ndarray | None,

@@ -2,14 +2,12 @@
 
 import os
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from numpy.typing import DTypeLike
 
 from rlstore.arguments import flag, only_in_torchrl
 from rlstore.columns.column import Column
-from rlstore.columns.lists import ListPool, ListTable
 from rlstore.devices import CPU, as_device
 from rlstore.errors import ArgumentError
 from rlstore.kernels import fused
@@ -20,6 +18,11 @@ from rlstore.schema.rules import Rules
 from rlstore.storage.base import Storage, not_on_a_device
 from rlstore.storage.repeats import Repeats
 from rlstore.system import require_posix
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+else:
+    DTypeLike = object  # numpy.typing is slow to import
 
 # A Mapping's key type is invariant, so `NestedKey` there would refuse a dict[str, ...].
 DtypesByKey = Mapping[Any, torch.dtype | DTypeLike]
@@ -70,6 +73,8 @@ class ListStorage(Storage):
         super().check_free(shared)
 
     def _make_column(self, memory: Memory, name: str, capacity: int, part: Part) -> Column:
+        from rlstore.columns.lists import ListPool, ListTable
+
         return (ListPool if part.rank else ListTable)(memory, name, capacity, part)
 
     def _check_room(self, nbytes: int) -> None:

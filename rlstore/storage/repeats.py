@@ -5,9 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from rlstore.arguments import whole
-from rlstore.disk.manifest import Json
+from rlstore.disk.streams import Json
 from rlstore.errors import ArgumentError, DtypeError, EntryError, ShapeError
-from rlstore.schema.blocks import library
 from rlstore.schema.field import Spec
 from rlstore.schema.keys import Declared, Key, as_key, key_list, key_or_root, show, twin_of
 from rlstore.schema.late import Late
@@ -78,6 +77,8 @@ class Repeats:
         compressed = map(key_or_root, key_list("compress", compress))
         self.compress = Declared("compress", dict.fromkeys(compressed, True))
         if self.compress.values:
+            from rlstore.schema.blocks import library
+
             library("block")
 
     @property

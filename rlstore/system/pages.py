@@ -3,14 +3,16 @@
 import math
 import mmap
 from contextlib import suppress
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from rlstore.system import POSIX
+from rlstore.lazy import Deferred
 
-if POSIX:
+if TYPE_CHECKING:
     import resource
+else:
+    resource = Deferred("resource")  # which Windows lacks
 
 OWN_PAGES = 1 << 22  # bytes from which an array gets a mapping to itself
 _BLOCK = 512  # bytes, in which Linux counts what it reads

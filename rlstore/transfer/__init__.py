@@ -10,8 +10,6 @@ from rlstore.kernels import fused
 from rlstore.memory.base import Memory
 from rlstore.transfer.base import Transfer
 from rlstore.transfer.host import HostTransfer
-from rlstore.transfer.operations import TorchTransfer
-from rlstore.transfer.paged import PagedTransfer
 
 C = TypeVar("C", bound=Readable)
 
@@ -19,9 +17,14 @@ C = TypeVar("C", bound=Readable)
 def transfer_for(memory: Memory, columns: Sequence[C]) -> Transfer[C]:
     """The fastest transfer for these columns of `memory`."""
     if memory.device is None:
-        on_disk = memory.is_mapped and not memory.in_ram
-        return PagedTransfer(memory, columns) if on_disk else HostTransfer(memory, columns)
+        if memory.in_ram or not memory.is_mapped:
+            return HostTransfer(memory, columns)
+        from rlstore.transfer.paged import PagedTransfer
+
+        return PagedTransfer(memory, columns)
     if not has_kernels(memory.device):
+        from rlstore.transfer.operations import TorchTransfer
+
         return TorchTransfer(memory, columns)
     from rlstore.transfer.card import CardTransfer
 
