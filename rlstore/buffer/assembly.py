@@ -60,6 +60,7 @@ def _named(value: object) -> str:
 
 
 def join(storage: Storage, intake: Intake, seed: int) -> Guard:
+    """Join a storage to the sampler of `intake`, and return the new buffer's lock."""
     options = intake.options
     if options.shared:
         from rlstore.buffer.sharing import SharedGuard
@@ -80,7 +81,7 @@ def join(storage: Storage, intake: Intake, seed: int) -> Guard:
 
 
 def handle(guard: Guard) -> Parts:
-    """What `rejoin` needs. It holds descriptors of the shared memory, and no items."""
+    """What another process needs to `rejoin` a shared buffer: descriptors, and no items."""
     from rlstore.buffer.sharing import SharedGuard
 
     assert isinstance(guard, SharedGuard)
@@ -96,6 +97,7 @@ def rejoin(
     memory: Memory,
     lock: "Handle",
 ) -> Guard:
+    """The lock of a shared buffer, in a process that has been sent its `handle`."""
     from rlstore.buffer.sharing import SharedGuard
 
     memory.refresh()

@@ -47,6 +47,7 @@ _ONE_STREAM = np.zeros(1, np.int64)
 
 
 def uncapturable(what: str) -> StateError:
+    """The error for a call that is made while a CUDA graph is being captured."""
     return StateError(
         f"{what} can't be captured in a CUDA graph: a replay wouldn't do it anew.\nOnly uniform "
         "samples of dense items can be: from a storage on that card which has been written to, "
@@ -64,7 +65,7 @@ class Want(NamedTuple):
 
 
 class Bill(NamedTuple):
-    """The items of a drawn batch, each of which is charged a use when the caller receives it."""
+    """The items of a drawn batch, whose uses are counted toward `max_uses` once it is received."""
 
     slots: np.ndarray
     numbers: np.ndarray
@@ -184,10 +185,12 @@ class Core:
             raise uncapturable("This sample")
 
     def refuse_capture(self) -> None:
+        """Refuse to change the buffer while a CUDA graph is being captured."""
         if self._on_card and capturing():
             raise uncapturable("A change to a buffer")
 
     def refuse_if_captured(self, reason: str) -> None:
+        """Refuse a change that would break a CUDA graph which has captured a sample."""
         contents = self.storage.contents
         if contents and contents.board and contents.board.captured:
             raise StateError(
@@ -254,7 +257,7 @@ class Core:
     def _after_write(
         self, placement: Placement, slots: np.ndarray, priorities: np.ndarray | None
     ) -> None:
-        """Do the rest of a write, if it has been made."""
+        """If a write has been made, set its priorities and choose where batches are drawn."""
         if self.slots.next != placement.stop:
             return
         if sampler := self.prioritized:
@@ -321,7 +324,10 @@ class Core:
         self.forget()
 
     def forget(self, adopt: Callable[[], None] | None = None) -> None:
-        """The items were all replaced. `adopt` gives the sampler what it knew of the new ones."""
+        """Drop what is known of the items, which have all been replaced.
+
+        `adopt` gives the sampler its saved state for the new ones.
+        """
         self.epoch[0] += 1
         self.follow()
         self.rule.forget()
@@ -355,7 +361,7 @@ class Core:
         return f"The draw of {self.sampler!r} returned None, with {len(self.slots)} items stored."
 
     def ready(self, count: int, keys: Keys = None) -> bool:
-        """Whether there is no `shortage`."""
+        """Whether a batch of `count` that reads `keys` can be drawn now."""
         return not self._shortage(count, keys) and self.sampler.would_draw(count, self.random)
 
     def awaits_keys(self, count: int) -> bool:

@@ -193,7 +193,10 @@ class Relabelling(Stage):
         return extras
 
     def _outcomes_in(self, schema: Schema) -> Iterator[tuple[str, Offsets, list[Key]]]:
-        """The outcomes that are read, by their time offsets, each set with a name as an extra."""
+        """The rewards and flags that `schema` has, in sets that have the same time offsets.
+
+        Each set comes with its name among the extras, and with those offsets.
+        """
         for number, (offsets, keys) in enumerate(self._by_offsets.items()):
             if read := [key for key in keys if key in schema.fields]:
                 yield f"outcomes {number}", offsets, read
@@ -223,7 +226,11 @@ class Relabelling(Stage):
     def _pick_for(
         self, chains: Chains, slots: np.ndarray, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
-        """`_pick`, for runs that end at `slots`. Any first part of them has the share."""
+        """`_pick`, for runs of steps that end at `slots`.
+
+        The chosen runs are evenly spaced, so that any first part of a batch has `share` of them
+        too.
+        """
         uniforms, share, strategy = (
             rng.random(len(slots) + 1),
             self._given.share,

@@ -193,6 +193,7 @@ class Intake:
 
 
 def unlinkable(what: str) -> ArgumentError:
+    """The error for `what`, which frees slots out of turn, in a buffer whose steps are linked."""
     return ArgumentError(
         f"{what} would take steps out of the middle of their episodes, and this buffer links its "
         "steps, for slices, episodes, n_step, time_offsets, hindsight, dedupe or frame_stack.\n"

@@ -111,7 +111,10 @@ class Prefetcher:
         return batch
 
     def _buy_first(self) -> Finished | NoBatch | None:
-        """Take the first job's batch, if the limiter allows. It is None if an item has left."""
+        """Take the first job's batch, and count it toward `samples_per_insert` and `max_uses`.
+
+        Return NOT_YET if the ratio allows no batch now, and None if one of its items has left.
+        """
         core, (order, task) = self._core, self._jobs[0]
         batch, owed = task.result(), core.balance[0]
         assert isinstance(batch, Finished)

@@ -111,7 +111,10 @@ class Stage(ABC):
     def may_have_made(
         self, given: object, contents: Contents, chains: Chains | None, request: Request
     ) -> bool:
-        """Whether `check_update` applies to the whole items `given` for the requested slots."""
+        """Whether the whole items `given` may be a sample that this stage has changed.
+
+        If so, `check_update` decides whether they can be assigned to the requested slots.
+        """
         return True
 
     @abstractmethod

@@ -71,7 +71,10 @@ class Drawer(ABC):
 
     @abstractmethod
     def shortage(self, count: int) -> Callable[[], str] | None:
-        """None if a batch of `count` can be drawn, given some items. Else what says why not."""
+        """None if a batch of `count` can be drawn, or else a function that explains why not.
+
+        It is called only while the buffer has items.
+        """
 
     @abstractmethod
     def draw(self, count: int, random: Random) -> Draw | NoBatch:

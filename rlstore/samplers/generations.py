@@ -81,7 +81,7 @@ class Generations:
         )
 
     def in_use(self) -> np.ndarray:
-        """The eras, for a caller that hands out generations."""
+        """The table of eras. This also notes that generations have been handed out."""
         if self._header[_OPEN]:
             self.settle()
         self._header[_USED] = 1
@@ -98,7 +98,10 @@ class Generations:
             self._storing(eras, False)()
 
     def branching(self, salt: int | None = None) -> Callable[[], None]:
-        """A step that begins an era. With a `salt`, it is one that no copy will have."""
+        """Prepare a new era, and return the step that begins it.
+
+        With a `salt`, its offset differs from that of any copy of the buffer.
+        """
         self.settle()
         return self._branching(self._eras(), bool(self._header[_OPEN]), self._slots, salt)
 

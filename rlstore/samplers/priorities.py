@@ -118,8 +118,10 @@ class Prioritized(BaseSampler):
         self._power = cast("memoryview[float]", memory.block("power", (2,), torch.float64).data)
 
     def new_mass_rule(self) -> tuple[float, bool]:
-        """The mass of an item that comes without a priority, and whether the largest mass that is
-        stored takes its place."""
+        """How an item that comes without a priority gets its mass.
+
+        Return that mass, and whether the largest stored mass takes its place if there is one.
+        """
         return max(self._peak.item(), self._first_mass), False
 
     def _new_mass(self) -> float:

@@ -304,7 +304,10 @@ def _converted(field: Field, value: object, batch: tuple[int, ...]) -> Payload:
 
 
 def _collect(fields: Nested[Field], value: object, values: list[object]) -> bool:
-    """Append the leaves of `value` in the order of `fields`, if any other entry is None."""
+    """Append the values of nested dicts to `values`, in the order of `fields`.
+
+    Return False unless `value` has just those keys, apart from any whose value is None.
+    """
     if type(value) is not dict:
         if type(value) is TensorDict:
             value = entries_of(value)

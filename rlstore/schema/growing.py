@@ -69,7 +69,10 @@ class GrowingSchema(Schema):
         return bool(awaited) and not any(is_under(own, key) for own in self.fields)
 
     def given(self, keys: Collection[Key]) -> int:
-        """The late keys that a write of the entries `keys` brings. Part of one is refused."""
+        """The bits of the late keys that a write of the entries `keys` brings.
+
+        A write that has only some of the entries under a late key is refused.
+        """
         bits = sum({self._bits.get(key, 0) for key in keys})
         if missing := [key for key, bit in self._bits.items() if bit & bits and key not in keys]:
             raise EntryError(

@@ -125,6 +125,7 @@ def _from_tensor(value: Tensor, ndim: int) -> Leaf:
 
 
 def _batched(leaf: Leaf, ndim: int) -> Leaf:
+    """`leaf`, if it has exactly `ndim` batch dimensions."""
     if len(leaf.batch) < ndim:
         raise ShapeError(
             f"has shape {leaf.batch}, where {ndim} leading batch dimension(s) are expected.\n"
@@ -264,7 +265,7 @@ def _from_dense(
 
 
 def _alike(leaves: list[Leaf], known: list[Leaf]) -> list[Leaf]:
-    """Bring numeric leaves to one dtype."""
+    """The numeric `leaves` in one dtype. `known` are those that aren't empty sequences."""
     devices = {str(leaf.numbers().device) for leaf in known}
     if len(devices) > 1:
         raise DtypeError(f"mixes the devices {' and '.join(sorted(devices))}.")

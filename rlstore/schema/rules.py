@@ -28,7 +28,10 @@ from rlstore.schema.tree import Known, nest
 
 
 class Rules:
-    """The arguments of a storage that steer what the first write fixes."""
+    """A storage's checked `ragged=`, `dtypes=`, `keep_batch_dims=` and `late=`.
+
+    They steer the specs that the first write fixes.
+    """
 
     def __init__(
         self, ragged: object, dtypes: object, keep_batch_dims: object = False, late: object = None
@@ -58,6 +61,7 @@ class Rules:
         return schema
 
     def infer(self, leaves: Leaves) -> list[Spec]:
+        """The specs that a storage's first write fixes."""
         # Empty lists, and the features of no edges, show no dtype or shape, but their twins may.
         twins = {k: leaves.get(twin_of(k)) for k, leaf in leaves.items() if leaf.data is None}
         shown = leaves | {

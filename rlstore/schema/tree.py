@@ -253,10 +253,11 @@ def _has_arrays(value: object) -> TypeGuard[tuple[Any, ...]]:
 
 
 def as_held(value: object, key: Key, spec: Spec, size: int | None = None) -> object:
-    """The value of a batch of `size` items, for a key that holds one array for each.
+    """`value`, or one stacked array if it is a tuple of the fields of an entry that is one array.
 
-    That array may have been written as a tuple, such as `(14, 10, False)`. A vectorised environment
-    gives the same fields as one array each, and these are stacked if they can't be the items.
+    An entry may have been written as a tuple, such as `(14, 10, False)`, and stored as one array. A
+    vectorised environment gives the same fields as one array each. These are stacked unless they
+    could be the `size` items of the batch.
     """
     if not _has_arrays(value):
         return value

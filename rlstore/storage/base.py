@@ -115,6 +115,7 @@ class Storage:
             raise ArgumentError("Only a new storage can be shared. This one was written to.")
 
     def attach(self, owner: object, linked: bool, shared: bool) -> None:
+        """Serve the buffer `owner`, which may need its steps `linked` or its memory `shared`."""
         if shared:
             from rlstore.memory.sharing import shared_memory
 
@@ -158,7 +159,7 @@ class Storage:
         self.memory.change(prepare, adopt)
 
     def grow(self, schema: Schema) -> Contents:
-        """The contents, once they have a column for each part of `schema`, which has their own."""
+        """Add a column for each part of `schema` that has none yet, and return the contents."""
         old = self.contents
         assert old is not None
         if len(schema.parts) <= len(old.schema.parts):
@@ -208,7 +209,10 @@ class Storage:
         new: bool,
         known: Mapping[str, Column] | None = None,
     ) -> Contents:
-        """Contents with the columns that are `known` by name, and others from `memory`."""
+        """Contents for `schema`. They reuse the `known` columns, and find or make the others.
+
+        `new` says that the others are about to be allocated, so there must be room for them.
+        """
 
         def column(memory: Memory, name: str, capacity: int, part: Part) -> Column:
             make = Table if name == ARRIVED else self._make_column

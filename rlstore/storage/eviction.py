@@ -62,14 +62,14 @@ class Eviction:
         return roster.place(count)
 
     def commit(self) -> None:
-        """The write that was last placed has been made."""
+        """Take note that the write which was last placed has been made."""
 
     def forget(self) -> bool:
         """Drop what is known of the stored items, and return whether there was any."""
         return False
 
     def follow(self, contents: Contents, slots: np.ndarray) -> None:
-        """Take back what `forget` has just dropped: only these `slots` have changed since."""
+        """Undo the last `forget`, given that only the items in `slots` have changed since."""
 
 
 class Oldest(Eviction):
