@@ -304,7 +304,7 @@ class Core:
         self.changing(slots, partial(publish, step))
 
     def charge(self, bill: Bill) -> bool:
-        """Count a use of each item, unless one has left since it was drawn. Return whether."""
+        """Count a use of each item. If one has left since the draw, return False instead."""
         slots, numbers, epoch = bill
         if epoch != self.epoch[0] or not self.slots.has(slots, numbers).all():
             return False

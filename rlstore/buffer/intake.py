@@ -85,7 +85,7 @@ class Intake:
         self._key, self._warned = options.priority_key, False
 
     def added(self, stored: Schema, *more: str) -> set[str]:
-        """The names that samples have had besides the `stored` keys, and `more` unless stored."""
+        """The names that this buffer adds to samples, and `more`, less those that are `stored`."""
         names = {*self.reserved, *self.sampler.adds, *more}
         return names.difference(key[0] for key in stored.fields if key)
 

@@ -176,7 +176,7 @@ class Mixture:
     def _pieces(
         self, source: int, count: int, informed: bool, keys: object, deadline: float | None
     ) -> Iterator[_Piece]:
-        """Samples that have `count` draws together. The end of a pass can make one short."""
+        """Samples of one buffer that make `count` draws in all. A pass's last may be short."""
         name, buffer = self._names[source], self._buffers[source]
         while count:
             timeout = None if deadline is None else max(deadline - time.monotonic(), 0)
@@ -281,7 +281,7 @@ class Mixture:
     def _addressed(
         self, index: object, generation: object, source: object
     ) -> Iterator[tuple[Buffer, np.ndarray, np.ndarray | None]]:
-        """Each buffer with priorities, and an index and generations in which it skips the others'.
+        """Each buffer with priorities, and an index and generations that skip the others' rows.
 
         Each gets all the priorities, so the first refuses a bad one before any has changed.
         """

@@ -97,7 +97,7 @@ class GroupSampler(BaseSampler):
         return Draw(slots.ravel(), slots.shape, {"index": slots})
 
     def some(self, count: int, random: Random, promised: np.ndarray) -> np.ndarray:
-        """`[n, size]` slots of `count` ready groups, or of all, less those that are `promised`."""
+        """The `[n, size]` slots of up to `count` ready groups that aren't `promised`."""
         ready = self.groups.count(self._bits)
         wanted = min(count + len(promised) // self.group_size, ready)
         ranks = np.arange(wanted) if self.waits else random.host.choice(ready, wanted, False)

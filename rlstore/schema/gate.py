@@ -291,7 +291,7 @@ def in_nested_order(keys: Collection[Key]) -> list[Key]:
 
 
 def _converted(field: Field, value: object, batch: tuple[int, ...]) -> Payload:
-    """The parts of one of a user's values, or none unless it is a leaf of this batch size."""
+    """One of a user's values as its field's parts, or none unless it is a leaf of `batch`."""
     parts: Payload = []
     ndim = len(batch)
     if ndim == 1:

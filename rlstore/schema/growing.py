@@ -59,7 +59,7 @@ class GrowingSchema(Schema):
         return schema_for(self._rules, [*self.specs, *new], self._device) if new else self
 
     def only(self, keys: tuple[Key, ...]) -> tuple[Schema, tuple[int, ...]]:
-        """As in any schema. A late key that has never had a value has no entries to show."""
+        """`Schema.only`. A late key that has never had a value is taken, and has no entries."""
         if self.seen != self.late.all and keys not in self._subsets:
             keys = tuple(key for key in keys if not self._is_unseen(key))
         return super().only(keys)

@@ -365,6 +365,7 @@ def _transposed(elements: Sequence[object], ndim: int, known: Known) -> Mapping[
 
 
 def _under(dicts: list[Mapping[str, object]], name: str) -> list[object]:
+    """The value that each of `dicts` has under `name`. Some may lack it if none has a value."""
     try:
         return [each[name] for each in dicts]
     except KeyError:

@@ -224,7 +224,7 @@ class Storage:
         return Contents(self.memory, slots, schema, column, groups, linked)
 
     def _find_slots(self) -> None:
-        """Take up the slots in memory that others can see, or first move the counters there."""
+        """Use the slots in the memory that other processes see, or move these slots there."""
         memory = self.memory
         if "ring" not in memory.blocks and (self.contents or memory.document is None):
             memory.create_copy("ring", np.array(self.slots.state))

@@ -192,7 +192,7 @@ class Contents:
         return cast("Array", self.read_plain(key, slots))
 
     def use(self, slots: Slots) -> None:
-        """Take up `slots`, which hold the same items. `takes_one` says whether `put` can serve."""
+        """Take other slots that hold the same items, as when a ring becomes a roster."""
         self.slots = slots
         self.takes_one = slots.in_turn and self.linker is None and self.memory.device is None
 
