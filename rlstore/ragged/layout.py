@@ -13,7 +13,7 @@ from rlstore.errors import ArgumentError, DtypeError, ShapeError
 from rlstore.ragged.tracing import tracing
 
 
-@dataclass(slots=True, eq=False, repr=False)
+@dataclass(frozen=True, slots=True, eq=False, repr=False)  # pickles rely on the first two
 class Packed:
     """n rows end to end: the form in which the layers hand each other variable-sized data.
 
