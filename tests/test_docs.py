@@ -71,4 +71,4 @@ def test_the_site_has_the_docstrings_and_a_broken_link_fails_it(tmp_path):
     done = subprocess.run(make, cwd=tmp_path, capture_output=True, text=True)
     (problem,) = re.findall(r"(?:WARNING|ERROR).*", done.stderr)
     assert done.returncode and "'gone'" in problem
-    assert "Keeps items in a storage" in (tmp_path / "build" / "docs" / "api.html").read_text()
+    assert "keeps items in a storage" in (tmp_path / "build" / "docs" / "api.html").read_text()

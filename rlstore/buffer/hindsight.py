@@ -49,9 +49,9 @@ _CHOSEN, _GOALS = "relabelled", "goals"
 
 @dataclass(frozen=True)
 class Hindsight:
-    """Gives sampled steps goals that were reached in their episodes (Andrychowicz et al., 2017).
+    """Hindsight experience replay (Andrychowicz et al., 2017), for `ReplayBuffer(hindsight=...)`.
 
-    Pass it as `ReplayBuffer(hindsight=...)`. What is stored doesn't change.
+    Sampled steps get goals that were reached in their episodes. What is stored doesn't change.
 
     Args:
         reward_fn: `reward_fn(achieved, goal)` gets two tensors with a row for each step: the next

@@ -48,9 +48,9 @@ Path = str | os.PathLike[str]
 
 
 class ReplayBuffer:
-    """Keeps items in a storage, and draws batches of them with a sampler. It is thread-safe.
+    """A buffer that keeps items in a storage, and draws batches of them with a sampler.
 
-    A write is stored exactly or refused whole. Samples are fresh memory.
+    It is thread-safe. A write is stored exactly or refused whole. Samples are fresh memory.
 
     Args:
         storage: a `ListStorage`, `LazyTensorStorage` or `LazyMemmapStorage` of its own.
@@ -150,14 +150,17 @@ class ReplayBuffer:
 
     @property
     def storage(self) -> Storage:
+        """The storage that the buffer was given."""
         return self._core.storage
 
     @property
     def sampler(self) -> Any:
+        """The sampler that the buffer was given, or its default one."""
         return self._core.sampler.given
 
     @property
     def batch_size(self) -> int | None:
+        """The batch size of iteration, and of `sample` without an argument."""
         return self._options.batch_size
 
     @property

@@ -93,7 +93,8 @@ class Sampler(ABC):
         """The positions of n of `items`, 0 being the oldest; or None if it is too early to draw.
 
         It may return `(positions, info)`: each array of that dict is then added to the sample.
-        There is at least one item. Take random numbers from `rng`, which a checkpoint keeps.
+        `len(items)` is at least 1, and `items.get(key, positions=None)` is a NumPy copy of a dense
+        or text entry, oldest first. Take random numbers from `rng`, which a checkpoint keeps.
         """
 
 

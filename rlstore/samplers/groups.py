@@ -18,7 +18,7 @@ MAX_GROUP = 2**31
 
 
 class GroupSampler(BaseSampler):
-    """Draws n whole groups, none twice, as a batch of size `[n, size]`.
+    """A sampler that draws n whole groups, none twice, as a batch of size `[n, size]`.
 
     Items with one value of `key` form groups in order of arrival, whichever process writes them. A
     group that loses a member leaves whole, and a member that comes after that starts a new one.

@@ -15,7 +15,7 @@ from rlstore.slots.base import NO_SLOTS, Slots
 
 
 class SamplerWithoutReplacement(BaseSampler):
-    """Goes through the buffer in passes.
+    """A sampler that goes through the buffer in passes.
 
     A pass covers the items present at its start and still stored, each once. One that lacks a late
     key when its turn comes is left for the next pass.

@@ -96,6 +96,7 @@ class Prioritized(BaseSampler):
 
     @property
     def eps(self) -> float:
+        """What is added to each priority, so that every item can be drawn."""
         return self._eps
 
     @property

@@ -18,7 +18,7 @@ from rlstore.storage.among import Among
 
 
 class PrioritizedSampler(Prioritized):
-    """Draws item i with a chance in proportion to `q = (priority + eps) ** alpha`.
+    """A sampler that draws item i with a chance in proportion to `q = (priority + eps) ** alpha`.
 
     Samples get `"priority_weight"`, which is `(q / q_min) ** -beta`, and `"index_generation"`.
 

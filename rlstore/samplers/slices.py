@@ -24,7 +24,9 @@ _UNSET = -1.0
 
 
 class SliceSampler(WindowSampler):
-    """Draws batches of size `[n, slice_len]`, uniformly over all the stored windows.
+    """A sampler of consecutive steps, in batches of size `[n, slice_len]`.
+
+    Each stored window of so many steps has the same chance.
 
     Args:
         slice_len: the number of consecutive steps.
@@ -61,6 +63,7 @@ class SliceSampler(WindowSampler):
 
     @property
     def slice_len(self) -> int:
+        """The number of steps in a slice, with any burn-in."""
         return self._slice_len
 
     @property

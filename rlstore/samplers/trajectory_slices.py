@@ -33,7 +33,7 @@ _TRIES = 4  # rounds of drawing by priority, before the steps that may start a s
 
 
 class SliceSampler(BaseSampler):
-    """Draws slices of trajectories, end to end: a trajectory uniformly, and then a place in it.
+    """A sampler of slices, end to end. It draws a trajectory uniformly, and then a place in it.
 
     Args:
         num_slices, slice_len: one of the two. The batch size is their product.
@@ -248,7 +248,7 @@ class SliceSampler(BaseSampler):
 
 
 class SliceSamplerWithoutReplacement(SliceSampler):
-    """Goes through the trajectories in passes, and draws one slice of each.
+    """A sampler that goes through the trajectories in passes, and draws one slice of each.
 
     Args:
         drop_last, shuffle: as for `SamplerWithoutReplacement`.
@@ -321,7 +321,7 @@ class SliceSamplerWithoutReplacement(SliceSampler):
 
 
 class PrioritizedSliceSampler(SliceSampler, PrioritizedSampler):
-    """Draws slices by the priority of their first step. Every step has a priority of its own.
+    """A `SliceSampler` that draws by the priority of a slice's first step. Every step has one.
 
     Args:
         max_capacity, alpha, beta, eps, reduction, max_priority_within_buffer: as for

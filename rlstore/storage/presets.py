@@ -31,10 +31,10 @@ RaggedKeys = Collection[NestedKey] | Mapping[Any, int | tuple[int, ...]]
 
 
 class ListStorage(Storage):
-    """Keeps each entry of each item as an object of its own, and allocates nothing up front.
+    """A storage that keeps each entry of each item as an object, and allocates nothing up front.
 
     Args:
-        max_size: the number of items. The oldest leave first.
+        max_size: the most items that it holds.
         ragged: keys whose size varies, as `["nodes"]` (dimension 0) or `{"edge_index": 1}`.
         dtypes: the dtype to store a key as, in place of that of the first write. With `object`,
             it holds any value that JSON can, or bytes.
@@ -82,10 +82,10 @@ class ListStorage(Storage):
 
 
 class LazyTensorStorage(Storage):
-    """Keeps a column for each entry, allocated at the first write. Ragged rows are packed.
+    """A storage with a column for each entry, allocated at the first write.
 
     Args:
-        max_size: the number of items. The oldest leave first.
+        max_size: the most items that it holds.
         device: where the columns are.
         ragged: keys whose size varies, as `["nodes"]` (dimension 0) or `{"edge_index": 1}`.
         dtypes: the dtype to store a key as, in place of that of the first write. With `object`,
@@ -133,7 +133,7 @@ class LazyMemmapStorage(Storage):
     """A `LazyTensorStorage` in mapped files, so that it can be larger than memory.
 
     Args:
-        max_size: the number of items. The oldest leave first.
+        max_size: the most items that it holds.
         scratch_dir: a folder that keeps the items even if the process is killed. Without one, the
             file is in the temporary folder, has no name, and is gone when the process ends.
         resume: go on with the items that `scratch_dir` holds, if any.
