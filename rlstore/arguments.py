@@ -46,6 +46,13 @@ def flag(name: str, value: object) -> bool:
     raise ArgumentError(f"{name} must be True or False, but is {value!r}.")
 
 
+def a_callable(name: str, value: T) -> T:
+    """Return `value`, if it can be called."""
+    if not callable(value):
+        raise ArgumentError(f"{name} must be callable, but is {value!r}.")
+    return value
+
+
 def one_of(name: str, value: object, choices: Collection[str]) -> str:
     """Return `value`, if it is among `choices`."""
     if not isinstance(value, str) or value not in choices:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from rlstore.arguments import whole
+from rlstore.arguments import a_callable, whole
 from rlstore.devices import as_device
 from rlstore.disk import checkpoint
 from rlstore.disk.folder import as_path
@@ -36,12 +36,12 @@ def load(
         hindsight: the buffer's `Hindsight`, which is code too. False leaves a saved one out.
     """
     place = None if device is None else as_device(device)
-    if transform is not None and not callable(transform):
-        raise ArgumentError(f"transform must be callable, but is {transform!r}.")
+    if transform is not None:
+        a_callable("transform", transform)
     if scratch_dir is not None:
         as_path("scratch_dir", scratch_dir)
     size = None if max_size is None else whole("max_size", max_size)
-    changes = {
+    of_buffers = {
         "transform": transform,
         "scratch_dir": scratch_dir,
         "max_size": size,
@@ -51,10 +51,11 @@ def load(
 
     def opened(source: checkpoint.Checkpoint) -> object:
         if source.kind != "workspace":
-            from rlstore.buffer.replay import ReplayBuffer
+            from rlstore.buffer import copies, replay, saving
 
-            return ReplayBuffer._open(source, device=place, **changes)
-        if given := [name for name, value in changes.items() if value is not None]:
+            changes = saving.Changes(transform, scratch_dir, place, size, sampler, hindsight)
+            return copies.opened(replay.ReplayBuffer, source, changes)
+        if given := [name for name, value in of_buffers.items() if value is not None]:
             raise ArgumentError(f"{path} is a workspace, which takes no {' or '.join(given)}.")
         from rlstore.workspace.core import Workspace
         from rlstore.workspace.saving import read

@@ -235,7 +235,7 @@ def paired(index: object, generation: object) -> tuple[Array, Array | None]:
     return slots, generation
 
 
-def named(keys: object) -> tuple[Key, ...]:
+def as_keys(keys: object) -> tuple[Key, ...]:
     """The argument `keys`: one key, or several in anything but a tuple of strings."""
     if isinstance(keys, str) or (
         type(keys) is tuple and keys and all(type(k) is str for k in keys)

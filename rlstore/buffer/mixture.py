@@ -150,7 +150,7 @@ class Mixture:
         """Draw a batch, as `ReplayBuffer.sample` does. It also has the int64 `"source"`."""
         if capturing():
             raise uncapturable("A Mixture's sample")
-        parts, keys = self._parts, None if keys is None else inputs.named(keys)
+        parts, keys = self._parts, None if keys is None else inputs.as_keys(keys)
         counts, owed = shares.divided(parts, self._size(batch_size), self._owed)
         deadline = None if timeout is None else time.monotonic() + real("timeout", timeout)
         informed = flag("return_info", return_info) or any(self._prioritized)

@@ -7,6 +7,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
+from rlstore.arguments import a_callable
 from rlstore.buffer.core import Drawn
 from rlstore.buffer.intake import stages_for
 from rlstore.buffer.options import Options, Transform
@@ -38,9 +39,8 @@ class Finisher:
     def __init__(
         self, options: Options, home: torch.device | None, transform: Transform | None
     ) -> None:
-        if transform is not None and not callable(transform):
-            raise ArgumentError(f"transform must be callable, but is {transform!r}.")
-        self.transform, self._stages = transform, stages_for(options)
+        self.transform = None if transform is None else a_callable("transform", transform)
+        self._stages = stages_for(options)
         self._taken = sum((stage.takes for stage in self._stages), ())
         self._device = options.device or home or CPU
         self._pin = options.pin_memory and torch.cuda.is_available()
@@ -90,11 +90,7 @@ class Finisher:
 
     def sample(self, drawn: Drawn, ahead: bool = False) -> tuple[object, Info]:
         batch, info = self.items(drawn, ahead)
-        if self.transform is not None:
-            batch = self.transform(batch)
-            if batch is None:
-                raise ArgumentError("The transform returned None. Have it return the batch.")
-        return batch, info
+        return batch if self.transform is None else transformed(self.transform, batch), info
 
     def _placed(self, ahead: bool) -> Output:
         if self._queued:
@@ -102,6 +98,12 @@ class Finisher:
         if ahead and self._pin and self._device.type == "cuda" and self._stream is None:
             self._stream = torch.cuda.Stream(self._device)
         return _Placed(self._device, self._pin, self._stream if ahead else None)
+
+
+def transformed(transform: Transform, batch: object) -> object:
+    if (batch := transform(batch)) is None:
+        raise ArgumentError("The transform returned None. Have it return the batch.")
+    return batch
 
 
 class _Placed(Output):

@@ -3,7 +3,6 @@
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
 from functools import partial
 from multiprocessing.reduction import ForkingPickler
 from typing import TYPE_CHECKING, Any, Self, TypeVar
@@ -14,7 +13,6 @@ from torch import Tensor
 
 from rlstore.arguments import flag, only_in_torchrl, real
 from rlstore.buffer import assembly, forking, inputs
-from rlstore.buffer.children import Birth
 from rlstore.buffer.core import Core, Drawn, Want
 from rlstore.buffer.guard import Guard
 from rlstore.buffer.options import Options, Transform, seed_from
@@ -45,6 +43,8 @@ else:
 
 T = TypeVar("T")
 Path = str | os.PathLike[str]
+
+UNTRACED = {"add", "extend", "sample"}  # the methods that `compilable` hides from torch.compile
 
 
 class ReplayBuffer:
@@ -124,7 +124,7 @@ class ReplayBuffer:
         if transform is not None and not self._as_torchrl:
             transforms.warn_of_inverse(transform)
         self._start(assembly.join(storage, intake, seed_from(generator)), finisher)
-        for name in _UNTRACED if compilable else ():
+        for name in UNTRACED if compilable else ():
             setattr(self, name, torch.compiler.disable(getattr(self, name)))
 
     def _finisher_for(self, core: Core, plain: Finisher) -> Finisher:
@@ -327,7 +327,7 @@ class ReplayBuffer:
 
         Only those items count that have every late key in `has`, and none of those in `lacks`.
         """
-        keys = inputs.named(has), inputs.named(lacks)
+        keys = inputs.as_keys(has), inputs.as_keys(lacks)
         return torch.from_numpy(self._guard.run(addressed.slots_with, self._core, *keys))
 
     def get(self, keys: object, index: object = None) -> Any:
@@ -335,7 +335,7 @@ class ReplayBuffer:
 
         It is a TensorDict that also has `"index"` and `"index_generation"`.
         """
-        drawn = self._guard.run(addressed.get, self._core, inputs.named(keys), index)
+        drawn = self._guard.run(addressed.get, self._core, inputs.as_keys(keys), index)
         return self._finisher.items(drawn)[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
@@ -362,7 +362,7 @@ class ReplayBuffer:
         With `keys`, read only those entries; that doesn't count toward `max_uses`.
         With `timeout`, wait up to so many seconds until one can be drawn, or for the lock.
         """
-        chosen = None if keys is None else inputs.named(keys)
+        chosen = None if keys is None else inputs.as_keys(keys)
         want = Want(self._options.count(batch_size), chosen, flag("return_info", return_info))
         if capturing():
             self._guard.run(self._core.check_capture, return_info)
@@ -443,36 +443,10 @@ class ReplayBuffer:
 
         restore(self._core, source, self._guard.handed)
 
-    @classmethod
-    def _open(cls, source: Source, **given: Any) -> Self:
-        """A new buffer like the saved one, but for the `saving.Changes` that are `given`."""
-        from rlstore.buffer import saving
-        from rlstore.disk.manifest import distrusted
-
-        changes = saving.Changes(**given)
-        buffer, arguments = cls.__new__(cls), saving.arguments_for(source, changes)
-        own_sampler = changes.sampler is not None
-        try:
-            with (
-                nullcontext()
-                if own_sampler or changes.max_size or changes.hindsight
-                else distrusted()
-            ):
-                ReplayBuffer.__init__(buffer, **arguments)
-            buffer._guard.run(saving.fill, buffer._core, source, own_sampler, writes=True)
-        except BaseException:
-            arguments["storage"].release()
-            raise
-        return buffer
-
     def __reduce__(self) -> tuple[object, ...]:
-        if self._options.shared:
-            raise StateError(
-                "A shared buffer goes to another process only through multiprocessing: as the "
-                "argument of a Process, say. To keep a copy, use save() or state_dict()."
-            )
-        parts = (type(self), self.state_dict(), *_code(self))
-        return _copied, parts, _extra_attributes(self)
+        from rlstore.buffer import copies
+
+        return _copied, copies.pickled(self), copies.extra_attributes(self)
 
     def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
@@ -506,10 +480,6 @@ class ReplayBuffer:
             return f"{type(self).__name__}: {error}", []
 
 
-_UNTRACED = {"add", "extend", "sample"}
-_OWN = {"_guard", "_core", "_finisher", "_options", "_prefetcher", "_pacer", "_direct", "_paced"}
-
-
 def _with_generations(
     core: Core, write: Callable[[object], int | np.ndarray], data: object
 ) -> tuple[int | np.ndarray, np.ndarray]:
@@ -517,54 +487,17 @@ def _with_generations(
     return slots, core.generations.of(np.asarray(slots))
 
 
-def _extra_attributes(buffer: ReplayBuffer) -> dict[str, object]:
-    """The attributes that a subclass has added."""
-    return {name: value for name, value in vars(buffer).items() if name not in _OWN | _UNTRACED}
-
-
-_CODE = "transform", "sampler", "hindsight"
-
-
-def _code(buffer: ReplayBuffer) -> list[object]:
-    """The arguments in `_CODE`, which a state dict doesn't hold. The last two may be left out."""
-    sampler = None if isinstance(buffer.sampler, BaseSampler) else buffer.sampler
-    code: list[object] = [buffer._finisher.transform, sampler, buffer._options.hindsight]
-    return code[:1] if sampler is None and code[2] is None else code
-
-
 def _copied(cls: type[ReplayBuffer], state: object, *code: object) -> ReplayBuffer:
-    from rlstore.buffer.saving import state_source
+    """Unpickle a buffer. Saved pickles name this function, so it must keep its place."""
+    from rlstore.buffer.copies import unpickled
 
-    return cls._open(state_source(state), **dict(zip(_CODE, code, strict=False)))
-
-
-def _for_process(
-    buffer: ReplayBuffer,
-) -> tuple[Callable[..., ReplayBuffer], tuple[object, ...], object]:
-    """`__reduce__`, when it is `multiprocessing` that pickles the buffer."""
-    from rlstore.buffer.saving import as_source
-
-    cls, guard, transform = type(buffer), buffer._guard, buffer._finisher.transform
-    if buffer._options.shared:
-        return _received, (cls, assembly.handle(guard), transform), _extra_attributes(buffer)
-    parts = cls, buffer._export(as_source), guard.run(guard.next_birth), *_code(buffer)
-    return _received_copy, parts, _extra_attributes(buffer)
+    return unpickled(cls, state, *code)
 
 
-def _received_copy(
-    cls: type[ReplayBuffer], source: Source, birth: Birth, *code: object
-) -> ReplayBuffer:
-    buffer = cls._open(source, **dict(zip(_CODE, code, strict=False)))
-    buffer._guard.arrive(birth)
-    return buffer
+def _for_process(buffer: ReplayBuffer) -> tuple[Callable[..., object], tuple[object, ...], object]:
+    from rlstore.buffer.copies import for_process
 
-
-def _received(
-    cls: type[ReplayBuffer], handle: assembly.Parts, transform: Transform | None
-) -> ReplayBuffer:
-    buffer, guard = cls.__new__(cls), assembly.rejoin(*handle)
-    buffer._start(guard, Finisher(guard.core.options, None, transform))
-    return buffer
+    return for_process(buffer)
 
 
 ForkingPickler.register(ReplayBuffer, _for_process)

@@ -12,7 +12,7 @@ import torch
 from rlstore.arguments import real
 from rlstore.atomic import always
 from rlstore.buffer.core import Core
-from rlstore.buffer.options import Transform, saved_offsets
+from rlstore.buffer.options import saved_offsets
 from rlstore.buffer.resizing import copy_into
 from rlstore.devices import CPU, saved_device
 from rlstore.disk.manifest import LIVE, VERSION, Json, distrusted, version_of
@@ -202,7 +202,7 @@ def _balance(content: Json) -> float:
 class Changes(NamedTuple):
     """The arguments of `rlstore.load` that take the place of saved ones."""
 
-    transform: Transform | None = None
+    transform: object = None
     scratch_dir: str | os.PathLike[str] | None = None
     device: torch.device | None = None
     max_size: int | None = None

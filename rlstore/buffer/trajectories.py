@@ -3,7 +3,7 @@
 It tells them how many environments a write has, and marks their slices in a batch.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -19,8 +19,8 @@ from rlstore.errors import ShapeError
 from rlstore.samplers.trajectories import UNKNOWN
 from rlstore.samplers.trajectory_slices import END, MASK, START, SliceSampler
 from rlstore.schema.gate import Schema
-from rlstore.schema.keys import Key
-from rlstore.schema.tensordicts import entries_of, put_entries
+from rlstore.schema.keys import Key, as_nested_key
+from rlstore.schema.tensordicts import find_at, put_entries
 
 T = TypeVar("T")
 Labels = dict[Any, Any]
@@ -89,18 +89,11 @@ def put_labels(batch: object, labels: Labels) -> None:
         if value.ndim < len(shape) and value.shape == shape[: value.ndim]:
             value = value.reshape(*value.shape, *[1] * (len(shape) - value.ndim)).expand(shape)
         *above, name = (key,) if isinstance(key, str) else key
-        group = _stored(batch, above)
+        group = find_at(batch, tuple(above))
         if type(group) is TensorDict and _fits(group, value):
             put_entries(group, {name: value})
         elif value.shape[: len(shape)] == shape:
             batch.set(key, value)
-
-
-def _stored(batch: Any, key: Sequence[str]) -> Any:
-    """`batch.get(key, None)`, without the cost of its checks."""
-    for name in key:
-        batch = entries_of(batch).get(name) if isinstance(batch, TensorDictBase) else None
-    return batch
 
 
 def _fits(batch: TensorDict, value: Tensor) -> bool:
@@ -119,16 +112,16 @@ def _slice_labels(
         labels["collector", "mask"] = labels.pop(MASK)
 
     def mark(key: Key, marks: Tensor, always: bool = True) -> None:
-        stored = _stored(batch, key)
+        stored = find_at(batch, key)
         if stored is not None:
             marks = marks.reshape(*starts.shape, *[1] * (stored.ndim - starts.ndim))
-            labels[_plain(key)] = torch.logical_or(stored, marks).to(stored.dtype)
+            labels[as_nested_key(key)] = torch.logical_or(stored, marks).to(stored.dtype)
         elif always and key not in schema.fields:  # else `keys=` has left it out
-            labels[_plain(key)] = marks.clone()
+            labels[as_nested_key(key)] = marks.clone()
 
     if sampler.in_rows:
         if sampler.slice_end_key:
-            labels[_plain(sampler.slice_end_key)] = ends
+            labels[as_nested_key(sampler.slice_end_key)] = ends
     elif key := sampler.truncated_key:
         mark(key, ends)
         mark((*key[:-1], "done"), ends)
@@ -136,7 +129,3 @@ def _slice_labels(
     if sampler.init_key:
         mark(sampler.init_key, starts, always=False)
     return labels
-
-
-def _plain(key: Key) -> str | Key:
-    return key if len(key) > 1 else key[0]

@@ -3,8 +3,8 @@
 import warnings
 from collections.abc import Iterable
 
+from rlstore.arguments import a_callable
 from rlstore.buffer.options import Transform
-from rlstore.errors import ArgumentError
 
 # These define an inverse, which changes no value unless it is given keys or switched on.
 _IDLE = {"Transform", "_CallableTransform", "CatFrames", "DTypeCastTransform", "Timer"}
@@ -25,14 +25,8 @@ class Pipeline(tuple[Transform, ...]):
 def inserted(old: Transform | None, position: int | None, new: Transform) -> Pipeline:
     """The transform `old`, with `new` at `position` among its parts, or with None at the end."""
     parts = list(parts_of(old))
-    parts.insert(len(parts) if position is None else position, checked(new))
+    parts.insert(len(parts) if position is None else position, a_callable("transform", new))
     return Pipeline(parts)
-
-
-def checked(transform: Transform) -> Transform:
-    if not callable(transform):
-        raise ArgumentError(f"transform must be callable, but is {transform!r}.")
-    return transform
 
 
 def parts_of(transform: Transform | None) -> Iterable[Transform]:

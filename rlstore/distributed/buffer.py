@@ -214,13 +214,13 @@ class RayReplayBuffer:
         """`ReplayBuffer.slots`. Each shard's are oldest first, and the shards take turns."""
         front = self._enter()
         named = front.rules.late.named
-        bits = named("has", inputs.named(has)), named("lacks", inputs.named(lacks))
+        bits = named("has", inputs.as_keys(has)), named("lacks", inputs.as_keys(lacks))
         owners, slots, _ = front.by_age(False, *bits)
         return torch.from_numpy(slots + front.offsets[owners])
 
     def get(self, keys: object, index: object = None) -> Any:
         """`ReplayBuffer.get`."""
-        chosen = inputs.named(keys)
+        chosen = inputs.as_keys(keys)
         if index is None:
             self._enter().schema_of(chosen)  # which refuses a buffer that was never written to
         return self._read(chosen, self.slots() if index is None else index)
@@ -259,7 +259,7 @@ class RayReplayBuffer:
         timeout: float | None = None,
     ) -> Any:
         """`ReplayBuffer.sample`, with the chances and weights of one buffer of all the items."""
-        options, chosen = self._enter().options, None if keys is None else inputs.named(keys)
+        options, chosen = self._enter().options, None if keys is None else inputs.as_keys(keys)
         # A batch that is drawn ahead may go to a later call, which asks for more.
         informed = flag("return_info", return_info) or bool(options.prefetch)
         want = Want(options.count(batch_size), chosen, informed)

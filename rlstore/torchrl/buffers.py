@@ -13,7 +13,7 @@ import torch
 from tensordict import TensorDictBase, is_tensor_collection
 from torch import Tensor
 
-from rlstore.arguments import real, whole
+from rlstore.arguments import a_callable, real, whole
 from rlstore.buffer import addressed, inputs, replay, transforms
 from rlstore.buffer.core import Core
 from rlstore.buffer.guard import Guard
@@ -24,6 +24,7 @@ from rlstore.samplers.base import BaseSampler
 from rlstore.samplers.custom import Sampler
 from rlstore.samplers.trajectories import UNKNOWN
 from rlstore.samplers.trajectory_slices import SliceSampler
+from rlstore.schema.keys import as_nested_key
 from rlstore.schema.tensordicts import entries_of
 from rlstore.storage import presets
 from rlstore.storage.base import Storage
@@ -94,8 +95,8 @@ class ReplayBuffer(replay.ReplayBuffer):
                 raise ArgumentError(f"{name}={value!r} isn't taken. {way}")
         if transform is not None and transform_factory is not None:
             raise ArgumentError("Pass either transform or transform_factory.")
-        if collate_fn is not None and not callable(collate_fn):
-            raise ArgumentError(f"collate_fn must be callable, but is {collate_fn!r}.")
+        if collate_fn is not None:
+            a_callable("collate_fn", collate_fn)
         transform = transform_factory() if transform_factory else transform
         transform = None if transform is None else for_buffer(transform)
         store = parts.ListStorage(1000) if storage is None else _made(storage)
@@ -150,8 +151,7 @@ class ReplayBuffer(replay.ReplayBuffer):
     @property
     def priority_key(self) -> str | tuple[str, ...]:
         """The entry that has an item's error."""
-        key = self._options.priority_key
-        return key if len(key) > 1 else key[0]
+        return as_nested_key(self._options.priority_key)
 
     @property
     def shared(self) -> bool:

@@ -5,13 +5,16 @@ from typing import Any
 from tensordict import is_tensor_collection
 from torch import nn
 
+from rlstore.arguments import a_callable
 from rlstore.buffer.options import Transform
-from rlstore.buffer.transforms import acts_on_writes, checked, parts_of
+from rlstore.buffer.transforms import acts_on_writes, parts_of
 
 
 def for_buffer(transform: Transform) -> Transform:
     """`transform`, checked. A module is put in evaluation mode, as TorchRL's buffers do."""
-    return transform.eval() if isinstance(transform, nn.Module) else checked(transform)
+    return (
+        transform.eval() if isinstance(transform, nn.Module) else a_callable("transform", transform)
+    )
 
 
 def undone(transform: Transform, data: Any) -> Any:

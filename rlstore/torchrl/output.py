@@ -8,8 +8,8 @@ from tensordict import TensorDictBase
 
 from rlstore.buffer.core import Core, Drawn
 from rlstore.buffer.options import Transform
+from rlstore.buffer.output import transformed
 from rlstore.buffer.trajectories import Labels, SliceFinisher, put_labels
-from rlstore.errors import ArgumentError
 from rlstore.torchrl.forms import Form, restored
 
 
@@ -70,8 +70,7 @@ class StyledFinisher(SliceFinisher):
         else:
             batch = style.collate_fn(restored(style.form, batch))
         if self.transform is not None:
-            if (batch := self.transform(batch)) is None:
-                raise ArgumentError("The transform returned None. Have it return the batch.")
+            batch = transformed(self.transform, batch)
             if self._labelled and isinstance(batch, TensorDictBase):
                 # A transform that selects keys mustn't lose them.
                 kept = batch.keys(include_nested=True)
