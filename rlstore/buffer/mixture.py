@@ -113,7 +113,7 @@ class Mixture:
     @weights.setter
     def weights(self, given: Mapping[str, float] | Sequence[float] | None) -> None:
         weights = _checked_weights(given, self._names)
-        self._weights, self._parts = weights, shares.as_parts(weights)
+        self._weights, self._quotas = weights, shares.as_quotas(weights)
 
     def __len__(self) -> int:
         return sum(map(len, self._buffers))
@@ -134,9 +134,9 @@ class Mixture:
         If there is no batch size, it asks each buffer for one item.
         """
         if batch_size is None and self._batch_size is None:
-            counts = [min(part, 1) for part in self._parts]
+            counts = [min(quota, 1) for quota in self._quotas]
         else:
-            counts, _ = shares.divided(self._parts, self._size(batch_size), self._owed)
+            counts, _ = shares.divided(self._quotas, self._size(batch_size), self._owed)
         return all(rb.can_sample(n) for rb, n in zip(self._buffers, counts, strict=True) if n)
 
     def sample(
@@ -150,15 +150,15 @@ class Mixture:
         """Draw a batch, as `ReplayBuffer.sample` does. It also has the int64 `"source"`."""
         if capturing():
             raise uncapturable("A Mixture's sample")
-        parts, keys = self._parts, None if keys is None else inputs.as_keys(keys)
-        counts, owed = shares.divided(parts, self._size(batch_size), self._owed)
+        quotas, keys = self._quotas, None if keys is None else inputs.as_keys(keys)
+        counts, owed = shares.divided(quotas, self._size(batch_size), self._owed)
         deadline = None if timeout is None else time.monotonic() + real("timeout", timeout)
         informed = flag("return_info", return_info) or any(self._prioritized)
         pieces: list[_Piece] = []
         for source in sorted(range(len(counts)), key=lambda i: self._at_stake(i, counts[i])):
             pieces += self._pieces(source, counts[source], informed, keys, deadline)
         pieces.sort(key=lambda piece: piece.source)
-        batch, info = self._joined(pieces, shares.order(parts, tuple(counts)), return_info)
+        batch, info = self._joined(pieces, shares.order(quotas, tuple(counts)), return_info)
         self._owed = owed
         return (batch, info) if return_info else batch
 
@@ -324,7 +324,7 @@ class Mixture:
         owed = [
             real("A remainder", state_dict["owed"].get(name), -math.inf) for name in self._names
         ]
-        self._weights, self._parts, self._owed = weights, shares.as_parts(weights), owed
+        self._weights, self._quotas, self._owed = weights, shares.as_quotas(weights), owed
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({dict(self.weights)}, batch_size={self._batch_size})"

@@ -60,7 +60,7 @@ def _offsets(key: object, given: object) -> Offsets:
     return tuple(whole(f"Each of {name}", each, -FARTHEST, FARTHEST) for each in offsets)
 
 
-class _Group(NamedTuple):
+class _Alike(NamedTuple):
     """The entries of a schema that have the same offsets, and so are read in one call."""
 
     name: str  # among the extras
@@ -70,15 +70,15 @@ class _Group(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def _groups(stage: "TimeOffsets", schema: Schema) -> list[_Group]:
-    groups = []
+def _by_offsets(stage: "TimeOffsets", schema: Schema) -> list[_Alike]:
+    sets = []
     for number, offsets in enumerate(dict.fromkeys(stage.offsets.values())):
         keys = [key for key, own in stage.offsets.items() if own == offsets]
         pairs = [(key, leaf) for key in keys for leaf in schema.fields if is_under(leaf, key)]
         if pairs:
             named, leaves = (tuple(dict.fromkeys(side)) for side in zip(*pairs, strict=True))
-            groups.append(_Group(f"offsets {number}", offsets, named, leaves))
-    return groups
+            sets.append(_Alike(f"offsets {number}", offsets, named, leaves))
+    return sets
 
 
 class TimeOffsets(Stage):
@@ -104,8 +104,8 @@ class TimeOffsets(Stage):
 
     def check_update(self, given: object, schema: Schema) -> None:
         sampled = isinstance(given, Mapping) and IS_PAD in given.keys()  # noqa: SIM118
-        if sampled and (groups := _groups(self, schema)):
-            names = ", ".join(show(key) for group in groups for key in group.named)
+        if sampled and (sets := _by_offsets(self, schema)):
+            names = ", ".join(show(key) for alike in sets for key in alike.named)
             raise ArgumentError(
                 f"In a sample with time_offsets, {names} has the values of several steps, so it "
                 "must not be stored. Nothing was written.\nPass only the keys that you changed, or "
@@ -115,7 +115,7 @@ class TimeOffsets(Stage):
     def read(self, contents: Contents, chains: Chains | None, request: Request) -> Extras:
         assert chains is not None
         extras: Extras = {}
-        for name, offsets, _, leaves in _groups(self, request.schema):
+        for name, offsets, _, leaves in _by_offsets(self, request.schema):
             request.slots = drawn = on_host(request.slots)  # type: ignore[arg-type]
             slots, beyond = chains.around(drawn, offsets)
             if (padding := request.draw.padding) is not None:
@@ -125,7 +125,7 @@ class TimeOffsets(Stage):
         return extras
 
     def finish(self, batch: TensorDict, found: Found) -> Info:
-        for name, offsets, named, _ in _groups(self, found.schema):
+        for name, offsets, named, _ in _by_offsets(self, found.schema):
             beyond = found.array(name).reshape(*found.draw.shape, len(offsets))
             for number, key in enumerate(named):
                 put_at(batch, key, found.entry(name, key, (len(offsets),)))

@@ -1,13 +1,12 @@
 """The plain arguments of a buffer, checked."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from rlstore.arguments import flag, real, whole
+from rlstore.arguments import flag, real, warn, whole
 from rlstore.devices import as_device
 from rlstore.disk.streams import Json
 from rlstore.errors import ArgumentError
@@ -50,7 +49,7 @@ class Options:
         if self.device is not None:
             self.device = as_device(self.device)
         if flag("pin_memory", self.pin_memory) and not torch.cuda.is_available():
-            warnings.warn("pin_memory=True does nothing without a CUDA device.", stacklevel=5)
+            warn("pin_memory=True does nothing without a CUDA device.")
         if self.prefetch is not None:
             self.prefetch = whole("prefetch", self.prefetch, 0, MAX_PREFETCH)
         self.priority_key = _key(self.priority_key)

@@ -1,7 +1,6 @@
 """A buffer as JSON content and named arrays, and back."""
 
 import os
-import warnings
 import zlib
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 
-from rlstore.arguments import real
+from rlstore.arguments import real, warn
 from rlstore.atomic import always
 from rlstore.buffer.core import Core
 from rlstore.buffer.options import saved_offsets
@@ -234,10 +233,7 @@ def arguments_for(source: Source, changes: Changes) -> dict[str, Any]:
                 "sample the steps as they are stored."
             )
         if content["transform"] and transform is None:
-            warnings.warn(
-                "This buffer had a transform, which is code and wasn't saved. Pass it to load().",
-                stacklevel=5,
-            )
+            warn("This buffer had a transform, which is code and wasn't saved. Pass it to load().")
     arguments["hindsight"] = None if hindsight is False else hindsight
     # The saved stream of numbers replaces this one, except in processes that join later.
     seed = zlib.crc32(repr(content.get("random")).encode())

@@ -13,31 +13,31 @@ from functools import lru_cache
 
 import numpy as np
 
-Parts = tuple[int, ...]
+Quotas = tuple[int, ...]
 """The shares as whole numbers, so that no count depends on how a float rounds."""
 
 
-def as_parts(weights: Sequence[float]) -> Parts:
+def as_quotas(weights: Sequence[float]) -> Quotas:
     exact = [Fraction(repr(weight)) for weight in weights]  # so 0.1 is a tenth
     unit = math.lcm(*(weight.denominator for weight in exact))
     return tuple(int(weight * unit) for weight in exact)
 
 
-def divided(parts: Parts, size: int, owed: Sequence[float]) -> tuple[list[int], list[float]]:
+def divided(quotas: Quotas, size: int, owed: Sequence[float]) -> tuple[list[int], list[float]]:
     """Divide a batch of `size` among the sources.
 
     Return how many items each gives, and the fraction of an item that each is `owed` afterwards.
     Each gives the whole part of its share. The rest go to those that are owed the most, as far as
     an `order` can still be found.
     """
-    total = sum(parts)
-    counts = [size * part // total for part in parts]
-    owed = [debt + size * part % total / total for debt, part in zip(owed, parts, strict=True)]
+    total = sum(quotas)
+    counts = [size * quota // total for quota in quotas]
+    owed = [debt + size * quota % total / total for debt, quota in zip(owed, quotas, strict=True)]
     if sum(counts) < size:
-        room = _room(parts, size).copy()
-        for source in sorted(range(len(parts)), key=lambda source: -owed[source]):
-            if size * parts[source] % total:
-                before = room[: counts[source] * total // parts[source] + 1]
+        room = _room(quotas, size).copy()
+        for source in sorted(range(len(quotas)), key=lambda source: -owed[source]):
+            if size * quotas[source] % total:
+                before = room[: counts[source] * total // quotas[source] + 1]
                 if before.all():
                     before -= 1
                     counts[source] += 1
@@ -46,20 +46,20 @@ def divided(parts: Parts, size: int, owed: Sequence[float]) -> tuple[list[int], 
 
 
 @lru_cache(maxsize=16)
-def _room(parts: Parts, size: int) -> np.ndarray:
+def _room(quotas: Quotas, size: int) -> np.ndarray:
     """How many places from each one on are left over by the whole parts of the shares."""
-    total = sum(parts)
-    firsts = [m * total // part for part in parts for m in range(size * part // total)]
+    total = sum(quotas)
+    firsts = [m * total // quota for quota in quotas for m in range(size * quota // total)]
     return (1 - np.bincount(np.array(firsts, np.int64), minlength=size))[::-1].cumsum()[::-1]
 
 
 @lru_cache(maxsize=64)
-def order(parts: Parts, counts: tuple[int, ...]) -> np.ndarray:
+def order(quotas: Quotas, counts: tuple[int, ...]) -> np.ndarray:
     """The source of each place, for `counts` that `divided` has given. Don't change the result."""
-    total = sum(parts)
+    total = sum(quotas)
     items = sorted(
-        (m * total // part, -(-(m + 1) * total // part), source)
-        for source, (part, count) in enumerate(zip(parts, counts, strict=True))
+        (m * total // quota, -(-(m + 1) * total // quota), source)
+        for source, (quota, count) in enumerate(zip(quotas, counts, strict=True))
         for m in range(count)
     )
     allowed: list[tuple[int, int]] = []

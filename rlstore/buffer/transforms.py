@@ -1,9 +1,8 @@
 """Several transforms as one, and the part of a TorchRL transform that acts on writes."""
 
-import warnings
 from collections.abc import Iterable
 
-from rlstore.arguments import a_callable
+from rlstore.arguments import a_callable, warn
 from rlstore.buffer.options import Transform
 
 # These define an inverse, which changes no value unless it is given keys or switched on.
@@ -53,10 +52,9 @@ def acts_on_writes(transform: Transform) -> bool:
 def warn_of_inverse(transform: Transform | None) -> None:
     """Warn if only half of `transform` would run."""
     if names := [type(part).__name__ for part in parts_of(transform) if acts_on_writes(part)]:
-        warnings.warn(
+        warn(
             f"This buffer transforms only its samples, so the inverse of {', '.join(names)}, "
             "which TorchRL runs on each write, won't run.\nUse the buffers of rlstore.torchrl, "
             "which run it, or write transform.inv(data). For MultiStepTransform, pass n_step= and "
-            "gamma= instead.",
-            stacklevel=4,  # past the buffer's method and its `only_in_torchrl`
+            "gamma= instead."
         )

@@ -1,10 +1,9 @@
 """Stops a storage from filling past the memory limit of its container or job."""
 
 import math
-import sys
-import warnings
 from collections.abc import Iterable
 
+from rlstore.arguments import warn
 from rlstore.memory.base import Memory
 from rlstore.schema.parts import Rows
 from rlstore.system.limits import memory_limit
@@ -47,13 +46,9 @@ class Filling:
         capacity = self._capacity
         if self._memory.fits((capacity - self.claimed) * item_bytes):
             return
-        level, frame = 1, sys._getframe()
-        while frame.f_back and frame.f_globals.get("__name__", "").startswith("rlstore."):
-            level, frame = level + 1, frame.f_back
-        warnings.warn(
+        warn(
             f"{capacity:,} such items take about {capacity * item_bytes:,} bytes, which is more "
             f"than is left of this process's memory limit (cgroup) of {memory_limit():,}. The "
             "write that would pass the limit will be refused.\n"
-            "Raise the limit, lower max_size, or use a LazyMemmapStorage on a disk.",
-            stacklevel=level,
+            "Raise the limit, lower max_size, or use a LazyMemmapStorage on a disk."
         )

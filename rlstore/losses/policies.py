@@ -26,7 +26,7 @@ from rlstore.returns import calling
 from rlstore.returns.checks import holds
 from rlstore.schema.keys import Key, is_under, listed, show
 
-Parts = dict[Key, Distribution]
+Distributions = dict[Key, Distribution]
 
 _NAME, _ACTION = "actor_network", ("action",)
 _OVERFLOW = (
@@ -132,7 +132,9 @@ class Policy:
                 entropies.append(-log_prob.mean(0))
         return sum(entropies[1:], entropies[0])
 
-    def _distributions(self, network: TensorDictModuleBase, inputs: networks.Inputs) -> Parts:
+    def _distributions(
+        self, network: TensorDictModuleBase, inputs: networks.Inputs
+    ) -> Distributions:
         if len(self.shape) == 1 and (plain := networks.plain_distribution(network, inputs)):
             return _parts_of(*plain)
         data = networks.as_tensordict(inputs, self.states)
@@ -141,7 +143,7 @@ class Policy:
             return _parts_of(distribution, getattr(network, "dist_sample_keys", ["action"])[0])
         for key in _conditions_of(network):  # a later part is rated given the stored earlier ones
             data.set(key, self.states.stored(key))
-        parts: Parts = {}
+        parts: Distributions = {}
         for layer in _layers_of(network, to_last_head=True):
             if _is_head(layer):
                 parts |= _parts_of(layer.get_dist(data), layer.dist_sample_keys[0])
@@ -197,7 +199,7 @@ def _draw(part: Distribution, draws: torch.Size) -> tuple[Tensor, Tensor]:
     return action, part.log_prob(action)
 
 
-def _parts_of(distribution: Distribution, key: str | Key) -> Parts:
+def _parts_of(distribution: Distribution, key: str | Key) -> Distributions:
     if isinstance(distribution, CompositeDistribution):
         return {path_of(name): part for name, part in distribution.dists.items()}
     return {path_of(key): distribution}

@@ -25,7 +25,7 @@ class Recycler:
         array = self._spare.pop(key, None)
         if array is None or array.shape != shape or array.dtype != dtype:
             array = np.empty(shape, dtype)
-        return np.asarray(_Loan(self, key, array))
+        return np.asarray(_Lent(self, key, array))
 
     def take_back(self, key: Key, array: np.ndarray) -> None:
         if self._open:
@@ -36,7 +36,7 @@ class Recycler:
         self._spare.clear()
 
 
-class _Loan:
+class _Lent:
     """The base of a lent array, so it lives as long as any view or tensor of that does."""
 
     def __init__(self, lender: Recycler, key: Key, array: np.ndarray) -> None:

@@ -218,10 +218,10 @@ class Storage:
             make = Table if name == ARRIVED else self._make_column
             return known[name] if known and name in known else make(memory, name, capacity, part)
 
-        groups = repeats.groups(schema.specs)
+        deduped = repeats.deduped(schema.specs)
         if new:
-            self._check_room(bytes_needed(schema, groups, self.max_size))
-        return Contents(self.memory, slots, schema, column, groups, linked)
+            self._check_room(bytes_needed(schema, deduped, self.max_size))
+        return Contents(self.memory, slots, schema, column, deduped, linked)
 
     def _find_slots(self) -> None:
         """Use the slots in the memory that other processes see, or move these slots there."""
@@ -297,7 +297,7 @@ class Storage:
             schema = schema_for(Rules.restore(described), specs, self.memory.device)
             repeats = Repeats.restore(described)
             if source is not None:
-                check_sizes(schema, repeats.groups(schema.specs), source)
+                check_sizes(schema, repeats.deduped(schema.specs), source)
         return self._contents(schema, slots, repeats, described["linked"], source is not None)
 
     def adopt(self, described: Json) -> None:

@@ -33,7 +33,7 @@ from rlstore.schema.parts import (
 )
 from rlstore.slots.base import NEXT, NO_SLOTS, Placement, Slots, Stored
 from rlstore.slots.ring import Ring
-from rlstore.storage.repeats import Group
+from rlstore.storage.repeats import Deduped
 from rlstore.transfer import has_kernels, transfer_for
 from rlstore.transfer.base import NO_NOTE, Index, StagedRows, Transfer
 
@@ -71,7 +71,7 @@ class Contents:
         slots: Slots,
         schema: Schema,
         make_column: MakeColumn,
-        groups: Sequence[Group],
+        deduped: Sequence[Deduped],
         linked: bool,
     ) -> None:
         self.memory, self.slots, self.schema = memory, slots, schema
@@ -81,7 +81,7 @@ class Contents:
         self.owners: dict[int, Column] = {}  # the column of each part
 
         self._frames: list[tuple[tuple[int, ...], frames.FramePool]] = []
-        for key, twin, depth in groups:
+        for key, twin, depth in deduped:
             alone = [(position,) for position in schema.positions[key]]
             for shared in links.twins(schema, [key]) if twin else alone:
                 layout = parts[shared[0]], len(shared), depth, schema.fields[key].frames
@@ -103,7 +103,7 @@ class Contents:
         self.linker = self._linker(basis) if basis else None
         self._pools = [(i, column) for i, column in enumerate(self.columns) if column.grows]
         self._staging = [(i, column) for i, column in enumerate(self.columns) if column.stages]
-        self._filling = Filling(memory, capacity, bytes_needed(schema, groups, 1))
+        self._filling = Filling(memory, capacity, bytes_needed(schema, deduped, 1))
         # What links were made from, or what other steps share, can't be assigned.
         self._assignable = [p for p in self._plain if not (basis and p in basis.frozen)]
         self._under_next = [k[:1] == ("next",) for k, ps in schema.positions.items() for _ in ps]
@@ -368,10 +368,10 @@ class Contents:
         return staged
 
 
-def bytes_needed(schema: Schema, groups: Sequence[Group], capacity: int) -> int:
+def bytes_needed(schema: Schema, deduped: Sequence[Deduped], capacity: int) -> int:
     """About what the columns will allocate at once."""
     shares = dict.fromkeys(schema.fields, 1.0)
-    for key, twin, depth in groups:
+    for key, twin, depth in deduped:
         shares |= {key: 1 / (depth or 1), **({("next", *key): 0.0} if twin else {})}
     total = 0.0
     for key, field in schema.fields.items():
@@ -381,10 +381,10 @@ def bytes_needed(schema: Schema, groups: Sequence[Group], capacity: int) -> int:
     return int(total * capacity)
 
 
-def check_sizes(schema: Schema, groups: Sequence[Group], source: Source) -> None:
+def check_sizes(schema: Schema, deduped: Sequence[Deduped], source: Source) -> None:
     """Refuse entries that claim other sizes than their arrays have, before any is allocated."""
-    depths = {key: depth for key, _, depth in groups}
-    twins = {("next", *key) for key, twin, _ in groups if twin}
+    depths = {key: depth for key, _, depth in deduped}
+    twins = {("next", *key) for key, twin, _ in deduped if twin}
     for key in schema.positions.keys() - twins:
         for position in schema.positions[key]:
             part = schema.parts[position]

@@ -14,7 +14,7 @@ from rlstore.schema.late import Late
 _LEAST_FRAME = 64  # bytes below which a block's header and span cost more than LZ4 can save
 
 
-class Group(NamedTuple):
+class Deduped(NamedTuple):
     """An entry whose frames are stored once, with its twin under "next" if `twin`."""
 
     key: Key
@@ -136,25 +136,26 @@ class Repeats:
                 "or give the ones that it was written with."
             )
 
-    def groups(self, specs: Sequence[Spec]) -> list[Group]:
+    def deduped(self, specs: Sequence[Spec]) -> list[Deduped]:
+        """The entries whose frames are stored once. A misfit with `specs` is refused."""
         keys = {spec.key for spec in specs}
         self.dedupe.check_used(keys)
         self.frame_stack.check_used(keys)
         if self.stored([spec.plain for spec in specs]) != list(specs):
             raise ValueError("its entries aren't stored as frame_stack and compress say")
-        groups = []
+        deduped = []
         for pair in pairs(specs) if self.linked else ():
             key, stack = pair[0].key, self._stack(pair)
-            deduped = any(self.dedupe.get(spec.key) for spec in pair)
-            if deduped and len(pair) == 1:
+            declared = any(self.dedupe.get(spec.key) for spec in pair)
+            if declared and len(pair) == 1:
                 raise EntryError(
                     f"dedupe= covers {show(key)}, but the item has no {show(twin_of(key))} for it "
                     "to repeat. Nothing was written.\nAdd that entry, or take the key out of "
                     "dedupe=."
                 )
-            if deduped or stack:
-                groups.append(Group(key, len(pair) == 2, stack.frames if stack else None))
-        return groups
+            if declared or stack:
+                deduped.append(Deduped(key, len(pair) == 2, stack.frames if stack else None))
+        return deduped
 
     def describe(self) -> Json:
         compress = sorted(list(key) for key in self.compress.values)
