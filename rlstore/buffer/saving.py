@@ -31,9 +31,10 @@ from rlstore.samplers.slices import PrioritizedSliceSampler, SliceSampler
 from rlstore.samplers.trajectories import saved_stride
 from rlstore.samplers.uniform import RandomSampler
 from rlstore.slots.base import LOADS
-from rlstore.storage.base import Storage, saved_slots
+from rlstore.storage.base import Storage
 from rlstore.storage.contents import Contents
 from rlstore.storage.presets import LazyMemmapStorage, LazyTensorStorage, ListStorage
+from rlstore.storage.saving import saved_slots
 
 T = TypeVar("T")
 

@@ -25,19 +25,20 @@ from rlstore.schema.rules import Rules, schema_for
 from rlstore.schema.tree import Known
 from rlstore.slots.base import LOADS, STATE_SIZE, Placement, Slots
 from rlstore.slots.ring import STREAM, Ring
-from rlstore.storage.contents import Contents, Write, bytes_needed, check_sizes
+from rlstore.storage.contents import Contents, Write, bytes_needed
 from rlstore.storage.repeats import Repeats, matched
 
 if TYPE_CHECKING:
     from rlstore.columns import pool
     from rlstore.disk import manifest
     from rlstore.slots import roster
-    from rlstore.storage import journal
+    from rlstore.storage import journal, saving
 else:
     journal = Deferred("rlstore.storage.journal")
     manifest = Deferred("rlstore.disk.manifest")
     pool = Deferred("rlstore.columns.pool")
     roster = Deferred("rlstore.slots.roster")
+    saving = Deferred("rlstore.storage.saving")
 
 MAX_SIZE = 2**40
 _HASHED_VALUES = 1 << 16
@@ -229,9 +230,7 @@ class Storage:
         if "ring" not in memory.blocks and (self.contents or memory.document is None):
             memory.create_copy("ring", np.array(self.slots.state))
         state = memory.block("ring", (STATE_SIZE,), torch.int64)
-        if self.slots.state.obj is not state or self.slots.in_turn == (
-            roster.NAME in memory.blocks
-        ):
+        if not self._has_slots_of_memory():
             if roster.NAME in memory.blocks:
                 self.slots = roster.Roster(self.max_size, state, memory)
             elif self.slots.in_turn:
@@ -239,16 +238,18 @@ class Storage:
             else:
                 self.slots = Ring(self.max_size, state)
 
+    def _has_slots_of_memory(self) -> bool:
+        """Whether `slots` are still those in `memory`, which another process may have replaced."""
+        blocks, slots = self.memory.blocks, self.slots
+        return slots.state.obj is blocks.get("ring") and slots.in_turn != (roster.NAME in blocks)
+
     def refresh(self) -> None:
         """Take over what another process has left in durable memory."""
         if not self.memory.durable:
             return
         self.memory.refresh()
-        state = self.memory.blocks.get("ring")
-        same = self.slots.state.obj is state and self.slots.in_turn != (
-            roster.NAME in self.memory.blocks
-        )
-        if self.contents and same and self.slots.state[LOADS] == self._loads and not self._grew():
+        same = self._has_slots_of_memory() and self.slots.state[LOADS] == self._loads
+        if self.contents and same and not self._grew():
             for column in self.contents.columns:
                 column.rebind()
             return
@@ -270,9 +271,11 @@ class Storage:
     def recover(self) -> None:
         """`refresh`, after a writer may have died at any point."""
         self.refresh()
-        _check_slots(self.slots, self.contents)
+        self.slots.recover()
         if self.contents is not None:
             self.contents.recover(self.memory.blocks.get(journal.NAME))
+        elif len(self.slots):
+            raise ValueError("it has items but no entries")
 
     def describe(self) -> Json:
         return self._describe(self.contents.schema if self.contents else None)
@@ -297,7 +300,7 @@ class Storage:
             schema = schema_for(Rules.restore(described), specs, self.memory.device)
             repeats = Repeats.restore(described)
             if source is not None:
-                check_sizes(schema, repeats.deduped(schema.specs), source)
+                saving.check_sizes(schema, repeats.deduped(schema.specs), source)
         return self._contents(schema, slots, repeats, described["linked"], source is not None)
 
     def adopt(self, described: Json) -> None:
@@ -327,15 +330,7 @@ class Storage:
 
     def export(self) -> dict[str, Chunked]:
         """The arrays that a checkpoint holds."""
-        board = self.contents and self.contents.board
-        arrays = board.export() if board else {}  # which brings the ring's counts up to date
-        arrays |= self.slots.export()
-        if self.contents is not None:
-            for column in self.contents.columns:
-                arrays |= column.export(self.slots)
-            if self.contents.linker:
-                arrays["tails"] = Chunked.of(self.contents.linker.tails())
-        return arrays
+        return saving.arrays_of(self.slots, self.contents)
 
     def restore(self, source: Source, saved: Slots, check: Callable[[Contents], None]) -> None:
         """Replace everything with a copy of `source`, whose slots are `saved`, or else nothing."""
@@ -350,8 +345,8 @@ class Storage:
             contents = self._opened(described, slots, source)
             if contents is not None:
                 check(contents)
-                _fill(contents, source)
-                Rules.restore(described)
+                saving.fill(contents, source)
+                Rules.restore(described)  # `adopt` mustn't be the first to refuse them
             elif len(slots):
                 raise ValueError("it has items but no entries")
             here = {"type": self.name, "device": str(self.device)}
@@ -423,38 +418,3 @@ def _blank(column: Column, part: Part, count: int) -> None:
     """Write blank rows to the first `count` slots of a new column."""
     for run in runs_of(count, blank_rows(part, 1)):
         column.write(run.start or 0, column.stage(blank_rows(part, len(range(count)[run]))))
-
-
-def saved_slots(source: Source, capacity: int) -> Slots:
-    """The checked slots of a checkpoint or of a live folder."""
-    state = source.read("ring", (STATE_SIZE,), np.int64)
-    if roster.NAME in source.names():
-        return roster.Roster.read(source, capacity, state)
-    ring = Ring(capacity, state)
-    ring.recover()
-    return ring
-
-
-def _check_slots(slots: Slots, contents: Contents | None) -> None:
-    slots.recover()
-    if len(slots) and contents is None:
-        raise ValueError("it has items but no entries")
-
-
-def _fill(contents: Contents, source: Source) -> None:
-    for column in contents.columns:
-        column.restore(source, contents.slots)
-    names = source.names()
-    contents.recover(
-        source.read(journal.NAME, (None,), np.uint8) if journal.NAME in names else None
-    )
-    if contents.board:
-        contents.board.restore(source)
-    if contents.linker:
-        tails = source.read("tails", (None, 2), np.int64) if "tails" in names else None
-        if (
-            tails is not None
-            and not ((tails[:, 1] >= 0) & (tails[:, 1] < contents.slots.next)).all()
-        ):
-            raise ValueError("the array 'tails' names a step that was never written")
-        contents.linker.resume(tails)

@@ -13,7 +13,6 @@ from rlstore.atomic import publish
 from rlstore.columns.column import Column, Readable
 from rlstore.columns.filling import Filling
 from rlstore.columns.table import Table
-from rlstore.disk.streams import Source
 from rlstore.errors import UnsupportedError
 from rlstore.kernels import fused
 from rlstore.lazy import Deferred
@@ -379,15 +378,3 @@ def bytes_needed(schema: Schema, deduped: Sequence[Deduped], capacity: int) -> i
             fixed = math.prod(part.shape) * part.dtype.itemsize * shares[key]
             total += 8 * (1 + part.rank) if part.rank else fixed
     return int(total * capacity)
-
-
-def check_sizes(schema: Schema, deduped: Sequence[Deduped], source: Source) -> None:
-    """Refuse entries that claim other sizes than their arrays have, before any is allocated."""
-    depths = {key: depth for key, _, depth in deduped}
-    twins = {("next", *key) for key, twin, _ in deduped if twin}
-    for key in schema.positions.keys() - twins:
-        for position in schema.positions[key]:
-            part = schema.parts[position]
-            name = schema.names[position] + (".values" if part.rank or key in depths else "")
-            if source.shape(name)[1:] != part.shape[1 if depths.get(key) else 0 :]:
-                raise ValueError(f"the array {name!r} doesn't have the shape of {show(key)}")
