@@ -10,7 +10,7 @@ import numpy as np
 from rlstore import __version__
 from rlstore.disk import checkpoint
 from rlstore.disk.folder import Folder, as_path, disk_errors
-from rlstore.disk.manifest import LIVE, NAME, UNFINISHED, Manifest, malformed
+from rlstore.disk.manifest import LIVE, NAME, Manifest, malformed
 from rlstore.disk.streams import Json
 from rlstore.errors import DiskError, Error
 from rlstore.schema.late import Late
@@ -50,10 +50,7 @@ def _describe(path: str) -> str:
 
 
 def _summary(folder: Folder, manifest: Manifest) -> str:
-    if manifest.kind == UNFINISHED:
-        raise DiskError(f"{folder.path} holds nothing: the first save to it never finished.")
-    for record in manifest.arrays.values():
-        folder.open_array(record).close()
+    checkpoint.check_files(folder, manifest)
     with malformed(str(folder.path / NAME)):
         is_workspace = manifest.kind == "workspace"
         title, lines = _workspace(manifest) if is_workspace else _buffer(folder, manifest)

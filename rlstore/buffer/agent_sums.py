@@ -89,11 +89,8 @@ class AgentSums(NamedTuple):
     ) -> Rows[Array]:
         """An entry at `slots`, which must have one row for each of `counts` agents."""
         field = contents.schema.fields.get(key)
-        end_to_end = (
-            *self.prefix,
-            "agent_sizes",
-            *key[len(self.prefix) :],
-        ) in contents.schema.fields
+        sizes = (*self.prefix, "agent_sizes", *key[len(self.prefix) :])
+        end_to_end = sizes in contents.schema.fields
         spec = field and field.spec.plain
         if spec and spec.kind == "ragged" and spec.varying == (0,) and not end_to_end:
             rows = contents.read_plain(key, slots, unused)

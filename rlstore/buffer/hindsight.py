@@ -231,11 +231,8 @@ class Relabelling(Stage):
         The chosen runs are evenly spaced, so that any first part of a batch has `share` of them
         too.
         """
-        uniforms, share, strategy = (
-            rng.random(len(slots) + 1),
-            self._given.share,
-            self._given.strategy,
-        )
+        share, strategy = self._given.share, self._given.strategy
+        uniforms = rng.random(len(slots) + 1)
         totals = (np.arange(len(uniforms)) * float(share) + uniforms[-1]).astype(np.int64)
         chosen = totals[1:] > totals[:-1]
         if strategy == "final":

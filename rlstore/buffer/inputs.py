@@ -11,6 +11,7 @@ from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase, is_ten
 from torch import Tensor
 
 from rlstore.errors import ArgumentError, DtypeError, EntryError, RangeError, ShapeError
+from rlstore.ragged.layout import holds_integers
 from rlstore.schema.arrays import Array
 from rlstore.schema.brought import evened
 from rlstore.schema.foreign import Stacked
@@ -201,7 +202,7 @@ def integers(name: str, value: object) -> Array:
         if type(value) is Tensor and value.layout is torch.strided and not value.is_nested:
             if value.dtype is torch.int64:
                 return value
-            if not (value.is_floating_point() or value.is_complex() or value.dtype is torch.bool):
+            if holds_integers(value):
                 return value.long()
         found = f"a {value.dtype} {type(value).__name__}"
     else:

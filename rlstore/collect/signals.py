@@ -36,13 +36,8 @@ class Signals:
             rewards = self._array("reward", reward)
             ended = self._array("terminated", terminated).astype(np.bool_, copy=False)
             cut = self._array("truncated", truncated).astype(np.bool_, copy=False)
-            self._usual = (
-                rewards.shape,
-                rewards.dtype,
-                ended.shape,
-                ended.dtype,
-                cut.shape,
-                cut.dtype,
+            self._usual = tuple(
+                x for each in (rewards, ended, cut) for x in (each.shape, each.dtype)
             )
         if self._hides_none and any(map(math.isnan, rewards.ravel().tolist())):
             raise DtypeError(

@@ -25,7 +25,7 @@ def write(path: object, kind: str, content: Json, arrays: Mapping[str, Chunked])
     with disk_errors("save to", target):
         if not target.exists():
             # A first checkpoint is built aside, so that a path which exists can always be loaded.
-            _make_parents(target.parent)
+            make_parents(target.parent)
             partial = target.with_name(f".{target.name[:200]}.partial")
             try:
                 partial.mkdir(exist_ok=True)
@@ -67,7 +67,7 @@ def _write_into(
         always(lambda: replace(folder), lambda: _tidy(folder))
         if rename:
             os.rename(path, rename)
-            _sync(rename.parent)
+            flush_folder(rename.parent)
 
     try:
         with closing(Folder(path)) as folder:
@@ -132,16 +132,21 @@ def read(path: object, function: Callable[["Checkpoint"], T]) -> T:
 
     def checked() -> T:
         manifest = folder.read_manifest()
-        if manifest.kind == UNFINISHED:
-            raise DiskError(f"{target} holds nothing: the first save to it never finished.")
-        for record in manifest.arrays.values():
-            folder.open_array(record).close()
+        check_files(folder, manifest)
         total = sum(record.nbytes for record in manifest.arrays.values())
         with Checksums("Loading", total) as checksums, malformed(str(target / NAME)):
             return function(Checkpoint(folder, manifest, checksums))
 
     with closing(Folder(target)) as folder, disk_errors("read", target):
         return folder.holding(checked, exclusive=False, wait=folder.read_manifest().kind != LIVE)
+
+
+def check_files(folder: Folder, manifest: Manifest) -> None:
+    """Refuse a folder whose save never finished, or whose files aren't what `manifest` says."""
+    if manifest.kind == UNFINISHED:
+        raise DiskError(f"{folder.path} holds nothing: the first save to it never finished.")
+    for record in manifest.arrays.values():
+        folder.open_array(record).close()
 
 
 class Checkpoint(Source):
@@ -193,13 +198,13 @@ def _pieces(data: memoryview) -> Iterator[memoryview]:
     return (data[start : start + CHUNK_BYTES] for start in range(0, len(data), CHUNK_BYTES))
 
 
-def _make_parents(path: Path) -> None:
+def make_parents(path: Path) -> None:
     if not path.is_dir():
-        _make_parents(path.parent)
+        make_parents(path.parent)
         path.mkdir(exist_ok=True)
-        _sync(path.parent)
+        flush_folder(path.parent)
 
 
-def _sync(path: Path) -> None:
+def flush_folder(path: Path) -> None:
     with closing(Folder(path)) as folder:
         folder.flush()

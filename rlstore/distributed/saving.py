@@ -13,7 +13,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from rlstore.atomic import always
-from rlstore.disk.checkpoint import _make_parents, _sync
+from rlstore.disk.checkpoint import flush_folder, make_parents
 from rlstore.disk.folder import SHARDS, Folder, as_path, disk_errors
 from rlstore.disk.manifest import Json, checksum, damaged, malformed
 from rlstore.distributed.front import Front
@@ -39,7 +39,7 @@ def save(front: Front, path: object) -> None:
         _publish(front, parts)
 
     with disk_errors("save to", target):
-        _make_parents(target)
+        make_parents(target)
         with closing(Folder(target)) as folder:
             if any(not _OURS.fullmatch(name) for name in folder.names()):
                 _read(target, " Nothing was replaced: save to a new or empty folder.")
@@ -53,9 +53,9 @@ def _publish(front: Front, parts: Path) -> None:
         json.dump({**content, "crc32": checksum(content)}, file)
         file.flush()
         flush(file.fileno())
-    _sync(parts.parent)
+    flush_folder(parts.parent)
     os.replace(parts / NAME, parts.parent / NAME)
-    _sync(parts.parent)
+    flush_folder(parts.parent)
 
 
 def _tidy(target: Path) -> None:

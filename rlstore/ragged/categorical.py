@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributions import Distribution, constraints, register_kl
 
 from rlstore.errors import ArgumentError, DtypeError, RangeError, ShapeError
-from rlstore.ragged.layout import offsets_of
+from rlstore.ragged.layout import holds_integers, offsets_of
 from rlstore.ragged.operations import describe, is_dense
 from rlstore.ragged.segments import Segments, check_same_rows
 
@@ -104,7 +104,7 @@ class RaggedCategorical(Distribution):
         """`value` as int64 `[samples, rows]`, if every index is one of its row's."""
         if not is_dense(value):
             raise DtypeError(f"value must be a dense tensor of indices, but is {describe(value)}.")
-        if value.is_floating_point() or value.is_complex() or value.dtype == torch.bool:
+        if not holds_integers(value):
             raise DtypeError(f"value must hold integer indices, but is {value.dtype}.")
         extra = value.dim() - len(self.batch_shape)
         if extra < 0 or value.shape[extra:] != self.batch_shape:

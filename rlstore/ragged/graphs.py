@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from rlstore.errors import DtypeError, RangeError, ShapeError
-from rlstore.ragged.layout import Packed, owners_of, rank_of, row_shapes, with_dims
+from rlstore.ragged.layout import Packed, holds_integers, owners_of, rank_of, row_shapes, with_dims
 from rlstore.ragged.segments import Segments, check_same_batch
 from rlstore.ragged.tracing import fails
 
@@ -59,7 +59,7 @@ def joined_edges(edges: Packed, node_counts: Sequence[Tensor]) -> tuple[Tensor, 
 def _edges(packed: Packed) -> tuple[Tensor, Tensor]:
     """All edges as int64 `[2, total]`, and how many each graph has."""
     values = packed.values
-    if values.is_floating_point() or values.is_complex() or values.dtype == torch.bool:
+    if not holds_integers(values):
         raise DtypeError(f"edge_index must hold integers, but is {values.dtype}.")
     if packed.dims != (1,) or values.shape[1:] != (2,):
         # Rows that happen to be equally long may have been packed along another dimension.

@@ -46,6 +46,11 @@ def units_of(extents: Tensor) -> Tensor:
     return extents[:, 0] if extents.shape[1] == 1 else extents.prod(1)
 
 
+def holds_integers(tensor: Tensor) -> bool:
+    """Whether a tensor has an integer dtype. Booleans don't count."""
+    return not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype is torch.bool)
+
+
 def offsets_of(units: Tensor) -> Tensor:
     """The n + 1 boundaries of rows that lie end to end."""
     return torch.constant_pad_nd(units.cumsum(0), (1, 0))

@@ -10,6 +10,7 @@ from rlstore.errors import ArgumentError, CapacityError, DtypeError, ShapeError,
 from rlstore.ragged.layout import (
     SIGNED,
     Packed,
+    holds_integers,
     owners_of,
     places_of,
     rank_of,
@@ -23,7 +24,7 @@ from rlstore.ragged.layout import (
 
 def unpad(x: Tensor, lengths: Tensor) -> Packed:
     """Keep the first `lengths[i]` of each `x[i]`, for `x` of `[*lengths.shape, longest, ...]`."""
-    if lengths.is_floating_point() or lengths.is_complex() or lengths.dtype == torch.bool:
+    if not holds_integers(lengths):
         raise DtypeError(
             f"lengths must be integers, but is {lengths.dtype}. "
             "For a mask, use Ragged.from_padded(x, mask=mask)."

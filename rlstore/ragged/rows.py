@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rlstore.errors import ArgumentError, DtypeError, ShapeError
-from rlstore.ragged.layout import Packed, offsets_of, rank_of, row_text, take_rows
+from rlstore.ragged.layout import Packed, holds_integers, offsets_of, rank_of, row_text, take_rows
 from rlstore.ragged.operations import describe, is_dense
 from rlstore.ragged.packed import pack_dense
 from rlstore.ragged.segments import Segments, check_same_batch
@@ -121,7 +121,7 @@ def _positions(name: str, bound: Bound, rows: Segments) -> Tensor:
     else:
         single = isinstance(bound, Tensor) and not bound.dim()
         at = _for_each_row(name, bound.expand(rows.batch) if single else bound, rows)  # type: ignore[union-attr]
-        if at.is_floating_point() or at.is_complex() or at.dtype == torch.bool:
+        if not holds_integers(at):
             raise DtypeError(f"{name} must hold integers, but is {at.dtype}.")
         if at.shape[1:].numel() != 1:
             raise ShapeError(f"{name} must have one integer for each row, but has {at.shape[1:]}.")

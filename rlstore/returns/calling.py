@@ -205,9 +205,8 @@ class _Watch(TorchFunctionMode):
                 raise _ByChannelError(name)
             dim = kwargs.get("dim", kwargs.get("axis", args[1] if len(args) > 1 else None))
             dims = dim if isinstance(dim, (tuple, list)) else [dim]
-            if name in _ALONG_A_DIM and {0, 1} & {each for each in dims if type(each) is int} == {
-                1
-            }:
+            along = {each for each in dims if type(each) is int}
+            if name in _ALONG_A_DIM and 1 in along and 0 not in along:
                 self.across = name
         if name in _RECURRENT and len(size) == 3:
             is_batch_first = args[-1]

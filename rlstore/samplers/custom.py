@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from rlstore.atomic import always
+from rlstore.devices import CPU
 from rlstore.disk.streams import Chunked, Json, Source
 from rlstore.errors import ArgumentError, DtypeError, EntryError, RangeError, ShapeError, StateError
 from rlstore.samplers.base import BaseSampler, Binding, Draw, NoBatch
@@ -58,21 +59,15 @@ class Items:
         schema, parts = contents.schema.only((name,))
         wanted = np.arange(len(self)) if positions is None else _checked(positions, len(self))
         require(contents, chosen := self._slots_at(wanted.ravel()), [name])
-        if name not in schema.fields or schema.fields[name].spec.plain.kind not in (
-            "dense",
-            "text",
-        ):
+        field = schema.fields.get(name)
+        if field is None or field.spec.plain.kind not in ("dense", "text"):
             raise DtypeError(
                 f"A sampler can read one entry with one shape, or text, but {show(name)} is "
                 "neither.\nStore what it needs, such as a length, under a key of its own."
             )
-        field = schema.fields[name]
         if field.spec.kind == "text":
-            entry = field.decode(
-                iter(contents.read_parts(parts, chosen)),
-                torch.Size([wanted.size]),
-                Output(torch.device("cpu")),
-            )
+            rows = iter(contents.read_parts(parts, chosen))
+            entry = field.decode(rows, torch.Size([wanted.size]), Output(CPU))
             return np.array(entry.tolist(), object).reshape(wanted.shape)
         part = contents.read_dense(name, chosen)
         values = on_host(part if field.dtype in NATIVE else to_tensor(part, field.dtype).float())

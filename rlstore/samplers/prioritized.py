@@ -94,9 +94,8 @@ class PrioritizedSampler(Prioritized):
             return self.among.weighted(self.tree.leaves).shortage(count if self.distinct else 1)
         if not self.distinct:
             return None
-        if not (self._eps**self.alpha) and np.count_nonzero(self.tree.leaves) < count <= len(
-            self.slots
-        ):
+        may_be_zero = not (self._eps**self.alpha)
+        if may_be_zero and np.count_nonzero(self.tree.leaves) < count <= len(self.slots):
             return lambda: (
                 f"With max_uses a batch needs {count} different items, and fewer have a priority "
                 "above 0. Set more, or make eps positive."

@@ -71,12 +71,8 @@ class Trajectories:
     def runs(self) -> Runs:
         """The trajectories of a storage that has items."""
         known, slots, contents = self._known, self._slots, self._storage.contents
-        revision, first, stop, stride = (
-            self._shared[_REVISION],
-            slots.first,
-            slots.next,
-            self.stride,
-        )
+        revision, stride = self._shared[_REVISION], self.stride
+        first, stop = slots.first, slots.next
         if not slots.in_turn:
             raise UnsupportedError("Items have left this buffer out of turn, so it has no slices.")
         if known[:3] == (revision, first, stop):

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from rlstore import kernels
+from rlstore.devices import CPU
 from rlstore.errors import DtypeError, EntryError, UnsupportedError
 from rlstore.memory.base import Memory
 from rlstore.schema.arrays import dtype_name
@@ -144,9 +145,7 @@ class Groups:
                 continue
             field, part = contents.schema.fields[self._key], self._read(contents, head)
             if isinstance(part, Rows):
-                name = field.decode(
-                    iter([part]), torch.Size(), Output(torch.device("cpu"))
-                ).tolist()
+                name = field.decode(iter([part]), torch.Size(), Output(CPU)).tolist()
             else:
                 name = on_host(part).item()
             faults.append(f"group {name!r:.80} {fault}")

@@ -10,7 +10,7 @@ from torch.autograd.function import BackwardCFunction, once_differentiable
 
 from rlstore.arguments import real
 from rlstore.errors import DtypeError, RangeError, ShapeError
-from rlstore.ragged.layout import offsets_of, places_of, row_text
+from rlstore.ragged.layout import holds_integers, offsets_of, places_of, row_text
 from rlstore.ragged.operations import describe, is_dense
 from rlstore.ragged.segments import Segments
 from rlstore.ragged.tensor import Ragged
@@ -132,7 +132,7 @@ def _rows_of(tokens: Tokens) -> Segments:
         except (TypeError, ValueError, RuntimeError) as error:
             raise DtypeError(f"Each row of tokens must hold token ids: {error}") from error
         # An empty list has become floats, and the other rows may have any integer types.
-        listed = [row if row.numel() and not _are_ids(row) else row.long() for row in listed]
+        listed = [row if row.numel() and not holds_integers(row) else row.long() for row in listed]
         tokens = Ragged.from_list(listed)
     if not isinstance(tokens, Tensor) or is_dense(tokens):
         raise DtypeError(
@@ -146,13 +146,9 @@ def _rows_of(tokens: Tokens) -> Segments:
             f"Each row of tokens must be a vector of ids, but the rows are {row_text(rows.packed)}."
             " Flatten each row."
         )
-    if not _are_ids(rows.values):
+    if not holds_integers(rows.values):
         raise DtypeError(f"tokens must hold integer ids, but is {tokens.dtype}. Store it as int64.")
     return rows
-
-
-def _are_ids(values: Tensor) -> bool:
-    return not (values.is_floating_point() or values.is_complex() or values.dtype is torch.bool)
 
 
 def _checked_logits(logits: Tensor, rows: Segments) -> Tensor:

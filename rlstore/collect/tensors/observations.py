@@ -56,9 +56,8 @@ class Observations:
                     f"{show(key)} has shape {tuple(bundle.shape)}, but there are {count} "
                     "environment(s).\nGive one row for each, or leave it out of the observation."
                 )
-            dtype = (
-                bundle.dtype if bundle.dtype in NATIVE else torch.float32
-            )  # as NumPy must hold it
+            # A track on the host is a NumPy array, so NumPy must have the dtype.
+            dtype = bundle.dtype if bundle.dtype in NATIVE else torch.float32
             self.specs.append(Spec(key, "dense", dtype, tuple(bundle.shape[1:])))
         self._expected = {e.key: ((count, *e.shape), e.dtype) for e in self.specs}
 

@@ -41,11 +41,8 @@ class Outputs:
             return False
         if (track := self._tracks.get(key)) is None:
             track = self._tracks[key] = value.new_empty(self._steps, *value.shape)
-        return (track.shape[1:], track.dtype, track.device) == (
-            value.shape,
-            value.dtype,
-            value.device,
-        )
+        alike = track.shape[1:] == value.shape and track.dtype is value.dtype
+        return alike and track.device == value.device
 
     def workspace(self) -> Workspace:
         if self._general is not None:
