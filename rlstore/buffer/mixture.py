@@ -51,7 +51,9 @@ class Buffer(Protocol):
     def sampler(self) -> Any: ...
     def __len__(self) -> int: ...
     def can_sample(self, batch_size: int) -> bool: ...
-    def sample(self, batch_size: int, return_info: bool, *, keys: object, timeout: Any) -> Any: ...
+    def sample(
+        self, batch_size: int, return_info: bool, *, keys: object, timeout: float | None
+    ) -> Any: ...
     def update_priority(self, index: object, priority: object, generation: object) -> None: ...
     def update_tensordict_priority(self, data: object) -> None: ...
 
@@ -60,7 +62,7 @@ class _Piece(NamedTuple):
     """One sample of one of the buffers."""
 
     source: int
-    batch: Any
+    batch: TensorDictBase | Tensor
     info: Info | None
     lengths: np.ndarray | None  # of its episodes, if it has whole ones end to end
 
@@ -197,7 +199,9 @@ class Mixture:
             yield _Piece(source, batch, info, lengths)
             count -= draws
 
-    def _joined(self, pieces: list[_Piece], order: np.ndarray, informed: bool) -> tuple[Any, Info]:
+    def _joined(
+        self, pieces: list[_Piece], order: np.ndarray, informed: bool
+    ) -> tuple[object, Info]:
         """The batch whose draws come from the sources in `order`, and its info if `informed`."""
         rows, added = np.empty_like(order), {SOURCE: order}
         rows[order.argsort(kind="stable")] = np.arange(len(order))

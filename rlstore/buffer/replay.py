@@ -141,7 +141,9 @@ class ReplayBuffer:
         self._prefetcher = Prefetcher(guard, finisher, options.prefetch or 0)
         self._pacer = Pacer(guard, self._prefetcher)
         draw = partial(limited_draw, guard.core) if options.samples_per_insert else guard.core.draw
-        self._direct: Any = None if options.prefetch or options.max_uses else draw
+        self._direct: Callable[[Want, int | None], Drawn | NoBatch] | None = (
+            None if options.prefetch or options.max_uses else draw
+        )
         self._paced = bool(options.samples_per_insert or guard.core.rule.waits)
         self._paced |= guard.core.storage.compresses or guard.core.sampler.flat_slices
         forking.register(self._prefetcher, guard)

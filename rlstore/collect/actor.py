@@ -25,7 +25,7 @@ from rlstore.schema.arrays import Array, dtype_name, from_user_array
 from rlstore.schema.cells import value_of
 from rlstore.schema.field import Spec
 from rlstore.schema.keys import Key, as_key, listed, show
-from rlstore.schema.leaves import text_entry
+from rlstore.schema.leaves import TextEntry, text_entry
 from rlstore.schema.reading import as_leaf
 from rlstore.schema.tensordicts import entries_of, nested_tensordict, new_tensordict
 from rlstore.schema.tree import flatten, nest
@@ -191,9 +191,9 @@ class Actor:
                 initial = self._initial[key]
                 torch.where(rows.view(-1, *[1] * initial.ndim), initial, value, out=value)
 
-    def _read(self, observation: Sequence[Bundle | Tensor]) -> dict[Key, Any]:
+    def _read(self, observation: Sequence[Bundle | Tensor]) -> dict[Key, Tensor | TextEntry]:
         """The observation as the policy takes it, in a copy that the policy may edit."""
-        given: dict[Key, Any] = {}
+        given: dict[Key, Tensor | TextEntry] = {}
         offsets: dict[tuple[int, ...], Tensor] = {}  # shared, so that the policy can add entries
         for (spec, dtype), bundle in zip(self._inputs, observation, strict=True):
             if type(bundle) is np.ndarray:

@@ -42,7 +42,7 @@ def attribute(env: BatchedEnv, name: str, default: object = None) -> Any:
     return next((getattr(layer, name) for layer in layers(env) if hasattr(layer, name)), default)
 
 
-def single_action_space(env: BatchedEnv) -> Any:
+def single_action_space(env: BatchedEnv) -> gymnasium.Space | None:
     """The action space of one environment of a batch, or None if `env` doesn't show it."""
     if (single := attribute(env, "single_action_space")) is not None:
         return single

@@ -1,7 +1,5 @@
 """Resets some of the environments in a batch."""
 
-from typing import Any
-
 import gymnasium
 import numpy as np
 from gymnasium.vector import SyncVectorEnv
@@ -9,7 +7,7 @@ from gymnasium.vector import SyncVectorEnv
 from rlstore.collect.interfaces import BatchedEnv
 
 
-def reset_some(env: BatchedEnv, mask: np.ndarray) -> tuple[Any, Any]:
+def reset_some(env: BatchedEnv, mask: np.ndarray) -> tuple[object, object]:
     """The observations and the info of a reset of the environments in `mask`.
 
     Gymnasium hands its single environments what is left of the options, which is an empty dict.

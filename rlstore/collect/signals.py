@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from rlstore.collect.bundles import numbers
 from rlstore.errors import DtypeError, ShapeError
@@ -24,7 +25,7 @@ class Signals:
         self._usual: tuple[object, ...] = ()  # the shapes and dtypes that need no second look
 
     def read(
-        self, reward: Any, terminated: Any, truncated: Any
+        self, reward: ArrayLike, terminated: ArrayLike, truncated: ArrayLike
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         self._step += 1
         try:

@@ -116,7 +116,7 @@ class OffPolicyLoss(Loss):
         keys = {key: not is_made_by(net, key) for net in networks for key in net.in_keys}
         self._history_keys = keys if any(key in OF_THE_STEP for key in keys) else None
 
-    def _delayed(self, name: str) -> Any:
+    def _delayed(self, name: str) -> TensorDictModuleBase:
         """The target of the network `name`, or that network itself if it has none."""
         target = self._modules.get(f"target_{name}")
         return self._modules[name] if target is None else target

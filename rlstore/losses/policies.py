@@ -5,7 +5,6 @@ and its entropy are the sums over all of them.
 """
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -83,7 +82,7 @@ class Policy:
             raise
         self.unsummed: list[torch.Size] = []  # the shapes of `stored_log_prob`'s terms
 
-    def draw(self, count: int | None = None) -> tuple[Any, Tensor]:
+    def draw(self, count: int | None = None) -> tuple[Tensor | TensorDictBase, Tensor]:
         """A reparameterised action for each step, or `count` of them, and log π of it."""
         draws = torch.Size(() if count is None else (count,))
         actions, log_probs = {}, []
@@ -234,7 +233,9 @@ def _is_head(layer: nn.Module) -> bool:
     return isinstance(layer, (ProbabilisticTensorDictModule, ProbabilisticTensorDictSequential))
 
 
-def _layers_of(network: TensorDictModuleBase, to_last_head: bool = False) -> list[Any]:
+def _layers_of(
+    network: TensorDictModuleBase, to_last_head: bool = False
+) -> list[TensorDictModuleBase]:
     """The parts of a probabilistic sequence in order, with those of the ones nested in it."""
 
     def walk(sequence: TensorDictModuleBase) -> Iterator[nn.Module]:

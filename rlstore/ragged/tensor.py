@@ -294,7 +294,7 @@ class Ragged(Tensor):
             self.__dict__.update(shared.__dict__, _found=None)
         return self
 
-    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: object) -> tuple[Callable[..., "Ragged"], tuple[object, ...]]:
         # Always a copy: pickling a view writes its whole base, and sending one to another
         # process moves that base into shared memory under its owner.
         with torch.inference_mode(False):
@@ -302,7 +302,7 @@ class Ragged(Tensor):
         values = p.values.requires_grad_(self.requires_grad)
         return _rebuild, (values, p.extents, p.dims, p.indices, p.shapes, tuple(self._batch))
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Ragged":
+    def __deepcopy__(self, memo: dict[int, "Ragged"]) -> "Ragged":
         rebuild, parts = self.__reduce_ex__(None)
         return memo.setdefault(id(self), rebuild(*parts))
 

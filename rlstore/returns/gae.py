@@ -181,7 +181,7 @@ class GAE(torch.nn.Module):
         return value
 
 
-def _open(data: Any) -> tuple[TensorDictBase, Callable[[Any], object]]:
+def _open(data: Any) -> tuple[TensorDictBase, Callable[[dict[str, Tensor]], object]]:
     """The steps as a TensorDict, and the way to write a dict of results, all or none."""
     if isinstance(data, TensorDictBase):
         if data.is_locked:

@@ -17,7 +17,7 @@ def for_buffer(transform: Transform) -> Transform:
     )
 
 
-def undone(transform: Transform, data: Any) -> Any:
+def undone(transform: Transform, data: object) -> object:
     """`data` after the inverses, last first. It is None if one of them holds it back."""
     for part in reversed(list(parts_of(transform))):
         # TorchRL's base class would take anything but a TensorDict for the value of one key.

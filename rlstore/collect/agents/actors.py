@@ -5,7 +5,7 @@ a batch of environments, whose agents are the rows of jagged entries.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -25,7 +25,7 @@ from rlstore.returns.agent_layout import under_group
 from rlstore.schema.field import Spec
 from rlstore.schema.gate import Leaves
 from rlstore.schema.keys import Key, show, with_subject
-from rlstore.schema.leaves import Leaf
+from rlstore.schema.leaves import Leaf, TextEntry
 from rlstore.schema.reading import as_leaf
 from rlstore.workspace.snapshot import map_tensors
 from rlstore.workspace.specs import first_cast
@@ -288,7 +288,7 @@ class TeamActor(Actor):
                 for leaf in leaves:
                     leaf.rows = rows
 
-    def _read(self, observation: Sequence[Bundle | Tensor]) -> dict[Key, Any]:
+    def _read(self, observation: Sequence[Bundle | Tensor]) -> dict[Key, Tensor | TextEntry]:
         given = {}
         for rows, views, own in zip(self._rows, self._views, self._own, strict=True):
             for (key, dtype), bundle in zip(own[:-1], views, strict=True):
