@@ -279,6 +279,9 @@ class ReplayBuffer(buffers.ReplayBuffer):
         return {key: self._tensor(values) for key, values in found.items()}
 
     def _tensor(self, fresh: np.ndarray) -> Tensor:
+        """`to_torch`, without its copy, unless that method has been overridden."""
+        if getattr(self.to_torch, "__func__", None) is not buffers.BaseBuffer.to_torch:
+            return self.to_torch(fresh)
         tensor = torch.from_numpy(fresh)
         return tensor if self.device == tensor.device else tensor.to(self.device)
 

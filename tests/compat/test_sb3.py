@@ -199,6 +199,21 @@ def test_vec_normalize(space, arguments):
     assert_alike(*filled(environments(space, 2), **arguments), normalizer)
 
 
+@pytest.mark.parametrize("n_steps", [1, 3])
+def test_a_subclass_converts_every_array_with_its_own_to_torch(n_steps):
+    class InDoubles(ReplayBuffer):
+        def to_torch(self, array):
+            return super().to_torch(array).double()
+
+    space = spaces.Dict({"position": VECTOR, "pixels": image(3, 36, 36)})
+    rb, env = InDoubles(8, space, ACTION, "cpu", n_steps=n_steps), environments(space)
+    seen = env.reset()
+    rb.add(seen, seen, np.zeros((1, 2)), np.ones(1), np.zeros(1), [{}])
+    now, action, later, *others = rb.sample(2)
+    tensors = [*now.values(), action, *later.values(), *(x for x in others if x is not None)]
+    assert {x.dtype for x in tensors} == {torch.float64} and len(tensors) == 7 + (n_steps > 1)
+
+
 def test_the_arrays_read_as_those_of_sb3():
     ours, theirs = filled(environments(image(16, 16, 1), 2, stack=4), 7)
     mask, rows = theirs.rewards > 0, np.array([3, 0, -1])
