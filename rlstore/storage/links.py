@@ -80,7 +80,7 @@ def _is_state(schema: Schema, key: Key) -> bool:
     spec = schema.fields[key].spec
     if words & _TALLIES and (spec.dtype is torch.bool or spec.shape[-1:] in ((), (1,))):
         return False
-    return spec[1:] == schema.fields["next", *key].spec[1:] and not words & _NOT_STATE
+    return _alike(spec, schema.fields["next", *key].spec) and not words & _NOT_STATE
 
 
 class Linked(NamedTuple):
@@ -152,7 +152,7 @@ def twins(schema: Schema, keys: Sequence[Key]) -> list[tuple[int, int]]:
     pairs: list[tuple[int, int]] = []
     for key in keys:
         ours, theirs = schema.fields[key].spec, schema.fields["next", *key].spec
-        if ours[1:] != theirs[1:]:
+        if not _alike(ours, theirs):
             raise ShapeError(
                 f"{show(key)} is {_described(ours)}, but {show(theirs.key)} is "
                 f"{_described(theirs)}, so no step could continue another. Nothing was written.\n"
@@ -160,6 +160,11 @@ def twins(schema: Schema, keys: Sequence[Key]) -> list[tuple[int, int]]:
             )
         pairs += zip(schema.positions[key], schema.positions[theirs.key], strict=True)
     return pairs
+
+
+def _alike(ours: Spec, theirs: Spec) -> bool:
+    """Whether two entries are stored alike, whatever TensorDicts lie above them."""
+    return ours._replace(key=theirs.key, branches=theirs.branches) == theirs
 
 
 def _described(spec: Spec) -> str:
