@@ -1,5 +1,6 @@
-"""n-step returns of the agents in a team's steps, whose rows change as agents come and go."""
+"""n-step returns of the agents in a team's steps, whether their rows are ragged or dense."""
 
+import math
 from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
@@ -21,13 +22,14 @@ from rlstore.storage.contents import Contents
 
 STEPS = "steps_to_next_obs"
 _OUTCOMES = ("next", "agents")
+_FLAGS = "done", "terminated", "truncated"
 
 Summer = Callable[[Array, torch.dtype, np.ndarray], Array]
 """Gives the discounted sums of `[n * rows, ...]` rewards, over so many steps for each row."""
 
 
 class AgentSums(NamedTuple):
-    """Works out the n-step returns of one group of agents.
+    """Works out the n-step returns of one group of agents whose rewards are ragged.
 
     `keys` are the group's entries under `prefix`, each of which has a row for each agent. An agent
     of the drawn step is followed by its id until it leaves, or for n steps. It gets the sum of its
@@ -50,7 +52,7 @@ class AgentSums(NamedTuple):
         counts, extents = ids.extents[:, 0], ids.extents[: len(steps)]
         owners = np.arange(len(slots)).repeat(counts)
         ends = np.zeros(len(owners), np.bool_)
-        for name in ("done", "terminated", "truncated"):
+        for name in _FLAGS:
             if (key := (*self.prefix, name)) in contents.schema.fields:
                 flags = self._rows(contents, key, slots, unused, counts).values
                 ends |= on_host(flags).reshape(-1) != 0
@@ -105,17 +107,93 @@ class AgentSums(NamedTuple):
         )
 
 
+class DenseSums(NamedTuple):
+    """`AgentSums`, for a group whose reward is dense. Its first dimension counts the `agents`.
+
+    An agent keeps its place from step to step, unless "agent_id" says otherwise.
+    """
+
+    prefix: Key
+    keys: tuple[Key, ...]
+    agents: int
+
+    def read(
+        self, contents: Contents, chain: np.ndarray, steps: np.ndarray, summed: Summer
+    ) -> Extras:
+        slots, agents, reward = chain.ravel(), self.agents, (*self.prefix, "reward")
+        owners = np.arange(len(slots)).repeat(agents)
+        ids = self._numbers(contents, (*self.prefix[2:], "agent_id"), slots)
+        ids = np.tile(np.arange(agents), len(slots)) if ids is None else ids
+        ends = (np.arange(1, len(chain) + 1)[:, None] >= steps).repeat(agents)
+        for name in _FLAGS:
+            if (flags := self._numbers(contents, (*self.prefix, name), slots)) is not None:
+                ends |= flags != 0
+        rows, lengths = _follow(ids, owners, ends, *chain.shape)
+        real = (steps > 0).repeat(agents)
+        lengths *= real
+
+        lasts, whose = np.unique(owners[rows[-1]] * real - ~real, return_inverse=True)  # -1 pads
+        padding = lasts < 0
+        extras: Extras = {show((*self.prefix, STEPS)): lengths.reshape(len(steps), agents)}
+        for key in self.keys:
+            spec = contents.schema.fields[key].spec
+            if key == reward:
+                rewards = contents.read_dense(key, slots).reshape(len(owners), -1)
+                values = summed(select(rewards, rows.ravel()), spec.dtype, lengths)
+            else:
+                entry = contents.read_plain(key, slots[lasts], padding if padding.any() else None)
+                assert not isinstance(entry, Rows)
+                each = entry.reshape(len(lasts) * agents, math.prod(spec.unit[1:]))
+                values = select(each, whose * agents + rows[-1] % agents)
+            extras[show(key)] = values.reshape(len(steps), *spec.unit)  # type: ignore[union-attr]
+        return extras
+
+    def finish(self, batch: TensorDict, found: Found, sum_dtype: torch.dtype) -> None:
+        shape, reward = found.draw.shape, found.stored.fields[*self.prefix, "reward"].spec
+        for spec in (found.schema.fields[key].spec for key in self.keys):
+            values = found.array(show(spec.key)).reshape(*shape, *spec.unit)
+            dtype = sum_dtype if spec.key == reward.key else spec.dtype
+            put_at(batch, spec.key, found.output.tensor(values, dtype))
+        counts = on_host(found.array(show(key := (*self.prefix, STEPS))))
+        counts = counts.repeat(math.prod(reward.unit[1:])).reshape(*shape, *reward.unit)
+        put_at(batch, key, found.output.later(counts))
+
+    def _numbers(self, contents: Contents, key: Key, slots: np.ndarray) -> np.ndarray | None:
+        """An entry at `slots`, flat, if it is stored and has one number for each agent."""
+        field = contents.schema.fields.get(key)
+        if field and _is_dense(field.spec) and math.prod(field.spec.unit) == self.agents:
+            return on_host(contents.read_dense(key, slots)).reshape(-1)
+        return None
+
+
 @lru_cache(maxsize=256)
-def agent_sums(stored: Schema, wanted: Schema) -> tuple[AgentSums, ...]:
-    """An `AgentSums` for each group of agents with ragged rewards whose outcomes are `wanted`."""
-    groups = []
+def agent_sums(stored: Schema, wanted: Schema) -> tuple[AgentSums | DenseSums, ...]:
+    """One for each group of agents with rewards of its own, if any of its outcomes is `wanted`."""
+    groups: list[AgentSums | DenseSums] = []
     for key, field in stored.fields.items():
-        if key[:2] == _OUTCOMES and key[-1] == "reward" and len(key) < 5 and field.spec.varying:
-            prefix = key[:-1]
-            if prefix == _OUTCOMES or (*_OUTCOMES, "reward") not in stored.fields:
-                keys = [x.key for x in wanted.specs if is_under(x.key, prefix) and x.varying]
-                groups += [AgentSums(prefix, tuple(keys))] if keys else []
-    return tuple(groups)
+        if not _is_groups_reward(stored, key):
+            continue
+        prefix, size = key[:-1], field.spec.unit[:1]
+        beneath = [spec for spec in wanted.specs if is_under(spec.key, prefix)]
+        if field.spec.varying and key[:2] == _OUTCOMES:
+            groups.append(AgentSums(prefix, tuple(x.key for x in beneath if x.varying)))
+        elif _is_dense(field.spec) and math.prod(field.spec.unit):
+            own = (x.key for x in beneath if _is_dense(x) and x.unit[:1] == size)
+            groups.append(DenseSums(prefix, tuple(own), math.prod(size)))
+    return tuple(group for group in groups if group.keys)
+
+
+def _is_groups_reward(stored: Schema, key: Key) -> bool:
+    """A group is "agents", one beneath that, or as in TorchRL any name that has an "action"."""
+    if key[:1] != ("next",) or key[-1] != "reward":
+        return False
+    if len(key) == 3:
+        return key[:2] == _OUTCOMES or any(is_under(x, (key[1], "action")) for x in stored.fields)
+    return len(key) == 4 and key[:2] == _OUTCOMES and (*_OUTCOMES, "reward") not in stored.fields
+
+
+def _is_dense(spec: Spec) -> bool:
+    return spec.plain.kind == "dense"
 
 
 def _follow(
