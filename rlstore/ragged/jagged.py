@@ -119,6 +119,11 @@ def is_jagged(x: object) -> bool:
     return isinstance(x, NestedTensor)
 
 
+def all_values(nt: Any) -> Tensor:
+    """The tensor that a jagged NestedTensor has its rows in, holes included."""
+    return nt.values() if tracing() else nt._values
+
+
 def check_jagged(packed: Packed) -> None:
     """Refuse rows that a jagged NestedTensor can't hold."""
     if len(packed.dims) != 1:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from rlstore.errors import ArgumentError, DtypeError, ShapeError
-from rlstore.ragged.jagged import jagged_of, open_jagged
+from rlstore.ragged.agents import are_agents
+from rlstore.ragged.jagged import all_values, is_jagged, jagged_of, open_jagged
 from rlstore.ragged.layout import Packed, rank_of
 from rlstore.ragged.tensor import Ragged
 from rlstore.returns.checks import as_dim, listing
@@ -70,6 +71,19 @@ class Episodes:
         if offsets is not None and offsets is self._offsets:
             return True
         return torch.equal(rows.extents.to(own.extents.device), own.extents)
+
+
+def refuse_agents(inputs: Mapping[str, Any]) -> None:
+    """Refuse to scan along ragged rows that are known to be the agents of a step."""
+    for name, value in inputs.items():
+        pool = value._pool.values if isinstance(value, Ragged) else value
+        if isinstance(pool, Tensor) and are_agents(all_values(pool) if is_jagged(pool) else pool):
+            raise ShapeError(
+                f'{name} is from ("next", "agents"), so its rows are the agents of one step, and '
+                "each would be taken for an episode.\nTake the inputs from "
+                "rlstore.per_agent(steps), with done | cut as done. If the rows are episodes after "
+                "all, pass time_dim=1."
+            )
 
 
 def mismatch(inputs: Mapping[str, object]) -> ShapeError:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rlstore.errors import ShapeError
+from rlstore.ragged.agents import is_agents_outcome, note_agents
 from rlstore.ragged.jagged import make_jagged
 from rlstore.ragged.layout import Packed
 from rlstore.ragged.tensor import Ragged
@@ -28,6 +29,7 @@ class RaggedField(Field):
         self.parts = (Part(self.unit, spec.dtype, len(self.dims)),)
         self._order = (*self.dims, *(d for d in range(len(spec.shape)) if d not in self.dims))
         self._native = NATIVE.get(spec.dtype)
+        self._of_agents = is_agents_outcome(spec.key, spec.unit)
 
     @classmethod
     def infer(cls, key: Key, leaf: Leaf, dims: tuple[int, ...] | None) -> Spec:
@@ -89,10 +91,14 @@ class RaggedField(Field):
                 values = output.moved(rows.values, dim, self.dtype)
             else:
                 values = output.tensor(rows.values, self.dtype)
+            if self._of_agents:
+                note_agents(values)
             offsets, shortest, longest = _offsets(rows.extents[:, 0], output)
             return make_jagged(values, offsets, dim, shortest, longest)
         values = output.tensor(rows.values, self.dtype)
         if batch:
+            if self._of_agents:
+                note_agents(values)
             packed = Packed(values, output.later(rows.extents), self.dims)
             return Ragged._from_packed(packed, batch)
         row = values.view((*rows.extents[0].tolist(), *self.unit))

@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from rlstore.atomic import publish
+from rlstore.ragged.agents import note_agents
 from rlstore.ragged.jagged import jagged_of, shared_offsets
 from rlstore.ragged.layout import Packed, offsets_of, row_order, units_of
 from rlstore.ragged.sparse import to_sparse
@@ -30,6 +31,8 @@ class PackedVariable(Numeric):
     them. `starts`, `extents` and `shapes` have an entry for each of the T × B rows.
     Overwriting a step leaves its old rows there until they outweigh the rest.
     """
+
+    of_agents = False  # whether its rows are the agents of a step, as its key says
 
     def __init__(self, snapshot: Snapshot) -> None:
         super().__init__(snapshot)
@@ -58,6 +61,8 @@ class PackedVariable(Numeric):
         if isinstance(leaf.data, Tensor):
             return leaf.data
         data = leaf.rows
+        if self.of_agents:
+            note_agents(data.values)
         if len(self.dims) == 1:
             return jagged_of(data, shared_offsets(data.extents[:, 0]))
         return _batch_of(data, (self.batch,))
@@ -102,6 +107,8 @@ class PackedVariable(Numeric):
             self.indices.read(0, units) if self.indices else None,
             self.shapes.read(*rows) if self.shapes else None,
         )
+        if self.of_agents:
+            note_agents(whole.values)
         return Ragged._from_pool(whole, self.starts.read(*rows), (stop - start, self.batch))
 
     def reserve(self, t: int, leaf: Leaf, earlier: _Reserved | None = None) -> _Reserved:

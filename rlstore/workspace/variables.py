@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rlstore.atomic import publish
 from rlstore.errors import DtypeError, EntryError, Error, RangeError, ShapeError
+from rlstore.ragged.agents import is_agents_outcome
 from rlstore.schema.keys import MAX_KEYS, Key, about, as_key, is_under, listed, show
 from rlstore.schema.leaves import Leaf
 from rlstore.schema.reading import as_leaf
@@ -47,6 +48,9 @@ class Variables:
         self.nested: Nested[Variable] = {}
 
     def hold(self, variables: dict[Key, Variable]) -> None:
+        for key, variable in variables.items():
+            if type(variable) is PackedVariable:
+                variable.of_agents = is_agents_outcome(key, variable.spec.unit)
         self.by_key, self.nested = variables, nest(variables)
 
     def length(self) -> int:
