@@ -13,6 +13,7 @@ from rlstore.atomic import always
 from rlstore.buffer.core import Core
 from rlstore.buffer.options import saved_offsets
 from rlstore.buffer.resizing import copy_into
+from rlstore.buffer.trajectories import environments_in
 from rlstore.devices import CPU, saved_device
 from rlstore.disk.manifest import LIVE, VERSION, Json, distrusted, version_of
 from rlstore.disk.streams import Arrays, Chunked, Source
@@ -176,6 +177,7 @@ def fill(core: Core, source: Source, keeps_beta: bool) -> None:
         restore(core, source, others=False)
         if core.prioritized and keeps_beta:
             core.prioritized.beta = beta
+        _count_environments(core, core.storage, source)
         return
     on_disk = core.storage.memory.is_mapped and not core.storage.memory.in_ram
     saved = (LazyMemmapStorage if on_disk else LazyTensorStorage)(described["max_size"])
@@ -184,14 +186,20 @@ def fill(core: Core, source: Source, keeps_beta: bool) -> None:
     def copy() -> None:
         saved.restore(source, saved_slots(source, saved.max_size), lambda _: None)
         copy_into(core, saved, source)
+        _count_environments(core, saved, source)
 
     always(copy, saved.release)
-    if isinstance(core.sampler, trajectory_slices.SliceSampler) and "stride" in source.names():
-        core.sampler.trajectories.stride = saved_stride(source)
     if source.kind != LIVE:
         core.balance[0] = _balance(content)
         if alike and core.sampler.name == Custom.name:  # the others' state is about slots
             core.sampler.read(source, core.slots)()
+
+
+def _count_environments(core: Core, saved: Storage, source: Source) -> None:
+    """Tell a slice sampler of `rlstore.torchrl` how many environments the saved steps are from."""
+    if isinstance(core.sampler, trajectory_slices.SliceSampler):
+        own, known = core.sampler.trajectories, "stride" in source.names()
+        own.stride = saved_stride(source) if known else environments_in(saved, own)
 
 
 def _balance(content: Json) -> float:

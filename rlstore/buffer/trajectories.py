@@ -11,16 +11,22 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
+from rlstore.arguments import warn
 from rlstore.buffer.core import Core, Drawn
 from rlstore.buffer.inputs import Incoming
 from rlstore.buffer.options import Transform
 from rlstore.buffer.output import Finisher
-from rlstore.errors import ShapeError
-from rlstore.samplers.trajectories import UNKNOWN
+from rlstore.errors import Error, ShapeError
+from rlstore.samplers.trajectories import UNKNOWN, Trajectories
 from rlstore.samplers.trajectory_slices import END, MASK, START, SliceSampler
 from rlstore.schema.gate import Schema
 from rlstore.schema.keys import Key, as_nested_key
+from rlstore.schema.parts import on_host
 from rlstore.schema.tensordicts import find_at, put_entries
+from rlstore.slots.ring import BACK
+from rlstore.storage.base import Storage
+from rlstore.storage.links import BROKEN, Basis
+from rlstore.storage.relinking import links_of, ring_of
 
 T = TypeVar("T")
 Labels = dict[Any, Any]
@@ -48,15 +54,57 @@ def _stride(items: Incoming) -> int:
     streams = items.streams
     if not streams.any():
         return min(len(streams), 1)
+    return _turns(streams, lambda: ("stream",) in items.leaves(lambda: None))
+
+
+def _turns(streams: np.ndarray, told_apart: Callable[[], bool]) -> int:
+    """How many `streams` take turns. If they don't, 1 will do for steps that are `told_apart`."""
     stride = len(np.unique(streams))
     if (streams[stride:] == streams[:-stride]).all():
         return stride
-    if ("stream",) in items.leaves(lambda: None):  # which keeps their trajectories apart
+    if told_apart():
         return 1
     raise ShapeError(
         "These steps are from several environments that don't take turns. Nothing was written.\n"
         "Use rlstore.SliceSampler, which follows each of them."
     )
+
+
+def environments_in(storage: Storage, trajectories: Trajectories) -> int:
+    """How many environments take turns in steps that were written for another sampler.
+
+    Their streams say so, if those were kept. Otherwise they must be seen to be one environment's.
+    """
+    contents, slots = storage.contents, storage.slots.by_age()
+    if contents is None or len(slots) < 2:
+        return 1
+    stream = contents.schema.fields.get(("stream",))
+    named = trajectories.has_ids(contents.schema) or stream is not None
+    streams = storage.streams(slots)
+    if stream and stream.spec.is_one_integer and not storage.linked:
+        streams = on_host(contents.read_dense(("stream",), slots)).ravel()
+    if (stride := _turns(streams, lambda: named)) > 1 or named:
+        return stride
+    ring_of(contents)
+    advice = (
+        "For several, write them as [environments, time] to a storage of rlstore.torchrl with "
+        "ndim=2, or name their ids in traj_key=."
+    )
+    try:
+        back = links_of(contents)[slots, BACK] if Basis(contents.schema).guards else None
+    except Error:  # they lack what links are made from
+        back = None
+    if back is None and not storage.linked:
+        warn(
+            "These steps have no ids, and no next observations that show which follows which, so "
+            f"they are taken to be one environment's.\n{advice}"
+        )
+    if back is not None and (broken := np.count_nonzero(back[1:] == BROKEN)) > (back > 0).sum():
+        raise ShapeError(
+            f"{broken} of these {len(slots)} steps don't continue the step before them, so they "
+            f"aren't one environment's, and slices would join different ones.\n{advice}"
+        )
+    return 1
 
 
 class SliceFinisher(Finisher):

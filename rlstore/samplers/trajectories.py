@@ -13,6 +13,7 @@ import torch
 from rlstore.disk.streams import Source
 from rlstore.errors import EntryError, ShapeError, StateError, UnsupportedError
 from rlstore.samplers.base import Binding
+from rlstore.schema.gate import Schema
 from rlstore.schema.keys import Key, listed, show
 from rlstore.schema.parts import on_host
 from rlstore.slots.base import NO_SLOTS
@@ -67,6 +68,10 @@ class Trajectories:
     def forget(self) -> None:
         """Have every process read all the steps again."""
         self._shared[_REVISION] += 1
+
+    def has_ids(self, schema: Schema) -> bool:
+        """Whether steps with these keys name their trajectories."""
+        return any(key in schema.fields for key in self._ids)
 
     def runs(self) -> Runs:
         """The trajectories of a storage that has items."""
