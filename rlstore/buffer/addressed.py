@@ -172,8 +172,7 @@ def store(core: Core, slots: np.ndarray, whole: Schema, keys: Keys, payload: Pay
 def remove(core: Core, index: object, generation: object) -> np.ndarray:
     """Free the slots whose items are still there, and return a mask of those."""
     core.refuse_capture()
-    if core.storage.linked:
-        core.roster()
+    core.intake.check_leaving(core.storage.linking, "remove()")
     slots, generations = inputs.addresses(index, generation)
     present = core.generations.present(slots, generations)
     if present.any():

@@ -37,8 +37,8 @@ def check_parts(storage: object, sampler: object, options: Options) -> Intake:
         )
     storage.check_free(options.shared)
     intake = Intake(options, sampler)
-    intake.check_links(intake.linked or storage.linked)
-    intake.check_late(storage.late, intake.linked or storage.linked)
+    intake.check_leaving(storage.linking)
+    intake.check_late(storage.late, storage.linking)
     sampler.check(storage.max_size, options.batch_size, bool(options.max_uses))
     return intake
 

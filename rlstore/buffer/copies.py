@@ -38,7 +38,8 @@ def pickled(buffer: ReplayBuffer) -> tuple[object, ...]:
     if buffer._options.shared:
         raise StateError(
             "A shared buffer goes to another process only through multiprocessing: as the "
-            "argument of a Process, say. To keep a copy, use save() or state_dict()."
+            "argument of a Process, say. A pickle would no longer be shared. To keep a copy, "
+            "use save() or state_dict()."
         )
     return type(buffer), buffer.state_dict(), *_code(buffer)
 

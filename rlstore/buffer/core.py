@@ -9,7 +9,7 @@ import torch
 
 from rlstore.atomic import always, publish
 from rlstore.buffer import inputs
-from rlstore.buffer.intake import Checked, Intake, unlinkable
+from rlstore.buffer.intake import Checked, Intake
 from rlstore.disk.streams import Arrays
 from rlstore.errors import CapacityError, StateError
 from rlstore.kernels.fused import capturing
@@ -143,8 +143,6 @@ class Core:
         """The slots, which become a roster first if they are a ring."""
         storage = self.storage
         if storage.slots.in_turn:
-            if storage.linked:
-                raise unlinkable("remove()")
             self.refuse_if_captured("this would change which slots hold items")
             self.drawer.catch_up()
             if self.prioritized and self.drawer is not self.sampler:  # back to the host

@@ -122,7 +122,7 @@ class Relabelling(Stage):
     It picks and reads the new goals under the lock, and calls the user's functions outside it.
     """
 
-    linked = True
+    name, linked = "hindsight", True
 
     def __init__(self, options: Options) -> None:
         assert options.hindsight is not None

@@ -1,7 +1,7 @@
 """What a buffer's options and sampler ask of new items, wherever those will be stored."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ from rlstore.schema.late import Late
 from rlstore.schema.parts import Payload
 from rlstore.schema.tree import Known
 from rlstore.storage.eviction import RULES
+from rlstore.storage.repeats import SAVED_LINKS
 
 if TYPE_CHECKING:
     from rlstore.buffer import updates
@@ -89,24 +90,42 @@ class Intake:
         names = {*self.reserved, *self.sampler.adds, *more}
         return names.difference(key[0] for key in stored.fields if key)
 
-    def check_links(self, linked: bool) -> None:
-        """Refuse linked steps if items can leave out of turn."""
-        if linked and not self.in_turn:
-            raise unlinkable('max_uses, groups, or an eviction other than "oldest",')
+    def _in_steps(self, storage: Sequence[str]) -> list[str]:
+        """The features that need whole episodes. `storage` names those of the storage."""
+        sampler = self.sampler
+        own = [sampler.name] * (sampler.linked or sampler.flat_slices)
+        return own + [stage.name for stage in self.stages if stage.linked] or list(storage)
 
-    def check_late(self, late: Late, linked: bool) -> None:
+    def check_leaving(self, storage: Sequence[str], call: str | None = None) -> None:
+        """Refuse features that need whole episodes, if items leave out of turn or by `call`."""
+        if (self.in_turn and not call) or not (needs := self._in_steps(storage)):
+            return
+        leaving = call or (self.sampler.group_size and self.sampler.name)
+        leaving = leaving or (self.options.max_uses and "max_uses")
+        leaving = leaving or f'eviction="{self.rule.name}"'
+        raise ArgumentError(
+            f"{leaving} would take steps out of the middle of their episodes, and with "
+            f"{' and '.join(needs)} they must leave oldest first.\n"
+            "Leave one of the two out, or store each whole episode as one item, with add()."
+        )
+
+    def check_late(self, late: Late, storage: Sequence[str]) -> None:
         """Refuse late keys that this buffer would have to read before they have come."""
-        if late and (linked or self.stages or not self.sampler.takes_late):
+        if not late:
+            return
+        needs = self._in_steps(storage) or [stage.name for stage in self.stages]
+        if needs or not self.sampler.takes_late:
             raise ArgumentError(
-                "late= lets single items wait for a key, but this buffer reads steps together, for "
-                "slices, episodes, n_step, gamma, dedupe, frame_stack or the like.\nLeave one of "
-                "the two out, or store each whole episode as one item, with add()."
+                "late= lets single items wait for a key, but with "
+                f"{' and '.join(needs) or self.sampler.name} this buffer reads whole steps.\nLeave "
+                "one of the two out, or store each whole episode as one item, with add()."
             )
-        needed = [self.rule.key] * self.rule.reads_key
-        for key in needed + [self._key] * bool(self._priorities):
+        rule = self.sampler.name if self.sampler.group_size else f'eviction="{self.rule.name}"'
+        readers = [(self.rule.key, rule)] * self.rule.reads_key
+        for key, reader in readers + [(self._key, self.sampler.name)] * bool(self._priorities):
             if late.needed([key]):
                 raise ArgumentError(
-                    f"{show(key)} can't be late: this buffer ranks or groups an item by it as the "
+                    f"{show(key)} can't be late: {reader} ranks or groups an item by it as the "
                     "item is written.\nTake it out of late=. A priority can come afterwards by "
                     "update_priority(), with no entry."
                 )
@@ -124,8 +143,8 @@ class Intake:
                 "time_offsets and hindsight need. To link them, pass what rlstore.load(path) "
                 "returns to this buffer's extend()."
             )
-        self.check_links(linked)
-        self.check_late(schema.late, linked)
+        self.check_leaving([SAVED_LINKS] * linked)
+        self.check_late(schema.late, [SAVED_LINKS] * linked)
         for key in schema.fields:
             if key and key[0] in self.reserved:
                 raise ArgumentError(
@@ -190,12 +209,3 @@ class Intake:
         if sampler := self._priorities:
             priorities = updates.written_priorities(sampler, self._key, schema, payload)
         return Checked(schema, payload, streams, order, priorities, scores)
-
-
-def unlinkable(what: str) -> ArgumentError:
-    """The error for `what`, which frees slots out of turn, in a buffer whose steps are linked."""
-    return ArgumentError(
-        f"{what} would take steps out of the middle of their episodes, and this buffer links its "
-        "steps, for slices, episodes, n_step, time_offsets, hindsight, dedupe or frame_stack.\n"
-        "Leave one of the two out, or store each whole episode as one item, with add()."
-    )

@@ -34,6 +34,7 @@ from rlstore.kernels.fused import capturing
 from rlstore.kernels.rows import upload
 from rlstore.samplers import trajectory_slices
 from rlstore.samplers.episodes import EpisodeSampler
+from rlstore.samplers.groups import GroupSampler
 from rlstore.samplers.priorities import Prioritized
 from rlstore.samplers.slices import SliceSampler
 from rlstore.schema.parts import all_on_host, on_host, starts_of, unit_index
@@ -358,8 +359,8 @@ def _checked_buffers(buffers: object) -> dict[str, Buffer]:
             )
         if isinstance(buffer.sampler, trajectory_slices.SliceSampler):
             raise ArgumentError(
-                f"The sampler of {name!r} counts steps, as TorchRL's does, so its slices would be "
-                "taken apart. Give it an rlstore.SliceSampler, which counts slices."
+                f"The {buffer.sampler.name} of {name!r} counts steps, so a Mixture would take its "
+                "slices apart. Give it an rlstore.SliceSampler, which counts slices."
             )
     (first, model), *others = buffers.items()
     for name, buffer in others:
@@ -375,6 +376,8 @@ def _draws(buffer: Buffer) -> str:
     if isinstance(sampler := buffer.sampler, SliceSampler):
         burn_in = f" with a burn_in of {sampler.burn_in}" if sampler.burn_in else ""
         return f"slices of {sampler.slice_len}{burn_in}"
+    if isinstance(sampler, GroupSampler):
+        return f"groups of {sampler.group_size}"
     return "whole episodes" if isinstance(sampler, EpisodeSampler) else "items"
 
 

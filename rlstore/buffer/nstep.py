@@ -34,6 +34,7 @@ class NStep(Stage):
 
     def __init__(self, n: int, gamma: float) -> None:
         self.n, self.gamma, self.linked = n, gamma, n > 1
+        self.name = "n_step and gamma" if n > 1 else "gamma"
         self._lags = np.arange(n)[:, None]
         self._discounts = gamma ** self._lags.astype(np.float64)
 

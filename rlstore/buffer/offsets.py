@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
-from itertools import islice, permutations
+from itertools import islice, permutations, product
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from rlstore.arguments import whole
 from rlstore.buffer.options import Offsets, Options
 from rlstore.buffer.stages import Extras, Found, Info, Request, Stage, read_entries
 from rlstore.errors import ArgumentError, EntryError
+from rlstore.samplers.base import BaseSampler
 from rlstore.samplers.chains import Chains
 from rlstore.schema.gate import Schema
 from rlstore.schema.keys import Key, as_key, is_under, listed, show
@@ -88,11 +89,20 @@ class TimeOffsets(Stage):
     """
 
     adds = (IS_PAD,)
-    linked = True
+    name, linked = "time_offsets", True
 
     def __init__(self, options: Options) -> None:
         self.offsets: dict[Key, Offsets] = options.time_offsets or {}
         self.takes = tuple(self.offsets)
+
+    def check_sampler(self, sampler: BaseSampler) -> None:
+        for flag, key in product(sampler.marks, self.offsets):
+            if is_under(flag, key):
+                raise ArgumentError(
+                    f"{sampler.name} marks its slices in {show(flag)}, which time_offsets would "
+                    f"take from other steps.\nIn place of {show(key)}, name only other entries. Or "
+                    "have the sampler set no flags, with truncated_key=None and init_key=None."
+                )
 
     def check(self, schema: Schema) -> None:
         for key in self.offsets:

@@ -20,7 +20,7 @@ from rlstore.buffer.output import Finisher
 from rlstore.buffer.pacing import Pacer
 from rlstore.buffer.prefetch import Finished, Prefetcher, limited_draw
 from rlstore.disk.streams import Chunked, Json, Source
-from rlstore.errors import ArgumentError, StateError, UnsupportedError
+from rlstore.errors import ArgumentError, StateError
 from rlstore.kernels.fused import capturing
 from rlstore.lazy import Deferred
 from rlstore.samplers.base import BaseSampler, NoBatch
@@ -214,6 +214,13 @@ class ReplayBuffer:
         """
         if isinstance(data, ReplayBuffer):
             items = data._items()
+            if self._core.sampler.flat_slices and not (
+                items.streams.any() or data._core.sampler.flat_slices
+            ):
+                from rlstore.buffer.trajectories import environments_in
+
+                count = data._guard.run(environments_in, data.storage, self.sampler.trajectories)
+                items = inputs.in_turns(items, count)
         else:
             items = inputs.many_items(data, self._known, self._core.storage.late)
         return self._extend(items, return_generation, timeout)
@@ -287,10 +294,6 @@ class ReplayBuffer:
 
         Slots are skipped or refused as in `update`. With a `GroupSampler`, whole groups leave.
         """
-        if self._core.sampler.flat_slices:
-            raise UnsupportedError(
-                "Slices need steps that leave oldest first. Nothing was removed."
-            )
         freed = self._prefetcher.paused(
             addressed.remove, self._core, index, generation, writes=True
         )

@@ -95,6 +95,7 @@ class Stage(ABC):
     new stage is a subclass, and a function in `intake.STAGES` that makes it from the options.
     """
 
+    name = "a read stage"  # the argument that asks for it, as errors name it
     adds: tuple[str, ...] = ()  # the keys that `finish` gives a batch
     takes: tuple[Key, ...] = ()  # the entries that this reads and decodes in the buffer's place
     linked = False  # whether it follows the links between steps

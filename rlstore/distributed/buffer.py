@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 import torch
@@ -29,7 +29,7 @@ from rlstore.distributed.ledger import new_id
 from rlstore.distributed.merging import merged
 from rlstore.distributed.receiver import Receiver
 from rlstore.distributed.shard import Shard
-from rlstore.errors import ArgumentError, StateError
+from rlstore.errors import ArgumentError, StateError, UnsupportedError
 from rlstore.samplers.base import BaseSampler, Draw
 from rlstore.schema.arrays import Array
 from rlstore.schema.keys import Key
@@ -290,6 +290,13 @@ class RayReplayBuffer:
         front = self._enter()
         self._receiver.restart()
         saving.load(front, path)
+
+    def state_dict(self) -> NoReturn:
+        """Refuse: the items needn't fit in this process. Use `save`."""
+        raise UnsupportedError(
+            "A RayReplayBuffer has no state_dict, since each shard writes its own items. Use "
+            "save(path) and loads(path), with a folder that all the shards' machines can reach."
+        )
 
     # Other processes, and the end.
 

@@ -17,7 +17,7 @@ import numpy as np
 
 from rlstore.buffer.addressed import NEVER_WRITTEN, encoded
 from rlstore.buffer.inputs import Incoming, addresses
-from rlstore.buffer.intake import Checked, Intake, unlinkable
+from rlstore.buffer.intake import Checked, Intake
 from rlstore.buffer.options import Options
 from rlstore.buffer.updates import read_update
 from rlstore.disk.manifest import Json
@@ -77,6 +77,7 @@ class Front:
         self.linked = bool(described["storage"]["linked"])
         self.rules = Rules.restore(described["storage"])
         repeats = Repeats.restore(described["storage"])
+        self._linking = repeats.linking(self.linked)
         self._infer = partial(infer_schema, self.rules, repeats, self.linked, None)
         self.offsets = np.concatenate([[0], self.sizes.cumsum()])
         self.turn = 0  # the shard that gets the next item without a stream
@@ -263,8 +264,7 @@ class Front:
         return self._each("update", index, generations, share)
 
     def remove(self, index: object, generation: object) -> np.ndarray:
-        if self.linked:
-            raise unlinkable("remove()")
+        self.intake.check_leaving(self._linking, "remove()")
         return self._each("remove", *addresses(index, generation), lambda _: ())
 
     def _each(

@@ -4,6 +4,7 @@ A recipe is that function, pickled.
 """
 
 import inspect
+import json
 import time
 from collections.abc import Callable
 
@@ -112,7 +113,7 @@ def needs_one_shard(described: Json, shards: int) -> str | None:
     if described["sampler"]["type"] == slot_passes.SamplerWithoutReplacement.name:
         return "a sampler of rlstore.torchrl"
     found = (
-        f"{name}={described['options'][name]!r}"
+        f"{name}={json.dumps(described['options'][name])}"
         for name in ("max_uses", "eviction")
         if name in described["options"]
     )

@@ -99,6 +99,7 @@ class BaseSampler(Drawer):
     in_passes = False  # whether it draws each item once in a pass, rather than independently
     window: int | None = None  # the steps in one draw, if it draws slices
     flat_slices = False  # whether it is a slice sampler of `rlstore.torchrl`, which counts steps
+    marks: tuple[tuple[str, ...], ...] = ()  # the flags in which its batches mark their slices
     burn_in = 0  # how many of those come before the step that has the slice's mass
     version = 1  # the oldest format version that can hold it
     group_size: int | None = None  # the items in one draw, if it draws groups

@@ -16,14 +16,15 @@ from rlstore.slots.base import Slots
 class SamplerWithoutReplacement(passes.SamplerWithoutReplacement):
     """A sampler that goes through the slots in use, in passes, whichever items they now hold.
 
-    A pass starts again when the number of items changes. Iterating goes on with one that was left.
+    A pass starts again when the number of items changes, counting those that have the late keys
+    which are read. Iterating goes on with one that was left.
 
     Args:
         drop_last: skip the last batch of a pass if it is short.
         shuffle: if False, go from the lowest slot to the highest.
     """
 
-    name, version, takes_late = "torchrl.SamplerWithoutReplacement", 2, False
+    name, version = "torchrl.SamplerWithoutReplacement", 2
 
     def begin_pass(self, random: Random) -> None:
         if self.position < len(self._places):
@@ -34,15 +35,21 @@ class SamplerWithoutReplacement(passes.SamplerWithoutReplacement):
     def _begin(
         self, generator: np.random.Generator, state: Mapping[str, object], number: int
     ) -> None:
-        places, generator.bit_generator.state = np.sort(self.slots.by_age()), state
+        places, generator.bit_generator.state = self._drawable(), state
         if self._shuffle:
             generator.shuffle(places)
         self._follow(places, places, -1)
         self.passes = number
 
+    def _drawable(self) -> np.ndarray:
+        """The slots of the items that have the keys to be read, lowest first."""
+        return self.among.by_slot() if self.among else np.sort(self.slots.by_age())
+
     def draw(self, count: int, random: Random) -> Draw | NoBatch:
         slots = self._places[self.position : self.position + count].copy()
-        if len(self._places) != len(self.slots) or not self.slots.holds(slots).all():
+        among, held = self.among, self.slots.holds(slots).all()
+        size = len(among.by_slot()) if among else len(self.slots)
+        if len(self._places) != size or not held or (among and not among.has(slots).all()):
             publish(self._begin, random.host, random.host.bit_generator.state, self.passes)
             slots = self._places[:count].copy()
         least, stop = count if self._drop_last else 1, self.position + len(slots)

@@ -23,7 +23,6 @@ from rlstore.samplers.random import Random
 from rlstore.samplers.trajectories import Trajectories, saved_stride
 from rlstore.schema.keys import Key, as_key
 from rlstore.slots.base import NO_SLOTS, Slots
-from rlstore.storage.eviction import Eviction
 
 GivenKey = str | Sequence[str] | None
 Span = bool | int
@@ -118,19 +117,12 @@ class SliceSampler(BaseSampler):
         self.truncated_key, self.init_key = _key(truncated_key), _key(init_key)
         self.slice_end_key, self._time = _key(slice_end_key), time_dim_name
         self._padded, self.in_rows = pad_output, output_layout == "batch_time"
+        marks = [self.init_key, self.slice_end_key if self.in_rows else None]
+        if (key := self.truncated_key) and not self.in_rows:
+            marks += [key, (*key[:-1], "done"), (*key[:-1], "terminated")]
+        self.marks = tuple(filter(None, marks))
         left, right = span if isinstance(span, Sequence) else (span, span)
         self._span = [s if isinstance(s, bool) else whole("span", s, 0) for s in (left, right)]
-
-    def check(self, capacity: int, batch_size: int | None, distinct: bool) -> None:
-        if distinct:
-            raise ArgumentError("Slices need steps that leave oldest first. Leave max_uses out.")
-
-    def eviction(self, rule: Eviction) -> Eviction:
-        if rule.waits or not rule.in_turn:
-            raise ArgumentError(
-                "Slices need steps that leave oldest first. Leave the writer, or eviction=, out."
-            )
-        return rule
 
     def bind(self, binding: Binding) -> None:
         usual = [] if self._ends else [("collector", "traj_ids"), ("episode",)]
@@ -348,10 +340,6 @@ class PrioritizedSliceSampler(SliceSampler, PrioritizedSampler):
         SliceSampler.__init__(self, **others)
         arguments = max_capacity, alpha, beta, eps, reduction, max_priority_within_buffer
         PrioritizedSampler.__init__(self, *arguments)
-
-    def check(self, capacity: int, batch_size: int | None, distinct: bool) -> None:
-        SliceSampler.check(self, capacity, batch_size, distinct)
-        PrioritizedSampler.check(self, capacity, batch_size, distinct)
 
     def shortage(self, count: int) -> Callable[[], str] | None:
         if (reason := super().shortage(count)) or self.eps**self.alpha:

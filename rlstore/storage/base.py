@@ -87,6 +87,11 @@ class Storage:
         return self.contents.linker.table()
 
     @property
+    def linking(self) -> list[str]:
+        """The reasons why its steps are linked, as an error names them."""
+        return self._repeats.linking(self.linked)
+
+    @property
     def compresses(self) -> bool:
         """Whether `compress=` is in force."""
         return bool(self._repeats.compress.values)

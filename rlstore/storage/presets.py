@@ -40,6 +40,7 @@ class ListStorage(Storage):
             it holds any value that JSON can, or bytes.
         late: keys that a write may leave out, and that `update` brings afterwards.
         keep_batch_dims: a TensorDict within an item comes back with its own batch dimensions.
+        dedupe, frame_stack: as for `LazyTensorStorage`. These keys' frames are kept in one pool.
         compress: keys to store compressed with LZ4, which is lossless.
         device: can only be the CPU.
         compilable: TorchRL's switch. It changes nothing in a storage.
@@ -54,6 +55,8 @@ class ListStorage(Storage):
         ragged: RaggedKeys | None = None,
         dtypes: DtypesByKey | None = None,
         late: Collection[NestedKey] | None = None,
+        dedupe: Collection[NestedKey] | None = None,
+        frame_stack: StacksByKey | None = None,
         compress: Collection[NestedKey] | None = None,
         keep_batch_dims: bool = False,
         device: torch.device | str | None = "cpu",
@@ -61,7 +64,9 @@ class ListStorage(Storage):
     ) -> None:
         _check_on_host(self.name, device)
         super().__init__(
-            max_size, Rules(ragged, dtypes, keep_batch_dims, late), Repeats(None, None, compress)
+            max_size,
+            Rules(ragged, dtypes, keep_batch_dims, late),
+            Repeats(dedupe, frame_stack, compress),
         )
 
     def check_free(self, shared: bool) -> None:

@@ -11,6 +11,7 @@ from rlstore.schema.field import Spec
 from rlstore.schema.keys import Declared, Key, as_key, key_list, key_or_root, show, twin_of
 from rlstore.schema.late import Late
 
+SAVED_LINKS = "the links that these steps were saved with"
 _LEAST_FRAME = 64  # bytes below which a block's header and span cost more than LZ4 can save
 
 
@@ -85,6 +86,11 @@ class Repeats:
     def linked(self) -> bool:
         """Whether these arguments need the links between steps."""
         return bool(self.dedupe.values or self.frame_stack.values)
+
+    def linking(self, linked: bool) -> list[str]:
+        """What an error names as the reason why a storage's steps are `linked`, if they are."""
+        names = ["dedupe"] * bool(self.dedupe.values)
+        return names + ["frame_stack"] * bool(self.frame_stack.values) or [SAVED_LINKS] * linked
 
     def _stack(self, pair: Sequence[Spec]) -> Stack | None:
         return next(filter(None, (self.frame_stack.get(spec.key) for spec in pair)), None)
