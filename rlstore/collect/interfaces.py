@@ -1,5 +1,6 @@
 """What a batched environment says of itself: its attributes, and how its episodes restart."""
 
+import warnings
 from collections.abc import Iterator
 from numbers import Integral
 from typing import Any, TypeAlias
@@ -98,10 +99,22 @@ def autoreset_of(env: BatchedEnv) -> AutoresetMode | None:
     """The mode of a batched environment, or None if it declares none."""
     base = env.unwrapped
     # The attribute comes first: environments of one class may share one metadata dict.
-    if mode := getattr(base, "autoreset_mode", None) or env.metadata.get("autoreset_mode"):
+    metadata = {} if _has_borrowed_mode(env) else env.metadata
+    if mode := getattr(base, "autoreset_mode", None) or metadata.get("autoreset_mode"):
         return AutoresetMode(mode)
     unknown = isinstance(env, VectorEnv) and not _comes_from("mani_skill", base)
     return None if unknown or isinstance(base, VectorEnv) else AutoresetMode.SAME_STEP
+
+
+def _has_borrowed_mode(env: BatchedEnv) -> bool:
+    """Whether the mode in the metadata of a simulator may be that of an unrelated VectorEnv.
+
+    Before Gymnasium 1.4, its Sync and Async write theirs into the metadata of their environments.
+    All classes that define none share that dict.
+    """
+    shared = env.metadata is gymnasium.Env.metadata and "autoreset_mode" in env.metadata
+    older = [int(part) for part in gymnasium.__version__.split(".")[:2]] < [1, 4]
+    return shared and older and not isinstance(env, VectorEnv)
 
 
 def obstacle_of(env: BatchedEnv) -> str | None:
@@ -134,6 +147,15 @@ def check_batched(env: BatchedEnv, max_steps: int | None) -> None:
         raise UnsupportedError(
             "The rows of this pool's batches aren't its environments in order, since it is "
             "asynchronous or has several players.\nMake it without batch_size and max_num_players."
+        )
+    if _has_borrowed_mode(env) and AutoresetMode(env.metadata["autoreset_mode"]) != (
+        mode := autoreset_of(env)
+    ):
+        warnings.warn(
+            f"{base} is taken to have {mode}, although its metadata names another mode. It shares "
+            "that dict with other classes, and this release of Gymnasium writes to it.\nGive it a "
+            'dict of its own: metadata = {"autoreset_mode": ...}.',
+            stacklevel=2,
         )
     if max_steps is not None and (obstacle := obstacle_of(env)):
         raise ArgumentError(

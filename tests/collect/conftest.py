@@ -10,3 +10,9 @@ def _usual_start_method():
     multiprocessing.set_start_method(None, force=True)
     yield
     multiprocessing.set_start_method(chosen, force=True)
+
+
+@pytest.fixture(autouse=True)
+def _no_earlier_modes(monkeypatch):
+    """Before Gymnasium 1.4, a VectorEnv leaves its autoreset mode in this dict."""
+    monkeypatch.setattr("gymnasium.Env.metadata", {"render_modes": []})

@@ -98,10 +98,10 @@ def test_environments_from_a_factory_are_closed_once(end):
 
 
 def test_an_environment_that_was_passed_stays_open():
-    single, vector = Counting(), counting_pair()
-    rollout(single, 1)
-    rollout(vector, 1)
-    assert not (single.closed or vector.closed or "autoreset_mode" in single.metadata)
+    rollout(single := Counting(), 1)
+    assert not (single.closed or "autoreset_mode" in single.metadata)
+    rollout(vector := counting_pair(), 1)
+    assert not vector.closed
 
 
 def test_stop_iteration_from_a_policy_doesnt_end_the_loop_quietly():

@@ -108,6 +108,17 @@ def test_the_host_has_a_simulators_rule_for_missing_final_observations(finals):
     assert run(Skill(Tolerant(finals))) == run(Lab(finals))
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_simulator_doesnt_take_the_mode_that_an_older_gymnasium_left_in_its_metadata(monkeypatch):
+    expected = batches(Lab())
+    monkeypatch.setattr("gymnasium.__version__", "1.3.0")
+    monkeypatch.setitem(Lab.metadata, "autoreset_mode", "NextStep")
+    with pytest.warns(UserWarning, match="a dict of its own"):
+        assert batches(Lab()) == expected
+    monkeypatch.setattr(Lab, "metadata", {"autoreset_mode": "SameStep"})
+    assert batches(Lab()) == expected
+
+
 def test_one_that_fails_on_arrays_starts_again_as_a_simulator():
     class Strict(Tolerant):
         def pay(self, action):  # its clock has moved by now
