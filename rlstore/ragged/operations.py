@@ -146,9 +146,13 @@ def name_of(func: Callable[..., object]) -> str:
     return name
 
 
+class Ours:
+    """A base of `Ragged` alone. torch 2.11 can trace `isinstance` of it, but not `hasattr`."""
+
+
 def is_ours(value: object) -> TypeGuard["Ragged"]:
     """Whether `value` is a `Ragged`, for the modules that its own module imports."""
-    return hasattr(type(value), "_packed")
+    return isinstance(value, Ours)
 
 
 def is_dense(value: object) -> TypeGuard[Tensor]:

@@ -27,7 +27,7 @@ from rlstore.ragged.padding import pad, unmask, unpad
 from rlstore.ragged.tracing import tracing
 
 
-class Ragged(Tensor):
+class Ragged(Tensor, operations.Ours):
     """A read-only batch of tensors, its *rows*, whose sizes differ.
 
     `shape` is the batch shape alone, so a Ragged sits in a TensorDict and follows its indexing,
