@@ -11,7 +11,7 @@ PYTHON := .venv/bin/python
 extra = .venv/.has-$(1)
 endif
 
-.PHONY: demo docs test test-slow test-oldest lint peers bench-compare bench-dashboard bench-gpu
+.PHONY: demo docs test test-slow test-oldest test-newest test-install lint peers bench-compare bench-dashboard bench-gpu
 
 demo: $(call extra,examples)
 	$(PYTHON) examples/quickstart.py $(ARGS)
@@ -32,11 +32,22 @@ test-slow: $(call extra,dev)
 test-oldest: OLDEST := .venv-oldest/bin/python
 test-oldest:
 	python3 -m venv --clear .venv-oldest
-	$(OLDEST) -m pip install --quiet --constraint .ci/oldest.txt --editable ".[examples,lz4,pyg,ray]" \
+	$(OLDEST) -m pip install --quiet --constraint .ci/oldest.txt --editable ".[examples,lz4,pyg,ray,sb3]" \
 		hypothesis pettingzoo pytest pytest-xdist
 	$(OLDEST) -m pytest --numprocesses auto --maxprocesses 4 --dist loadscope --ignore tests/bench $(ARGS)
 	$(OLDEST) -m pip install --quiet --editable ".[minari]" $$(grep -o '^minari==[0-9.]*' .ci/oldest.txt)
-	$(OLDEST) -m pytest tests/datasets
+	$(OLDEST) -m pytest tests/datasets "tests/test_docs.py::test_the_code_runs[minari.md]"
+
+# Without the extra `dev`, whose TorchRL holds tensordict back.
+test-newest: NEWEST := .venv-newest/bin/python
+test-newest:
+	python3 -m venv --clear .venv-newest
+	$(NEWEST) -m pip install --quiet --editable ".[examples,lz4,minari,pyg,ray,sb3]" \
+		hypothesis pettingzoo pytest pytest-xdist
+	$(NEWEST) -m pytest --numprocesses auto --maxprocesses 4 --dist loadscope --ignore tests/bench $(ARGS)
+
+test-install:
+	bash .ci/install $(ARGS)
 
 lint: $(call extra,dev)
 	$(PYTHON) -m ruff check .

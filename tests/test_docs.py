@@ -13,6 +13,15 @@ from tests.support import ROOT, python
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
+# What shows that a page's code needs an optional library, and that library.
+OPTIONAL = {
+    "compress=": "lz4",
+    "gymnasium_robotics": "gymnasium_robotics",
+    "_minari(": "minari",
+    "mpe2": "mpe2",
+    "stable_baselines3": "stable_baselines3",
+}
+
 
 def code(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M))
@@ -36,6 +45,9 @@ def marked(page):
 def test_the_code_runs(page, tmp_path, monkeypatch):
     if "torch_geometric" in code(page):
         geometric_or_skip()
+    for sign, library in OPTIONAL.items():
+        if sign in code(page):
+            pytest.importorskip(library)
     script = tmp_path / "page.py"
     script.write_text(code(page))
     if re.search(r"__main__|import ray\b|os\.environ", code(page)):  # it needs a process of its own

@@ -13,7 +13,7 @@ concurrency:
   cancel-in-progress: true
 
 jobs:
-  # A new install, so the newest release of each dependency.
+  # With the libraries that rlstore is compared to, and the newest dependencies that those allow.
   tests:
     runs-on: ubuntu-latest
     timeout-minutes: 45
@@ -28,7 +28,16 @@ jobs:
       - run: bash .ci/run
       - run: make docs
 
-  oldest:
+  # Each of these makes environments of its own. Python 3.11 can't have the newest NumPy.
+  installs:
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { target: test-oldest, python: "3.11" }
+          - { target: test-newest, python: "3.13" }
+          - { target: test-install, python: "3.12" }
+    name: ${{ matrix.target }}
     runs-on: ubuntu-latest
     timeout-minutes: 45
     steps:
@@ -37,8 +46,10 @@ jobs:
           persist-credentials: false
       - uses: actions/setup-python@v6
         with:
-          python-version: "3.11"
-      - run: make test-oldest
+          python-version: ${{ matrix.python }}
+      - run: make "$TARGET"
+        env:
+          TARGET: ${{ matrix.target }}
 
   # The library's own tests, without the peers and Ray. Those that need POSIX skip on Windows.
   other-systems:
