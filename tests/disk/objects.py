@@ -10,11 +10,13 @@ from functools import partial
 
 import numpy as np
 import torch
-from tensordict import TensorDict
+from tensordict import LazyStackedTensorDict, TensorDict
 from torch import nn
 
 import rlstore
 from rlstore import losses, ragged
+
+GENERATION = "index_generation"
 
 
 class Network(nn.Module):
@@ -58,7 +60,7 @@ def steps(discrete=False):
 
 
 def plain(value):
-    """`value` as JSON has it."""
+    """`value` as JSON has it, without generations, whose values in a new buffer are arbitrary."""
     if isinstance(value, rlstore.Ragged):
         return plain(value.rows())
     if isinstance(value, torch.Tensor):
@@ -67,8 +69,12 @@ def plain(value):
         return [plain(member) for member in value]
     if isinstance(value, bytes):
         return value.hex()
-    if hasattr(value, "keys"):
-        return {key: plain(value[key]) for key in value.keys()}  # noqa: SIM118
+    if isinstance(value, LazyStackedTensorDict):
+        return plain(value.tensordicts)
+    if isinstance(value, TensorDict):
+        return plain({"batch size": value.shape} | {key: value[key] for key in value.sorted_keys})
+    if isinstance(value, dict):
+        return {str(key): plain(member) for key, member in value.items() if key != GENERATION}
     return value
 
 

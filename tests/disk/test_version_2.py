@@ -1,10 +1,12 @@
-"""Every release opens the folders in version_2.zip, which is never rewritten.
+"""Every release opens what is in version_2.zip, which is never rewritten.
 
-It was made by `python -m tests.disk.test_version_2`.
+It was made by `python -m tests.disk.test_version_2`, with the oldest dependencies: their later
+releases open their pickles, but not the other way round.
 """
 
 import json
 import pickle
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -14,90 +16,156 @@ import torch
 
 import rlstore
 from rlstore import cli
-from tests.buffer.support import RAGGED, buffer, flat, items_of
+from rlstore.distributed import RayReplayBuffer
+from tests.buffer.support import RAGGED, buffer
+from tests.disk import features, objects
+from tests.disk.features import FEATURES, LIVE, SIZE, WRITTEN, Counting
+from tests.disk.objects import GENERATION, assert_close, plain
 from tests.disk.test_version_1 import item
+from tests.distributed import stand_ins
+from tests.support import ROOT
 
 ARCHIVE = Path(__file__).with_name("version_2.zip")
-SIZE = 8
+OBJECTS = objects.OBJECTS | features.OBJECTS
+GROUPS = FEATURES["groups"]
 
 
-class Counting(rlstore.Sampler):
-    turn = 0
-
-    def draw(self, items, n, rng):
-        self.turn += 1
-        return (self.turn + rng.integers(2, size=n)) % len(items)
-
-    def state_dict(self):
-        return {"turn": self.turn}
-
-    def load_state_dict(self, state):
-        self.turn = state["turn"]
+def resumed(name, folder):
+    torch.manual_seed(0)
+    return FEATURES[name].new(scratch_dir=folder, resume=True)
 
 
-BUFFERS = {
-    "removed": ("list", lambda: "passes", {}),
-    "lowest": ("tensor", lambda: "prioritized", {"eviction": "lowest", "priority_key": "half"}),
-    "reservoir": ("memmap", lambda: "random", {"eviction": "reservoir"}),
-    "queue": ("tensor", rlstore.FifoSampler, {"eviction": "wait", "max_uses": 2}),
-    "own": ("tensor", Counting, {}),
-    "live": ("memmap", rlstore.FifoSampler, {"max_uses": 2, "resume": True}),
-}
-
-
-def new(name, folder):
-    kind, sampler, options = BUFFERS[name]
-    place = {"scratch_dir": folder / name} if name == "live" else {}
-    return buffer(kind, sampler(), SIZE, ragged=RAGGED, batch_size=2, **options, **place)
-
-
-def future(rb):
-    """What a buffer holds, and goes on to keep and to draw."""
-    found = [rb.get(["id"])["id"].tolist()]
-    for n in range(20, 26):
-        found += [rb.add(item(n)), rb.can_sample() and rb.sample()["index"].tolist()]
-    return found
+def sharded(monkeypatch):
+    stand_ins.install(monkeypatch)
+    return RayReplayBuffer(GROUPS.new, 2)
 
 
 def make(folder):
     futures = {}
-    for name in BUFFERS:
+    for name, feature in FEATURES.items():
         torch.manual_seed(0)
-        with new(name, folder) as rb:
-            rb.remove(rb.extend([item(n) for n in range(6)])[1:5])
-            rb.remove(rb.extend([item(n) for n in range(6, 12)])[2])
+        rb = feature.new()
+        feature.fill(rb, feature.item)
+        rb.sample()
+        rb.save(folder / name)
+        torch.save(rb.state_dict(), folder / f"{name}.pt")
+        (folder / f"{name}.pickle").write_bytes(pickle.dumps(rb))
+        futures[f"{name} generations"] = rb.get(["id"])[GENERATION].tolist()
+        futures[name] = feature.future(rb)
+    for name in LIVE:
+        feature, live = FEATURES[name], folder / f"{name} live"
+        with resumed(name, live) as rb:
+            feature.fill(rb, feature.item)
             rb.sample()
-            if name == "live":
-                shutil.copytree(folder / name, folder / "as it was")
-            else:
-                rb.save(folder / name)
-            if name == "queue":
-                (folder / "queue.pickle").write_bytes(pickle.dumps(rb))
-            futures[name] = future(rb)
-    shutil.rmtree(folder / "live")
-    (folder / "as it was").rename(folder / "live")
+        with resumed(name, shutil.copytree(live, folder / "copy")) as rb:
+            futures[live.name] = feature.future(rb)
+        shutil.rmtree(folder / "copy")
+    with pytest.MonkeyPatch.context() as monkeypatch, sharded(monkeypatch) as rb:
+        GROUPS.fill(rb, GROUPS.item)
+        rb.sample()
+        rb.save(folder / "shards")
+        futures["shards"] = GROUPS.future(rb)
     (folder / "futures.json").write_text(json.dumps(futures))
+    ws = rlstore.Workspace()
+    for t in range(2):
+        ws[t] = [features.message(n) | {"tool": "add"} for n in (2 * t, 2 * t + 1)]
+    ws.save(folder / "workspace")
+    (folder / "workspace.pickle").write_bytes(pickle.dumps(ws))
+    (folder / "others").mkdir()
+    objects.write(folder / "others", OBJECTS)
 
 
-@pytest.fixture
-def folder(tmp_path):
-    shutil.unpack_archive(ARCHIVE, tmp_path)
-    return tmp_path
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    shutil.unpack_archive(ARCHIVE, unpacked := tmp_path_factory.mktemp("version_2"))
+    return unpacked
 
 
-@pytest.mark.parametrize("name", [*BUFFERS, "queue.pickle"])
-def test_a_buffer(folder, name, capsys):
-    if name.endswith(".pickle"):
-        rb, name = pickle.loads((folder / name).read_bytes()), "queue"
-    elif name == "live":
-        rb = new(name, folder)
-    else:
-        rb = rlstore.load(folder / name, sampler=Counting() if name == "own" else None)
-    with rb:
-        assert items_of(rb[:]) == [flat(item(n)) for n in rb[:]["id"].tolist()]
-        assert cli.main(["info", str(folder / name)]) == 0
-        assert f"with {len(rb)} items" in capsys.readouterr().out
-        assert future(rb) == json.loads((folder / "futures.json").read_text())[name]
+def assert_holds(rb, feature):
+    stored = rb.get(["id"])
+    assert stored["id"].tolist() == feature.ids
+    for slot, n in zip(stored["index"].tolist(), feature.ids, strict=True):
+        written = feature.item(n)
+        assert_close(plain(rb.get(list(written.keys()), slot)), plain(written))
+        for key in feature.storage.get("late", ()):
+            assert (slot in rb.slots(has=[key])) == (key in written)
+
+
+def recorded(folder, name):
+    return json.loads((folder / "futures.json").read_text())[name]
+
+
+def assert_goes_on(rb, feature, folder, name):
+    assert_close(feature.future(rb), recorded(folder, name))
+
+
+@pytest.mark.parametrize("name", FEATURES)
+def test_a_checkpoint_a_state_dict_and_a_pickle(folder, name, capsys):
+    feature = FEATURES[name]
+    loaded, given_state = feature.new(), feature.new()
+    loaded.loads(folder / name)
+    given_state.load_state_dict(torch.load(folder / f"{name}.pt", weights_only=True))
+    for rb in loaded, given_state, pickle.loads((folder / f"{name}.pickle").read_bytes()):
+        assert_holds(rb, feature)
+        assert rb.get(["id"])[GENERATION].tolist() == recorded(folder, f"{name} generations")
+        assert_goes_on(rb, feature, folder, name)
+
+    code = {"own": {"sampler": Counting()}, "hindsight": {"hindsight": features.HINDSIGHT}}
+    rb = rlstore.load(folder / name, **code.get(name, {}))
+    assert_holds(rb, feature)
+    if not name.startswith("torchrl"):  # whose checkpoints this opens as buffers of the root
+        assert_goes_on(rb, feature, folder, name)
+    assert cli.main(["info", "--verify", str(folder / name)]) == 0
+    assert f"with {len(feature.ids)} items" in capsys.readouterr().out
+    assert version(folder / name) == 2
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize("name", LIVE)
+def test_a_live_folder(folder, name):
+    feature, live = FEATURES[name], folder / f"{name} live"
+    with resumed(name, live) as rb:
+        assert_holds(rb, feature)
+        assert_goes_on(rb, feature, folder, live.name)
+    assert version(live) == 2
+
+
+def test_shards(folder, monkeypatch):
+    pytest.importorskip("ray")
+    with sharded(monkeypatch) as rb:
+        rb.loads(folder / "shards")
+        assert sorted(rb.get(["id"])["id"].tolist()) == list(range(WRITTEN))
+        assert_goes_on(rb, GROUPS, folder, "shards")
+
+
+def test_a_workspace(folder):
+    pickled = pickle.loads((folder / "workspace.pickle").read_bytes())
+    for ws in rlstore.load(folder / "workspace"), pickled:
+        for key in "chat", "raw":
+            assert ws.to_tensordict()[key] == [
+                [features.message(n)[key] for n in (2 * t, 2 * t + 1)] for t in range(2)
+            ]
+    assert version(folder / "workspace") == 2
+
+
+@pytest.mark.parametrize("name", OBJECTS)
+def test_an_object_goes_on_as_it_did(folder, name):
+    if name.startswith("sb3"):
+        pytest.importorskip("stable_baselines3")
+    objects.assert_goes_on(folder / "others", name, *OBJECTS[name])
+
+
+def test_the_docs_name_every_array_and_field(folder):
+    names = set()
+    for path in folder.glob("*/manifest.json"):
+        manifest = json.loads(path.read_text())
+        content, storage = manifest["content"], manifest["content"].get("storage", {})
+        entries = storage.get("entries", []) + content.get("variables", [])
+        names |= {*manifest, *content, *storage, *(name for entry in entries for name in entry)}
+        names |= {entry["kind"] for entry in entries}
+        names |= {re.sub(r"^(late\d+-)?\d+\.?", "", name) for name in manifest["arrays"]}
+    page = (ROOT / "docs" / "format.md").read_text()
+    assert {name for name in names - {""} if not re.search(rf"[`.]{name}[`.\[]", page)} == set()
 
 
 def version(path):
