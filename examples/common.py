@@ -1,6 +1,7 @@
 """What the examples share: evaluation, the progress bar and the files of a run. No learning."""
 
 import json
+import math
 import time
 from collections.abc import Callable
 from dataclasses import asdict
@@ -58,7 +59,9 @@ class Run:
     It reads these flags: seed, out, steps, evaluate_every, episodes, final_episodes and stop_at.
     """
 
-    def __init__(self, name: str, flags: Any, unit: str = "step") -> None:
+    def __init__(
+        self, name: str, flags: Any, unit: str = "step", minutes: float | None = None
+    ) -> None:
         for flag in ("steps", "evaluate_every", "episodes", "final_episodes"):
             if getattr(flags, flag) < 1:
                 raise SystemExit(f"--{flag.replace('_', '-')} must be at least 1.")
@@ -69,7 +72,9 @@ class Run:
         self.out = Path(flags.out or f"runs/{name}-{flags.seed}")
         self.out.mkdir(parents=True, exist_ok=True)
         self.steps = 0
-        self.curve: list[tuple[int, float]] = []
+        self.curve: list[tuple[float, ...]] = []  # the steps, the return and the figures
+        self.figures: dict[str, float] = {}  # the script's own, for the curve and the result
+        self._deadline = math.inf if minutes is None else time.monotonic() + 60 * minutes
         self._start = time.process_time()
 
     def watch(self, env: Any, policy: Any, **options: Any) -> None:
@@ -88,7 +93,7 @@ class Run:
         flags, before = self.flags, self.steps
         self.steps += steps
         self._bar.update(steps)
-        spent = self.steps >= flags.steps
+        spent = self.steps >= flags.steps or time.monotonic() >= self._deadline
         if spent or self.steps // flags.evaluate_every > before // flags.evaluate_every:
             score = self._add_point()
             return not spent and (flags.stop_at is None or score < flags.stop_at)
@@ -100,13 +105,15 @@ class Run:
         score = self._evaluate(self.flags.final_episodes, FINAL_SEED)
         figure = Figure(figsize=(6, 4), layout="constrained")
         axes = figure.subplots()
-        axes.plot(*zip(*self.curve, strict=True), marker=".")
+        steps, returns, *_ = zip(*self.curve, strict=True)
+        axes.plot(steps, returns, marker=".")
         axes.set(title=self.name, xlabel=f"{self.unit}s", ylabel="mean return")
         figure.savefig(self.out / "curve.png")
         result = {
             "return": score,
             "steps": self.steps,
             "cpu_seconds": time.process_time() - self._start,
+            **self.figures,
             **figures,
             "flags": asdict(self.flags),
         }
@@ -118,8 +125,8 @@ class Run:
 
     def _add_point(self) -> float:
         score = self._evaluate(self.flags.episodes, CURVE_SEED)
-        self.curve.append((self.steps, score))
+        self.curve.append((self.steps, score, *self.figures.values()))
         self._bar.set_postfix({"return": f"{score:.1f}"})
-        lines = [f"{self.unit}s,return", *(f"{steps},{value}" for steps, value in self.curve)]
-        (self.out / "curve.csv").write_text("\n".join(lines) + "\n")
+        rows = [(f"{self.unit}s", "return", *self.figures), *self.curve]
+        (self.out / "curve.csv").write_text("".join(",".join(map(str, row)) + "\n" for row in rows))
         return score
