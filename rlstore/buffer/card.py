@@ -69,7 +69,7 @@ class CardNStep(NStep):
     def read(self, contents: Contents, chains: Chains | None, request: Request) -> Extras:
         rewards, slots = _rewards(contents), request.slots
         index: Any = slots.out if (undrawn := isinstance(slots, Undrawn)) else slots
-        steps = index.new_empty((len(index), *rewards.shape[1:]))
+        steps = index.new_empty((index.shape[0], *rewards.shape[1:]))
         if self.n == 1:
             if undrawn:
                 return {STEPS: steps.fill_(1)}
@@ -80,9 +80,9 @@ class CardNStep(NStep):
         sides = rewards, sums
         if rewards.dtype is torch.bfloat16:
             sides = rewards.view(torch.int16), sums.view(torch.int16)
-        lottery: tuple[int, ...] = (contents.board.address, len(rewards), 0, 0, 0)  # type: ignore[union-attr]
+        lottery: tuple[int, ...] = (contents.board.address, rewards.shape[0], 0, 0, 0)  # type: ignore[union-attr]
         lottery = slots.lottery if isinstance(slots, Undrawn) else lottery
-        sizes = (len(index), math.prod(rewards.shape[1:]), self.n, undrawn)
+        sizes = (index.shape[0], math.prod(rewards.shape[1:]), self.n, undrawn)
         grid = (-(-steps.numel() // lookahead.BLOCK.value), 1, 1)
         arguments = index, contents.linker.after, *sides, steps, lasts, lottery, sizes, self.gamma  # type: ignore[union-attr]
         launch(lookahead.look_ahead, grid, index.device, *arguments)

@@ -96,7 +96,9 @@ def many_items(
     time_first = time, *range(time), *range(time + 1, len(shape))
     order = np.arange(count).reshape(shape).transpose(time_first).ravel() if time else None
     source = Plain(data, shape) if as_it_is else _leaves(data, len(shape), known())
-    return Incoming(source, np.arange(count) % (count // steps), order, (shape, time))
+    streams = np.empty((steps, count // steps), np.int64)
+    streams[:] = np.arange(count // steps)
+    return Incoming(source, streams.ravel(), order, (shape, time))
 
 
 def in_turns(items: Incoming, count: int) -> Incoming:

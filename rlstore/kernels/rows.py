@@ -1,8 +1,8 @@
 """Gathers and scatters of whole rows, for NumPy arrays and for tensors on any device."""
 
+import math
 from collections.abc import Sequence
-from functools import cache
-from itertools import accumulate
+from functools import cache, lru_cache
 from typing import TypeVar
 
 import numpy as np
@@ -22,25 +22,37 @@ _ALIGN = 16
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
     """Copy a host array to `device`, without waiting for the device."""
-    # The card would read an array in pinned memory after the caller has changed it, so copy first.
-    staged, host = _staging(array.nbytes, device)
-    np.ndarray(array.shape, array.dtype, host)[...] = array
-    return _sent(staged.view(torch_dtype_of(array.dtype)).view(array.shape), device)
+    return uploads([array], device)[0]
 
 
 def uploads(arrays: Sequence[np.ndarray], device: torch.device) -> list[Tensor]:
     """`upload` for several arrays, in one copy. The results are views of one storage."""
-    starts = [0, *accumulate(-(-array.nbytes // _ALIGN) * _ALIGN for array in arrays)]
-    staged, host = _staging(starts.pop(), device)
-    laid = [np.ndarray(a.shape, a.dtype, host, at) for a, at in zip(arrays, starts, strict=True)]
-    for place, array in zip(laid, arrays, strict=True):
-        place[...] = array
-    sent = _sent(staged, device)
-    typed = {dtype: sent.view(torch_dtype_of(dtype)) for dtype in {a.dtype for a in arrays}}
-    return [
-        typed[a.dtype].as_strided(a.shape, [n // a.itemsize for n in a.strides], at // a.itemsize)
-        for a, at in zip(laid, starts, strict=True)
-    ]
+    sent, starts = send(arrays, device)
+    typed: dict[np.dtype, Tensor] = {}
+    views = []
+    for array, start in zip(arrays, starts, strict=True):
+        if (flat := typed.get(dtype := array.dtype)) is None:
+            flat = typed[dtype] = sent.view(torch_dtype_of(dtype))
+        views.append(flat.as_strided(array.shape, _strides(array.shape), start // dtype.itemsize))
+    return views
+
+
+@lru_cache(1024)
+def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+def send(arrays: Sequence[np.ndarray], device: torch.device) -> tuple[Tensor, list[int]]:
+    """Upload arrays in one copy. Return their bytes, and where each array starts among those."""
+    starts, size = [], 0
+    for array in arrays:
+        starts.append(size)
+        size += -(-array.nbytes // _ALIGN) * _ALIGN
+    # The card would read an array in pinned memory after the caller has changed it, so copy first.
+    staged, host = _staging(size, device)
+    for array, start in zip(arrays, starts, strict=True):
+        np.ndarray(array.shape, array.dtype, host, start)[...] = array
+    return staged.to(device, non_blocking=device.type == "cuda", copy=True), starts
 
 
 def _staging(nbytes: int, device: torch.device) -> tuple[Tensor, np.ndarray]:
@@ -50,10 +62,6 @@ def _staging(nbytes: int, device: torch.device) -> tuple[Tensor, np.ndarray]:
         return tensor, tensor.numpy()
     array = np.empty(nbytes, np.uint8)
     return torch.from_numpy(array) if nbytes else torch.empty(0, dtype=torch.uint8), array
-
-
-def _sent(staged: Tensor, device: torch.device) -> Tensor:
-    return staged.to(device, non_blocking=device.type == "cuda", copy=True)
 
 
 @cache

@@ -7,7 +7,7 @@ from torch import Tensor
 from rlstore.columns.board import POSITIVE, Board
 from rlstore.kernels.fused import sumtree
 from rlstore.kernels.fused.launch import Argument, launch
-from rlstore.kernels.rows import upload, uploads
+from rlstore.kernels.rows import send
 from rlstore.samplers.priorities import Prioritized
 from rlstore.schema.parts import on_host
 from rlstore.slots.base import Slots
@@ -72,11 +72,13 @@ class CardTree:
 
     def assign(self, slots: np.ndarray, masses: np.ndarray) -> None:
         """Set masses in order. Negative slots are skipped."""
-        slots, last = np.unique(slots[::-1], return_index=True)
-        masses, board = masses[::-1][last], self._board
+        order, board = slots.argsort(kind="stable"), self._board
+        slots, masses = slots[order], masses[order]
+        slots[:-1][slots[:-1] == slots[1:]] = -1  # of those that are equal, the last wins
         board.positive -= len(masses) - (positive := int(np.count_nonzero(masses[slots >= 0])))
-        chosen, values = uploads([slots, masses], self._device)
-        arguments = *self._changed, _slots(chosen), values
+        sent, starts = send([slots, masses], self._device)
+        address = sent.data_ptr()
+        arguments = *self._changed, (address, 0, len(slots)), address + starts[1]
         launch(sumtree.assign, _ONE_PROGRAM, self._device, *arguments, warps=8)
         if not self._gated:
             board.positive = max(board.positive, positive)
@@ -96,18 +98,19 @@ class CardTree:
             info["step_mask"] = new(shape, dtype=torch.bool)
             outputs[1] = info["step_mask"].data_ptr()
         if weighted:
-            numbers, table = uploads([uniforms, weighted.generations.in_use()], self._device)
+            table = weighted.generations.in_use()
+            numbers, starts = send([uniforms, table], self._device)
             info["priority_weight"] = weights = new(shape, dtype=torch.float32)
             info["index_generation"] = generations = new(shape)
             outputs[2:] = weights.data_ptr(), generations.data_ptr()
-            eras, beta = (table.data_ptr(), len(table)), float(weighted.beta)
+            eras, beta = (numbers.data_ptr() + starts[1], len(table)), float(weighted.beta)
         else:
-            numbers = upload(uniforms, self._device)
+            numbers = send([uniforms], self._device)[0]
         outputs[0] = info["index"].data_ptr()
         steps = (1, 0) if after is None else (shape[1], after.data_ptr())
         sizes = (shape[0], steps[0], self._ring.first, steps[1])
         grid = (-(-shape[0] // sumtree.DRAWS.value), 1, 1)
-        arguments = *self._tree, numbers, sizes, tuple(outputs), eras, beta
+        arguments = *self._tree, numbers.data_ptr(), sizes, tuple(outputs), eras, beta
         launch(sumtree.draw, grid, self._device, *arguments)
         return info
 
@@ -115,4 +118,4 @@ class CardTree:
 def _slots(some: range | Tensor) -> tuple[int, int, int]:
     if isinstance(some, range):
         return 0, some.start, len(some)
-    return some.data_ptr(), 0, len(some)
+    return some.data_ptr(), 0, some.shape[0]

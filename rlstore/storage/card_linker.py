@@ -59,10 +59,12 @@ class CardLinker(Linker):
             marks += _NO_MARK if position is None else _mark(payload[position])  # type: ignore[arg-type]
         guards: tuple[int, ...] = ()
         for ours, theirs, column in self._guards:
-            for side, stride in (strided_rows(payload[ours]), strided_rows(payload[theirs])):  # type: ignore[arg-type]
+            width = column.nbytes // self.ring.capacity
+            for position in (ours, theirs):
+                side, stride = strided_rows(payload[position], width)  # type: ignore[arg-type]
                 kept.append(side)
                 guards += (side.data_ptr(), stride)
-            guards += (column.data_ptr(), column.nbytes // len(column))
+            guards += (column.data_ptr(), width)
         rows, grid = self.links.new_empty((count, 4)), (-(-count // linking.STEPS.value), 1, 1)
         ring = (count, number, self.ring.first, self.ring.capacity)
         arguments = rows, self.links, self._tails, ring, marks, guards or _NO_GUARD
@@ -70,7 +72,7 @@ class CardLinker(Linker):
         return Linked(rows[:, :3], number, rows)
 
     def commit(self, linked: Linked) -> None:
-        count, capacity = len(linked.rows), self.ring.capacity
+        count, capacity = linked.rows.shape[0], self.ring.capacity
         self._board.unread += count
         ring, most = (count, linked.number, self.ring.first, capacity), max(capacity, MIN_COUNTED)
         arguments = linked.outcome, self.after, self._tails, self._counts, ring, most
@@ -127,5 +129,6 @@ def _mark(part: Tensor) -> tuple[int, ...]:
 
 def _period(streams: np.ndarray) -> int:
     """The number of streams, if `streams` counts through them in turn; otherwise 0."""
-    period = int(streams.max(initial=0)) + 1
-    return period if (streams == np.arange(len(streams)) % period).all() else 0
+    period = streams.item(-1) + 1 if len(streams) else 0
+    whole = period > 0 and len(streams) % period == 0
+    return period if whole and (streams.reshape(-1, period) == np.arange(period)).all() else 0

@@ -13,7 +13,6 @@ from rlstore.columns.column import Column, Located
 from rlstore.columns.table import as_table
 from rlstore.kernels.fused import moves
 from rlstore.kernels.fused.moves import Moves, span_table, strided_rows
-from rlstore.kernels.rows import upload, uploads
 from rlstore.memory.base import DeviceMemory, Memory
 from rlstore.schema.parts import PartData, Payload, Rows, blank, on_host, select, sizes_of
 from rlstore.transfer.base import NO_NOTE, C, Index, Note, StagedRows, Transfer, Undrawn
@@ -40,7 +39,7 @@ class CardTransfer(Transfer[C]):
         plan = Moves()
         payload: Payload
         if type(slots) is Undrawn:
-            count = len(slots.out)
+            count = slots.out.shape[0]
             plan.add(moves.SLOTS, 0, slots.out.data_ptr(), count, 8)
             payload = [table.read(plan, moves.DRAWN, count, 0) for table in self._tables if table]
             plan.run(self._device, lottery=slots.lottery)
@@ -50,13 +49,13 @@ class CardTransfer(Transfer[C]):
         for column, table, some in zip(self.columns, self._tables, self._each(slots), strict=True):
             if table:
                 index = sent.slots(some, padding)
-                steps.append(partial(table.read_at, plan, len(some), index))
+                steps.append(partial(table.read_at, plan, some.shape[0], index))
             elif (found := column.locate(some := on_host(some))) is not None:
                 steps.append(_pooled(plan, sent, found, padding))
             else:
                 rows = column.take(some)
                 steps.append(partial(_same, rows if padding is None else blank(rows, padding)))
-        sent.send(self._device)
+        sent.send(plan, self._device)
         payload = [step() for step in steps]
         plan.run(self._device)
         return payload
@@ -64,7 +63,7 @@ class CardTransfer(Transfer[C]):
     def pick(self, payload: Payload, index: np.ndarray) -> Payload:
         plan = Moves()
         picked: Payload = []
-        address = plan.keep(upload(index, self._device))
+        (address,) = plan.send([index], self._device)
         for part in payload:
             if isinstance(part, Tensor):
                 plan.keep(rows := part.contiguous())
@@ -84,7 +83,7 @@ class CardTransfer(Transfer[C]):
         plan, capacity = Moves(), 1
         for column, table, rows in zip(self.columns, self._tables, payload, strict=True):
             if table:
-                rows, stride = strided_rows(rows)
+                rows, stride = strided_rows(rows, table.width)
                 plan.add(moves.AROUND, plan.keep(rows), table.address, count, table.width, stride)
                 capacity = table.capacity
             else:
@@ -93,7 +92,7 @@ class CardTransfer(Transfer[C]):
 
     def scatter(self: "CardTransfer[Column]", slots: np.ndarray, payload: StagedRows) -> None:
         plan = Moves()
-        index = plan.keep(upload(slots, self._device))
+        (index,) = plan.send([slots], self._device)
         for column, table, rows in zip(self.columns, self._tables, payload, strict=True):
             if table:
                 source = plan.keep(rows.contiguous())
@@ -135,13 +134,12 @@ class _Sent:
 
     def __init__(self) -> None:
         self._arrays: list[np.ndarray] = []
-        self._tensors: list[Tensor] = []
+        self._addresses: list[int] = []
         self._known: dict[int, Callable[[], int]] = {}
 
     def add(self, array: np.ndarray) -> Callable[[], int]:
-        position, tensors = len(self._arrays), self._tensors
         self._arrays.append(array)
-        return lambda: tensors[position].data_ptr()
+        return partial(self._addresses.__getitem__, len(self._arrays) - 1)
 
     def slots(self, slots: np.ndarray | Tensor, padding: np.ndarray | None) -> Callable[[], int]:
         if isinstance(slots, Tensor):
@@ -151,9 +149,9 @@ class _Sent:
             self._known[id(slots)] = self.add(marked)
         return self._known[id(slots)]
 
-    def send(self, device: torch.device) -> None:
+    def send(self, plan: Moves, device: torch.device) -> None:
         if self._arrays:
-            self._tensors += uploads(self._arrays, device)
+            self._addresses += plan.send(self._arrays, device)
 
 
 def _pooled(

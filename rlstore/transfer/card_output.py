@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rlstore.kernels.fused import moves
-from rlstore.kernels.rows import torch_dtype_of, upload, uploads
+from rlstore.kernels.rows import torch_dtype_of, upload
 from rlstore.schema.arrays import Array
 from rlstore.schema.field import Output
 
@@ -45,6 +45,7 @@ class CardOutput(Output):
     def finish(self) -> None:
         plan = self._plan
         if self._arrays:
-            for sent, target in zip(uploads(self._arrays, self.device), self._targets, strict=True):
-                plan.add(moves.COPY, plan.keep(sent), target.data_ptr(), 1, target.nbytes)
+            sources = plan.send(self._arrays, self.device)
+            for source, target in zip(sources, self._targets, strict=True):
+                plan.add(moves.COPY, source, target.data_ptr(), 1, target.nbytes)
         plan.run(self.device)

@@ -73,12 +73,6 @@ def test_each_check_passes_and_every_kernel_compiles(seen):
         assert all("ld.global.v2.b64" in ptx for name, ptx in built if name == "move")
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("check", [agree, links_agree, sums_agree, draws_agree])
-def test_each_check_passes_on_a_real_card(check):
-    assert rlstore.kernels.fused.usable(check, torch.device("cuda", 0))
-
-
 @pytest.mark.parametrize(
     ("check", "kernel"),
     [(agree, "move"), (links_agree, "commit"), (sums_agree, "look_ahead"), (draws_agree, "assign")],

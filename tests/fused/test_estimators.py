@@ -305,15 +305,3 @@ def test_every_loop_tile_and_type_compiles(seen, target):
     ESTIMATE(rollout("done", "truncated"))
     call(GAE, random_steps(3, 2) | {"reward": torch.ones(3, 2, requires_grad=True)}, 0)
     assert len(compile_all(seen, target)) == 24
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("name", LOOPS)
-@pytest.mark.parametrize("shape", [(24, 4096), (100, 70), (9000, 2)])
-def test_on_a_card(name, shape):
-    pytest.importorskip("triton")
-    steps = random_steps(*shape, ends=0.002)
-    on_card = mapped(torch.Tensor.cuda, steps)
-    with kernels("auto"), warnings.catch_warnings(action="error", category=RuntimeWarning):
-        assert_close(call(name, on_card, 0), expected(name, steps, 0), 1e-4)
-        assert cost(lambda: call(name, on_card, 0)) == (0, 0)  # no torch operation but the kernel

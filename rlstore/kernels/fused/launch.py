@@ -57,24 +57,15 @@ def launch(
         from rlstore.kernels.fused import interpreter
 
         interpreter.run(kernel, grid, arguments, warps)
-    elif device.index != torch.cuda.current_device():
-        with torch.cuda.device(device):
-            _on_card(kernel, grid, device, arguments, warps)
+    elif (card := device.index) != torch._C._cuda_getDevice():
+        with torch.cuda.device(card):
+            launch(kernel, grid, device, *arguments, warps=warps)
     else:
-        _on_card(kernel, grid, device, arguments, warps)
-
-
-def _on_card(
-    kernel: JITFunction,
-    grid: Grid,
-    device: torch.device,
-    arguments: tuple[Argument, ...],
-    warps: int,
-) -> None:
-    key = (device.index, *variant(kernel, arguments, warps))
-    if key not in _built:
-        _built[key] = build(kernel, arguments, warps)
-    _built[key][grid](*arguments)
+        key = card, variant(kernel, arguments, warps)
+        built = _built.get(key) or _built.setdefault(key, build(kernel, arguments, warps))
+        # As torch.compile's kernels are launched. `built[grid]` would take twice as long.
+        run, stream = built.run, torch._C._cuda_getCurrentRawStream(card)
+        run(*grid, stream, built.function, built.packed_metadata, None, None, None, *arguments)
 
 
 def variant(kernel: JITFunction, arguments: tuple[Any, ...], warps: int) -> tuple[object, ...]:

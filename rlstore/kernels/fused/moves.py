@@ -12,6 +12,7 @@ from torch import Tensor
 
 from rlstore.kernels.fused.launch import launch
 from rlstore.kernels.fused.uniform import drawn_slots
+from rlstore.kernels.rows import send
 
 # How row r of a move finds its source and its target. Unless said otherwise, both are row r.
 COPY = tl.constexpr(0)
@@ -27,6 +28,9 @@ TILE = tl.constexpr(1024)  # words that a program copies at a time
 MOST_PROGRAMS = 2048  # for one move. Beyond that, each takes several tiles
 # A kernel is compiled for each of these numbers of moves. The last fills CUDA's 4 kB of arguments.
 SIZES = (8, 32, 96)
+_MOST_NUMBERS = 5 * SIZES[-1]
+# For each number of moves, the zeros that fill up the smallest launch that takes them.
+_FILLERS = [(0,) * 5 * (min(s for s in SIZES if s >= n) - n) for n in range(SIZES[-1] + 1)]
 _NO_LOTTERY = (0, 1, 0, 0, 0)
 
 
@@ -43,6 +47,12 @@ class Moves:
         self._kept.append(tensor)
         return tensor.data_ptr()
 
+    def send(self, arrays: list[np.ndarray], device: torch.device) -> list[int]:
+        """Upload `arrays` in one copy, keep them alive, and return their addresses."""
+        sent, starts = send(arrays, device)
+        address = self.keep(sent)
+        return [address + start for start in starts]
+
     def add(
         self, how: tl.constexpr, source: int, target: int, rows: int, width: int, extra: int = 0
     ) -> None:
@@ -52,7 +62,8 @@ class Moves:
             word = bits & -bits
             words = width // word
             self._numbers += (source, target, rows, words << 8 | how.value << 5 | word, extra)
-            self._most_words = max(self._most_words, rows * words)
+            if rows * words > self._most_words:
+                self._most_words = rows * words
 
     def run(
         self,
@@ -64,20 +75,20 @@ class Moves:
         """Launch. `ring` is the first slot and the capacity for `AROUND`. `note` is an address on
         the card, and two integers to leave there."""
         numbers = self._numbers or ([0, 0, 0, 1 << 8 | 1, 0] if note[0] else [])
-        programs = min(max(-(-self._most_words // TILE.value), 1), MOST_PROGRAMS)
-        for start in range(0, len(numbers), 5 * SIZES[-1]):
-            some = numbers[start : start + 5 * SIZES[-1]]
-            count = len(some) // 5
-            size = SIZES[(count > SIZES[0]) + (count > SIZES[1])]
-            some += [0] * (5 * (size - count))
-            launch(move, (programs, count, 1), device, tuple(some), lottery, ring, note)
+        while numbers:
+            some, numbers = numbers[:_MOST_NUMBERS], numbers[_MOST_NUMBERS:]
+            programs = min(-(-self._most_words // TILE.value) or 1, MOST_PROGRAMS)
+            grid = programs, len(some) // 5, 1
+            launch(move, grid, device, (*some, *_FILLERS[grid[1]]), lottery, ring, note)
 
 
-def strided_rows(rows: Tensor) -> tuple[Tensor, int]:
-    """`rows`, copied only if a row's own bytes lie apart; and the bytes from a row to the next."""
-    if not (rows.is_contiguous() or rows[:1].is_contiguous()):
-        rows = rows.contiguous()
-    return rows, rows.stride(0) * rows.itemsize if len(rows) > 1 else 0
+def strided_rows(rows: Tensor, width: int) -> tuple[Tensor, int]:
+    """`rows` of `width` bytes, copied only if a row's own bytes lie apart; and their stride."""
+    if rows.is_contiguous():
+        return rows, width
+    if rows[:1].is_contiguous():
+        return rows, rows.stride(0) * rows.itemsize
+    return rows.contiguous(), width
 
 
 def span_table(starts: np.ndarray, sizes: np.ndarray, size: int) -> np.ndarray:

@@ -75,7 +75,8 @@ def assign(
     chosen: tl.tensor,
     masses: tl.tensor,
 ) -> None:
-    """Give `masses` to the distinct slots `chosen`, which is what `_slots` takes."""
+    """Give the masses at an address to the distinct slots `chosen`, as `_slots` takes them."""
+    masses = masses.to(tl.pointer_type(tl.float64))
     capacity, given = shape[0], gates.to(tl.pointer_type(tl.float64))
     done = 0 * capacity
     while done < chosen[2]:
@@ -174,7 +175,7 @@ def draw(
     eras: tl.tensor,
     beta: tl.tensor,
 ) -> None:
-    """Draw a slot for each of `uniforms`, and follow the steps from it.
+    """Draw a slot for each number at the address `uniforms`, and follow the steps from it.
 
     `sizes` is their count, the steps to follow, the number of the oldest, and the address of
     `after`. `outputs` are the addresses, or 0, of the index, its mask, the weights and the
@@ -182,7 +183,7 @@ def draw(
     """
     capacity, root, length = shape[0], shape[1] + shape[2] - 1, sizes[1]
     row = tl.program_id(0).to(tl.int64) * DRAWS + tl.arange(0, DRAWS)
-    real = row < sizes[0]
+    real, uniforms = row < sizes[0], uniforms.to(tl.pointer_type(tl.float64))
     slot = _descend(tree, shape, tl.load(uniforms + row, real, other=0.0) * tl.load(tree + root))
     ratio = tl.log(tl.load(tree + root + shape[2])) - tl.log(tl.load(tree + slot))
     weight = tl.exp(beta * ratio).to(tl.float32)
