@@ -207,7 +207,7 @@ class Side(Readable):
         self._pool, self._refs = pool, slice(side * pool.depth, (side + 1) * pool.depth)
 
     def take(self, slots: np.ndarray) -> PartData:
-        _, spans, shape = self.locate(slots)
+        _, spans, shape = self._located(slots)
         frames = self._pool.frames(spans.reshape(-1, spans.shape[-1]))
         if not isinstance(frames, Rows):
             return frames.reshape(len(slots), *shape or ())
@@ -215,7 +215,10 @@ class Side(Readable):
             return frames
         return Rows(frames.values, frames.extents.reshape(-1, depth).sum(1, keepdims=True))
 
-    def locate(self, slots: np.ndarray) -> Located:
+    def locate(self, slots: np.ndarray) -> Located | None:
+        return None if self._pool.part.on_host else self._located(slots)
+
+    def _located(self, slots: np.ndarray) -> Located:
         pool = self._pool
         spans = pool.spans.take(slots, 0)[:, self._refs]
         return Located(pool.values, spans, None if pool.part.rank else pool.item_shape)

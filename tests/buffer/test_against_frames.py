@@ -47,7 +47,7 @@ class Machine(episodes.Machine):
         options = {**self.options, "n_step": self.n, "gamma": episodes.GAMMA}
         if "frame_stack" in options:
             options["frame_stack"] = {**options["frame_stack"], PIXELS: (3, -1)}
-        if self.repeats & 4 and self.kind not in ("device", "interpreted"):
+        if self.repeats & 4 and self.kind not in ("device", "interpreted", "cuda"):
             options["compress"] = ["observation"]
         slices = {"slice_len": self.window + self.slices["burn_in"], **self.slices}
         sampler = rlstore.SliceSampler(**slices)

@@ -50,7 +50,7 @@ def assert_lands_on(rb, batch, expected):
 def some(rb, *numbers):
     batch = rb.sample(500)
     first = batch["observation"].reshape(500, -1)[:, 0]
-    found = batch[torch.isin(first, torch.tensor(numbers).float())]
+    found = batch[torch.isin(first, first.new_tensor(numbers))]
     assert firsts(found) == set(numbers)
     return found
 

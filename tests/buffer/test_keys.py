@@ -62,7 +62,7 @@ def test_an_update_takes_the_keys_that_get_takes(rb):
     rb.update([0, 1], {key: rb.get(key, [0, 1])[key] * 10})
     assert rb.get(key)[key].tolist() == [20, 30, 4, 5, 6, 7]
     rb.update([4, 5], {"next": {"pixels": pixels}, key: [0.5, 1.5], ("pixels",): pixels + 1})
-    found = rb[4:6]
+    found = rb[4:6].cpu()
     assert found[key].tolist() == [0.5, 1.5] and torch.equal(found["next", "pixels"], pixels)
     assert torch.equal(found["pixels"], pixels + 1)
 

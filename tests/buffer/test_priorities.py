@@ -23,7 +23,7 @@ def counts(rb, draws=30_000):
 
 def masses(rb):
     rb.can_sample()
-    return rb.sampler.tree.leaves[: len(rb)].tolist()
+    return rb._core.drawer.export()["masses"].collect()[: len(rb)].tolist()
 
 
 def test_equal_priorities_in_a_capacity_of_three(kind):

@@ -238,6 +238,7 @@ def test_the_python_that_runs_doesnt_grow_with_the_environments(make):
 
 
 @pytest.mark.cuda
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 def test_on_a_card_no_batch_synchronises():
     class Resident(Lab):
         def step(self, action):
