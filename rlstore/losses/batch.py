@@ -1,7 +1,7 @@
 """A batch as the losses read it: checked entries, and the weight of each step."""
 
 from collections.abc import Callable, Collection
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -13,8 +13,6 @@ from rlstore.returns.checks import as_flags, holds
 from rlstore.returns.history import OF_THE_STEP, History, needs_history
 from rlstore.schema.keys import Key, NestedKey, listed, show
 from rlstore.schema.tensordicts import find_at, new_tensordict
-
-Entry: TypeAlias = Tensor | TensorDictBase
 
 
 def path_of(key: NestedKey) -> Key:
@@ -56,11 +54,11 @@ class States:
         self.data, self.prefix, self.shape = data, prefix, data.batch_size
         self.mask: Tensor | None = None
 
-    def find(self, key: NestedKey) -> Entry | None:
+    def find(self, key: NestedKey) -> Any:
         """The entry, or None."""
         return find_at(self.data, (*self.prefix, key) if type(key) is str else (*self.prefix, *key))
 
-    def get(self, key: NestedKey, fix: str = "") -> Entry:
+    def get(self, key: NestedKey, fix: str = "") -> Any:
         entry = self.find(key)
         if entry is None:
             keys = listed(map(path_of, self.data.keys(True, True))) or "none"
@@ -68,12 +66,12 @@ class States:
             raise EntryError(message.rstrip())
         return entry
 
-    def stored(self, key: NestedKey) -> Entry:
+    def stored(self, key: NestedKey) -> Any:
         """An action or a part of one, as a constant."""
         entry = self.filled(self.get(key), key)
         return entry.detach() if entry.requires_grad else entry
 
-    def filled(self, entry: Entry, key: NestedKey) -> Entry:
+    def filled(self, entry: Any, key: NestedKey) -> Any:
         """An input of a network, in which padded steps have a real step's floats and action mask.
 
         Masking the output isn't enough: a backward pass multiplies 0 by any NaN that padding gave.
@@ -151,7 +149,7 @@ class Batch:
         """`value`, with 0 at padded steps."""
         return value if self.mask is None else value.masked_fill(~self.mask, 0)
 
-    def action(self, like: object = None) -> Entry:
+    def action(self, like: object = None) -> Any:
         """The stored action. If `like` is a dense tensor, it must have that shape."""
         action = self.now.stored("action")
         if is_dense(like) and is_dense(action) and action.shape != like.shape:

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import FunctionCtx
 
 from rlstore.errors import DtypeError, ShapeError
 from rlstore.ragged.layout import Packed, owners_of, span_of, sparse_tensor, take_units
@@ -15,12 +15,12 @@ class _StoredValues(torch.autograd.Function):
     """The values of an uncoalesced tensor, with the gradient that `_values()` drops."""
 
     @staticmethod
-    def forward(ctx: FunctionCtx, x: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor) -> Tensor:
         ctx.indices, ctx.shape = x._indices(), x.shape
         return x._values().clone()
 
     @staticmethod
-    def backward(ctx: FunctionCtx, grad: Tensor) -> Tensor:
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
         # Duplicates each receive the gradient of the element that they add up to, and the
         # duplicates of a sparse gradient add up too. Divide, or it would be counted twice.
         keys = ctx.indices.new_zeros(ctx.indices.shape[1])
