@@ -102,6 +102,28 @@ def test_dqn_resumes_after_being_killed(tmp_path, capsys, monkeypatch):
     assert not checkpoint.exists()
 
 
+def test_locomotion_trains_through_either_buffer(tmp_path):
+    pytest.importorskip("mujoco")
+    pytest.importorskip("stable_baselines3")
+    flags = "--env Pusher-v5 --steps 30 --random-steps 10 --batch-size 8"
+    with pytest.raises(SystemExit, match="from -1 to 1"):
+        train("locomotion", tmp_path, flags)
+    flags = flags.replace("Pusher", "Reacher")
+    ours = assert_trains("locomotion", tmp_path, flags)
+    theirs = train("locomotion", tmp_path / "sb3", f"{flags} --buffer sb3")
+    assert not same_weights(tmp_path / "sb3", tmp_path / "still")
+    for result in (ours, theirs):
+        assert result["updates"] == 20
+        assert 0 < result["add_seconds"] + result["sample_seconds"] < result["seconds"]
+    assert train("locomotion", tmp_path / "timed", f"{flags} --minutes 0")["steps"] == 1
+
+    draw = importlib.import_module("curves").main
+    lines = draw([tmp_path / "run", tmp_path / "sb3"], tmp_path / "both.png").axes[0].lines
+    assert {line.get_label(): line.get_xdata()[-1] for line in lines} == {"run": 30, "sb3": 30}
+    with pytest.raises(SystemExit, match="has no curve"):
+        draw([tmp_path / "none"])
+
+
 @pytest.mark.parametrize("algorithm", ["ppo", "a2c", "reinforce"])
 def test_on_policy(tmp_path, algorithm):
     assert_trains("on_policy", tmp_path, f"--algorithm {algorithm} --steps 128 --horizon 8")
