@@ -5,7 +5,7 @@ Names resolve on first use, so importing this module loads neither torch nor Num
 
 import importlib
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 TYPE_CHECKING = False  # type checkers take this as True; `typing` is slow to import
 if TYPE_CHECKING:
