@@ -26,6 +26,7 @@ aten = torch.ops.aten
 WAITING = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal, aten.bincount}
 WAITING |= {aten._unique2, aten.unique_dim, aten.unique_consecutive}
 FREE = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten._unsafe_view}
+FREE |= {aten.dim}  # torch 2.11 dispatches it for a NestedTensor
 launched = []  # the name of every kernel that has run
 
 
