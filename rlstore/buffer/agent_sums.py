@@ -177,7 +177,7 @@ def agent_sums(stored: Schema, wanted: Schema) -> tuple[AgentSums | DenseSums, .
         beneath = [spec for spec in wanted.specs if is_under(spec.key, prefix)]
         if field.spec.varying and key[:2] == _OUTCOMES:
             groups.append(AgentSums(prefix, tuple(x.key for x in beneath if x.varying)))
-        elif _is_dense(field.spec) and math.prod(field.spec.unit):
+        elif _is_dense(field.spec) and 0 not in field.spec.unit:
             own = (x.key for x in beneath if _is_dense(x) and x.unit[:1] == size)
             groups.append(DenseSums(prefix, tuple(own), math.prod(size)))
     return tuple(group for group in groups if group.keys)

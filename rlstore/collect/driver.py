@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Container, Mapping
 from contextlib import ExitStack
+from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
@@ -84,7 +85,7 @@ class Driver:
         self._is_gymnasiums = not (is_native(env) or isinstance(env, Serial))  # its Sync or Async
         self._signals = Signals(self.count, self._is_gymnasiums)
 
-        self._sampler = copy.deepcopy(getattr(env, "action_space", action_space))
+        self._sampler: Any = copy.deepcopy(getattr(env, "action_space", action_space))
         if self._sampler == action_space:  # as in envpool
             self._sampler = batch_space(self._sampler, self.count)
         seeds = np.random.default_rng(action_seed).integers(2**31, size=1 + self.count).tolist()

@@ -184,9 +184,10 @@ class ReplayBuffer(replay.ReplayBuffer):
         """Write one item, and return its slot. With `ndim` > 1, write one step of each stream."""
         if (transform := self._finisher.transform) is not None:
             timed = not self._labelled and is_tensor_collection(data)  # as a rollout of one step
-            if (data := undone(transform, data.unsqueeze(-1) if timed else data)) is None:
+            left: Any = undone(transform, data.unsqueeze(-1) if timed else data)
+            if left is None:
                 return torch.zeros(0, dtype=torch.int64)
-            data = data.squeeze(-1) if timed else data
+            data = left.squeeze(-1) if timed else left
         data, ndim = self._taken(data), self._style.ndim
         if ndim > 1:
             return self._write_steps(data, ndim, None, ours)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -34,15 +33,15 @@ class CardTransfer(Transfer[C]):
 
     def gather(self, slots: Index | list[Index], padding: np.ndarray | None = None) -> Payload:
         plan = Moves(self._device)
-        payload: list[Any]
+        payload: Payload
         if type(slots) is Undrawn:
             count = slots.out.shape[0]
             plan.add(moves.SLOTS, 0, slots.out.data_ptr(), count, 8)
-            payload = plan.read(self._dense, moves.DRAWN, count, 0)
+            payload = [*plan.read(self._dense, moves.DRAWN, count, 0)]
             plan.run(slots.lottery)
             return payload
         if self._dense and type(slots) is Tensor:
-            payload = plan.read(self._dense, moves.GATHER, slots.shape[0], slots.data_ptr())
+            payload = [*plan.read(self._dense, moves.GATHER, slots.shape[0], slots.data_ptr())]
             plan.run()
             return payload
         sent = _Sent()

@@ -87,7 +87,12 @@ class Moves:
         self, sources: Sequence[Source], how: tl.constexpr, rows: int, extra: int
     ) -> list[Tensor]:
         """Plan to fill a new tensor with `rows` rows of each source, and return those tensors."""
-        allocate, kind, numbers, targets = allocator(self._device), how.value << 5, [], []
+        allocate, kind, numbers, targets = (
+            allocator(self._device),
+            how.value << 5,
+            self._numbers,
+            [],
+        )
         for source in sources:
             shape, strides, dtype, words, word = source.rows
             targets.append(target := allocate((rows, *shape), strides, dtype))
@@ -95,7 +100,6 @@ class Moves:
                 numbers += source.address, target.data_ptr(), rows, words << 8 | kind | word, extra
                 if total > self._most_words:
                     self._most_words = total
-        self._numbers += numbers
         return targets
 
     def run(
