@@ -74,8 +74,10 @@ def frame(t):
 
 
 def screens(n):
+    """The last mask takes two blocks of LZ4."""
     stacked = step(n, lambda t: torch.stack([frame(t), frame(t + 1)], -1))
-    return {**stacked, "mask": torch.full((n % 3 * 50,), n, dtype=torch.int16)}
+    size = 8_000 if n == WRITTEN - 1 else n % 3 * 50
+    return {**stacked, "mask": torch.full((size,), n)}
 
 
 def channels(n):

@@ -15,8 +15,9 @@ import pytest
 import torch
 
 import rlstore
-from rlstore import cli
+from rlstore import cli, kernels
 from rlstore.distributed import RayReplayBuffer
+from rlstore.storage import journal
 from tests.buffer.support import RAGGED, buffer
 from tests.disk import features, objects
 from tests.disk.features import FEATURES, LIVE, SIZE, WRITTEN, Counting
@@ -28,6 +29,8 @@ from tests.support import ROOT
 ARCHIVE = Path(__file__).with_name("version_2.zip")
 OBJECTS = objects.OBJECTS | features.OBJECTS
 GROUPS = FEATURES["groups"]
+# Its late key never comes.
+KILLED = features.Feature(features.scored, features.NEWEST, {"ragged": ["tokens"], "late": ["x"]})
 
 
 def resumed(name, folder):
@@ -40,7 +43,32 @@ def sharded(monkeypatch):
     return RayReplayBuffer(GROUPS.new, 2)
 
 
+def make_killed(folder):
+    """Copies of a live folder, as a kill would leave it within an update and within a removal."""
+    live, record = folder / "copy", journal.record
+
+    def recorded_only(*arguments):
+        record(*arguments)
+        shutil.copytree(live, folder / "killed updating")
+
+    def marked_only(numbers, *others):
+        state, flag, slots = others[-3:]
+        numbers[slots] *= -1
+        shutil.copytree(live, folder / "killed marking")
+        state[flag] = 1
+        shutil.copytree(live, folder / "killed removing")
+
+    with KILLED.new(scratch_dir=live) as rb, pytest.MonkeyPatch.context() as monkeypatch:
+        KILLED.fill(rb, KILLED.item)
+        monkeypatch.setattr(journal, "record", recorded_only)
+        rb.update(rb.slots()[:2], {"tokens": [torch.arange(3), torch.arange(1)]})
+        monkeypatch.setattr(kernels.roster, "leave", marked_only)
+        rb.remove(rb.slots()[3:5])
+    shutil.rmtree(live)
+
+
 def make(folder):
+    make_killed(folder)
     futures = {}
     for name, feature in FEATURES.items():
         torch.manual_seed(0)
@@ -128,6 +156,19 @@ def test_a_live_folder(folder, name):
         assert_holds(rb, feature)
         assert_goes_on(rb, feature, folder, live.name)
     assert version(live) == 2
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize(
+    ("when", "gone"), [("updating", ()), ("marking", ()), ("removing", (7, 8))]
+)
+def test_a_live_folder_whose_writer_was_killed(folder, when, gone):
+    def updated(n):
+        return KILLED.item(n) | {4: {"tokens": [0, 1, 2]}, 5: {"tokens": [0]}}.get(n, {})
+
+    with KILLED.new(scratch_dir=folder / f"killed {when}", resume=True) as rb:
+        ids = [n for n in KILLED.ids if n not in gone]
+        assert_holds(rb, KILLED._replace(item=updated, ids=ids))
 
 
 def test_shards(folder, monkeypatch):
