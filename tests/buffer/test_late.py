@@ -294,9 +294,9 @@ def test_another_process_brings_the_first_values(kind, method):
         ({"late": ["index"]}, '"index" can\'t be late'),
         ({"late": ["td_error"], "draws": "prioritized"}, '"td_error" can\'t be late'),
         ({"late": ["td_error"], "eviction": "lowest"}, '"td_error" can\'t be late'),
-        ({"late": ["a"], "draws": "slices"}, "reads steps together"),
-        ({"late": ["a"], "n_step": 3, "gamma": 0.9}, "reads steps together"),
-        ({"late": ["a"], "dedupe": ["observation"]}, "reads steps together"),
+        ({"late": ["a"], "draws": "slices"}, "reads whole steps"),
+        ({"late": ["a"], "n_step": 3, "gamma": 0.9}, "reads whole steps"),
+        ({"late": ["a"], "dedupe": ["observation"]}, "reads whole steps"),
     ],
 )
 def test_refused_at_construction(options, message):
@@ -308,7 +308,7 @@ def test_refused_at_construction(options, message):
 def test_slices_under_torchrls_names_are_refused(name):
     given = {"max_capacity": 10, "alpha": 1, "beta": 1} if name[0] == "P" else {}
     sampler = getattr(rlstore.torchrl, name)(**given, slice_len=2, traj_key="episode")
-    with pytest.raises(errors.ArgumentError, match="reads steps together"):
+    with pytest.raises(errors.ArgumentError, match="reads whole steps"):
         buffer(draws=sampler, late=["reward"])
 
 

@@ -34,7 +34,7 @@ def test_every_prefix_is_within_one_item_and_remainders_are_made_up():
         weights = [
             rng.choice([0, 1, 1, 2, 0.1, 30, rng.random()]) for _ in range(rng.randint(1, 7))
         ]
-        parts = shares.as_parts([*weights, 1.0])
+        parts = shares.as_quotas([*weights, 1.0])
         exact = [Fraction(part, sum(parts)) for part in parts]
         owed, totals = [0.0] * len(parts), np.zeros(len(parts), int)
         size = rng.choice([1, 2, 3, 5, 8, 13, 32])

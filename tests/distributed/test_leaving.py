@@ -133,7 +133,7 @@ def test_a_sample_is_written_back_without_what_the_sampler_added(sharded):
     ("sizes", "options", "text"),
     [
         ((4, 4), {"max_uses": 1}, "max_uses=1.*num_shards=1"),
-        ((4, 4), {"eviction": "lowest"}, "eviction='lowest'.*num_shards=1"),
+        ((4, 4), {"eviction": "lowest"}, 'eviction="lowest".*num_shards=1'),
         ((4, 4), {"draws": Recent()}, "Sampler of your own.*num_shards=1"),
         ((4,), {"max_uses": 1, "own": {"prefetch": 1}}, "Leave prefetch out"),
         ((4,), {"max_uses": 1, "own": {"batch_size": 5}}, "never fills one of 5"),
