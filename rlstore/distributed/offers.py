@@ -12,7 +12,7 @@ import numpy as np
 from rlstore.buffer.core import Bill, Core, Drawn, Keys, Want
 from rlstore.samplers.base import Draw
 from rlstore.samplers.groups import GroupSampler
-from rlstore.schema.parts import Rows, sizes_of
+from rlstore.schema.parts import PartData, Rows, sizes_of
 from rlstore.slots.base import NO_SLOTS
 
 LEASE = 30.0  # seconds for which a reader that has died keeps its groups from the others
@@ -97,15 +97,17 @@ class Offers:
             return None
         drawn, rows = offer.drawn, count * self._sampler.group_size
         index = drawn.draw.info["index"][:count]
-        payload = [
-            Rows(p.values[: sizes_of(p.extents[:rows]).sum()], p.extents[:rows])
-            if isinstance(p, Rows)
-            else p[:rows]
-            for p in drawn.payload
-        ]
+        payload = [_first(part, rows) for part in drawn.payload]
+        extras = {name: _first(part, rows) for name, part in (drawn.extras or {}).items()}
         if bill := drawn.bill:  # a group that has left since is drawn as it was then
             stored = core.slots.has(bill.slots[:rows], bill.numbers[:rows]).nonzero()[0]
             bill = Bill(bill.slots[stored], bill.numbers[stored], bill.epoch)
         generations = None if drawn.generations is None else drawn.generations[:count]
         draw = Draw(index.ravel(), tuple(index.shape), {"index": index})
-        return Drawn(drawn.schema, payload, draw, None, generations, bill)
+        return Drawn(drawn.schema, payload, draw, extras, generations, bill, drawn.stored)
+
+
+def _first(part: PartData, count: int) -> PartData:
+    if isinstance(part, Rows):
+        return Rows(part.values[: sizes_of(part.extents[:count]).sum()], part.extents[:count])
+    return part[:count]

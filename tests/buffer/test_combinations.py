@@ -216,7 +216,8 @@ class Trial:
         keys = ["id", "owner", "observation", "next", *self.late] if "keys" in self.has else None
         batch = front.sample(keys=keys, timeout=60)
         real = batch.get("step_mask", torch.ones(batch.shape, dtype=torch.bool)).cpu()
-        sources, numbers, slots = (batch[k].cpu()[real].tolist() for k in ("owner", "id", "index"))
+        labels = (batch[key].cpu()[real].flatten() for key in ("owner", "id", "index"))
+        sources, numbers, slots = (each.tolist() for each in labels)
         assert numbers == [held[source][slot] for source, slot in zip(sources, slots, strict=True)]
         assert all(map(self.is_scored, numbers))
         if "Mixture" in self.has:
