@@ -1,4 +1,4 @@
-"""Remembers which ragged rewards and flags have a row for each agent of a step.
+"""Remembers which ragged rewards and flags have, by their key, a row for each agent of a step.
 
 Nothing in such a tensor tells it from a batch of episodes, which the estimators scan row by row.
 So a buffer or a workspace notes the memory that it hands out, and every view of that is known.

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rlstore.arguments import warn
 from rlstore.errors import ArgumentError, DtypeError, ShapeError
 from rlstore.ragged.agents import are_agents
 from rlstore.ragged.jagged import all_values, is_jagged, jagged_of, open_jagged
@@ -73,17 +74,21 @@ class Episodes:
         return torch.equal(rows.extents.to(own.extents.device), own.extents)
 
 
-def refuse_agents(inputs: Mapping[str, Any]) -> None:
-    """Refuse to scan along ragged rows that are known to be the agents of a step."""
+def warn_of_agents(inputs: Mapping[str, Any]) -> None:
+    """Warn of a scan along ragged rows that are likely to be the agents of a step.
+
+    It is no refusal: whole episodes may be stored under such a key, or be cut from its memory.
+    """
     for name, value in inputs.items():
         pool = value._pool.values if isinstance(value, Ragged) else value
         if isinstance(pool, Tensor) and are_agents(all_values(pool) if is_jagged(pool) else pool):
-            raise ShapeError(
-                f'{name} is from ("next", "agents"), so its rows are the agents of one step, and '
-                "each would be taken for an episode.\nTake the inputs from "
-                "rlstore.per_agent(steps), with done | cut as done. If the rows are episodes after "
-                "all, pass time_dim=1."
+            warn(
+                f'{name} is from ("next", "agents"), and each of its rows is taken for an episode. '
+                "If a row holds the agents of one step, the result is wrong: take the inputs from "
+                "rlstore.per_agent(steps), with done | cut as done. If the rows are episodes, "
+                "time_dim=1 says so."
             )
+            return
 
 
 def mismatch(inputs: Mapping[str, object]) -> ShapeError:

@@ -10,7 +10,7 @@ from rlstore.errors import DtypeError
 from rlstore.kernels import scan_card, scan_torch
 from rlstore.kernels.scan_launch import is_watched, launch, plain
 from rlstore.returns import checks
-from rlstore.returns.episodes import Episodes, is_ragged, mismatch, refuse_agents
+from rlstore.returns.episodes import Episodes, is_ragged, mismatch, warn_of_agents
 
 Named = dict[str, Any]
 
@@ -48,7 +48,7 @@ def evaluate(method: Method, inputs: tuple[Any, ...], time_dim: Any = None) -> l
         if method.scans:
             episodes.check_time(time_dim)
             if time_dim is None:
-                refuse_agents(named)
+                warn_of_agents(named)
         named, time_dim = episodes.flatten(named), 0
     checks.check_alike({name: named[name] for name in method.names[len(method.rates) :]})
     dim = checks.find_time(time_dim, named["reward"].shape) if method.scans else None

@@ -1,12 +1,14 @@
-"""Ragged rows that are the agents of a step aren't scanned as if they were episodes."""
+"""Ragged rows that are the agents of a step aren't silently scanned as if they were episodes."""
 
 import pytest
 import torch
+from tensordict import TensorDict
 
 import rlstore
 from rlstore import Ragged, Workspace
-from rlstore.errors import ShapeError
 from rlstore.returns import reward2go, td0_return_estimate, td1_return_estimate
+
+pytestmark = pytest.mark.filterwarnings("error:.*per_agent")
 
 
 def team():
@@ -36,15 +38,37 @@ FLAT = {
 
 
 @pytest.mark.parametrize("flat", FLAT.values(), ids=FLAT)
-def test_a_flat_batch_is_refused(flat):
+def test_a_flat_batch_gets_a_warning(flat):
     own = flat(team())["next", "agents"]
     reward, done = own["reward"], own["done"]
-    with pytest.raises(ShapeError, match="per_agent"):
+    with pytest.warns(UserWarning, match="per_agent"):
         reward2go(reward, done, 0.5)
-    with pytest.raises(ShapeError, match="per_agent"):
+    with pytest.warns(UserWarning, match="per_agent"):
         td1_return_estimate(0.5, reward * 0, reward * 2, done)
     assert td0_return_estimate(0.5, reward * 0, reward, done).values()[:2].tolist() == [[1], [2]]
-    assert reward2go(reward, done, 0.5, time_dim=1).values()[:2].tolist() == [[2], [2]]
+    assert reward2go(reward, done & False, 0.5, time_dim=1).values()[:2].tolist() == [[2], [2]]
+
+
+def test_whole_episodes_under_that_key_are_scanned():
+    rb = rlstore.ReplayBuffer(storage=rlstore.LazyTensorStorage(8))
+    for length in (3, 2):
+        own = {"reward": torch.ones(length, 1), "done": torch.zeros(length, 1, dtype=torch.bool)}
+        rb.add(TensorDict({"next": {"agents": own}}, [length], names=["time"]))
+    own = rb[:]["next", "agents"]
+    with pytest.warns(UserWarning, match="time_dim=1"):
+        found = reward2go(own["reward"], own["done"], 0.5)
+    assert found.values().flatten().tolist() == [1.75, 1.5, 1, 1.5, 1]
+
+
+def test_a_view_that_makes_time_the_varying_dimension_is_scanned():
+    own, offsets = stored(team())[:]["next", "agents"], torch.tensor([0, 3])
+    reward, done = (
+        torch.nested.nested_tensor_from_jagged(own[key].values().view(3, 2), offsets)
+        for key in ("reward", "done")
+    )
+    with pytest.warns(UserWarning, match="time_dim=1"):
+        found = reward2go(reward, done, 0.5)
+    assert found.values().tolist() == [[1.75, 3.5], [1.5, 3], [1, 2]]
 
 
 def test_the_advice_gives_each_agents_return():
