@@ -30,7 +30,8 @@ def _described(module: re.Match[str]) -> str:
             lines.append(f"\n`{name}` is `{rest[3:]}`.")
             continue
         kind = "exception" if rest.startswith(":") else "class" if name[0].isupper() else "function"
-        lines.append(f"\n.. auto{kind}:: {module[2]}.{name}")
+        bare = "" if rest.startswith(("(", ":")) else "()"  # it isn't made by a call
+        lines.append(f"\n.. auto{kind}:: {module[2]}.{name}{bare}")
         if kind == "exception":
             lines.append("   :show-inheritance:")
         for member, call in re.findall(r"^  \.(\w+)(\(?)", rest, re.M):

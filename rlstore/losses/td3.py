@@ -25,7 +25,7 @@ class TD3Loss(OffPolicyLoss):
 
     `"loss_qvalue"` = Σᵢ d(Qᵢ(s, a), r + γ·minⱼ Q′ⱼ(s′, ã)) and `"loss_actor"` = −Q₁(s, μ(s)).
 
-    ã is μ′(s′) plus noise of deviation `policy_noise`, cut at ±`noise_clip`, and is kept within
+    ã is μ′(s′) plus noise of deviation `policy_noise`, cut at `±noise_clip`, and is kept within
     `action_space` or `bounds`. Call it with `actor=False` on the steps that leave the actor alone.
 
     Args:

@@ -149,6 +149,7 @@ class LazyMemmapStorage(Storage):
 
     name = "LazyMemmapStorage"
     scratch_dir: str | None = None
+    """The path of its live folder, if it has one."""
 
     @only_in_torchrl("ndim existsok shared_init auto_cleanup")
     def __init__(
