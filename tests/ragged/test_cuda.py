@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from rlstore import ragged
-from rlstore.ragged import Ragged, RaggedCategorical
+from rlstore.ragged import Ragged, RaggedCategorical, attention
 from tests.ragged.support import nested, rows_of
 
 pytestmark = pytest.mark.cuda
@@ -63,3 +63,19 @@ def test_graphs_and_padding():
     assert_close((padded, mask), nodes.padded(), check_device=False)
     assert_close(Ragged.from_padded(padded, mask.sum(1)).cpu().rows(), nodes.rows())
     assert_close(nodes.cuda()[torch.tensor([2, 0])].cpu().rows(), nodes[[2, 0]].rows())
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_flash_attention_matches_the_host(causal):
+    sizes = [5, 0, 130, 1, 7]
+    others = sizes if causal else [9, 3, 70, 0, 1]
+    rows = [[torch.randn(n, 2, 16).half() for n in each] for each in (sizes, others, others)]
+    assert attention._has_kernel(*(torch.cat(each).cuda() for each in rows))
+    outcomes = []
+    for place in ({"dtype": torch.float32}, {"device": "cuda"}):
+        leaves = [[row.to(**place).requires_grad_() for row in each] for each in rows]
+        found = ragged.segment_attention(*map(Ragged.from_list, leaves), causal=causal)
+        found = torch.cat(rows_of(found))
+        inputs = [row for each in leaves for row in each]
+        outcomes.append((found, torch.autograd.grad(found.sin().sum(), inputs)))
+    assert_close(*outcomes, check_device=False, check_dtype=False, rtol=1e-2, atol=1e-2)
