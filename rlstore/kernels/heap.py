@@ -11,7 +11,7 @@ from rlstore.kernels.intrinsics import prefetch
 from rlstore.kernels.jit import compiled
 
 SCORE, NUMBER, SLOT = range(3)
-_CACHED = 256  # rows at the top, whose children stay in the cache
+_MOST_LEVELS = 32  # no two items that are sinking are on the same one
 
 
 @compiled
@@ -20,26 +20,37 @@ def _is_before(score: int, number: int, other_score: int, other_number: int) -> 
 
 
 @compiled
-def _sink(heap: np.ndarray, size: int, score: int, number: int, slot: int) -> None:
-    """Put an item in the place of the top row."""
-    row = 0
-    while 4 * row + 1 < size:
-        least = first = 4 * row + 1
-        if first > _CACHED:
-            for line in range(7):  # the grandchildren
-                prefetch(heap, 3 * (4 * first + 1) + 8 * line)
-        its_score, its_number = heap[first, SCORE], heap[first, NUMBER]
-        for child in range(first + 1, min(first + 4, size)):
-            other = heap[np.uint64(child), SCORE], heap[np.uint64(child), NUMBER]
-            lower = -np.int64(_is_before(other[0], other[1], its_score, its_number))  # no branch
-            least ^= (least ^ child) & lower  # type: ignore[assignment]
-            its_score ^= (its_score ^ other[0]) & lower
-            its_number ^= (its_number ^ other[1]) & lower
-        if _is_before(score, number, its_score, its_number):
-            break
-        heap[row, SCORE], heap[row, NUMBER] = its_score, its_number
-        heap[row, SLOT], row = heap[least, SLOT], least
-    heap[row, SCORE], heap[row, NUMBER], heap[row, SLOT] = score, number, slot
+def _is_above(heap: np.ndarray, row: int, other: int) -> bool:
+    """Whether `row` belongs nearer the top than `other`."""
+    a, b = np.uint64(row), np.uint64(other)
+    return _is_before(heap[a, SCORE], heap[a, NUMBER], heap[b, SCORE], heap[b, NUMBER])
+
+
+@compiled
+def _sink(heap: np.ndarray, size: int, rows: np.ndarray, count: int) -> int:
+    """Move the items in the first `count` of `rows` one level down, unless they are in place.
+
+    `rows` then has those that moved, and their number is returned. The deepest must come first, so
+    that each finds its children settled. As several sink at once, their cache misses overlap.
+    """
+    moved, last = 0, size - 1
+    for i in range(count):
+        row, first = rows[i], 4 * rows[i] + 1
+        if first > last:
+            continue
+        # The least child, found by sums: a branch here would be mispredicted half the time.
+        third = min(first + 2, last)
+        left = first + _is_above(heap, min(first + 1, last), first)
+        right = third + _is_above(heap, min(third + 1, last), third)
+        least = left + (right - left) * _is_above(heap, right, left)
+        if _is_above(heap, least, row):
+            upper, lower = np.uint64(row), np.uint64(least)
+            for column in range(3):
+                heap[upper, column], heap[lower, column] = heap[lower, column], heap[upper, column]
+            for word in (0, 6, 11):  # its next children
+                prefetch(heap, 3 * (4 * least + 1) + word)
+            rows[moved], moved = least, moved + 1
+    return moved
 
 
 @compiled
@@ -84,6 +95,7 @@ def offer(
     the lowest item, unless it is lower still.
     """
     size = put(heap, current, size, free, scores, np.arange(number, number + len(free)))
+    sinking, count = np.empty(_MOST_LEVELS, np.int64), 0
     for i in range(len(scores)):
         if i < len(free):
             offered[i] = free[i]
@@ -92,8 +104,10 @@ def offer(
             score, oldest, slot = heap[0, SCORE], heap[0, NUMBER], heap[0, SLOT]
             if current[slot, SCORE] == score and current[slot, NUMBER] == oldest:
                 break
-            size -= 1
-            _sink(heap, size, heap[size, SCORE], heap[size, NUMBER], heap[size, SLOT])
+            size, sinking[count] = size - 1, 0
+            for column in range(3):
+                heap[0, column] = heap[size, column]
+            count = _sink(heap, size, sinking, count + 1)
         offered[i] = -1
         if scores[i] >= score:
             if oldest >= number:
@@ -101,7 +115,10 @@ def offer(
             offered[i], current[slot, SCORE], current[slot, NUMBER] = slot, scores[i], number + i
             for child in range(1, min(5, size)):  # one of these is the next on top
                 prefetch(current, 2 * heap[child, SLOT])
-            _sink(heap, size, scores[i], number + i, slot)
+            heap[0, SCORE], heap[0, NUMBER], sinking[count] = scores[i], number + i, 0
+            count = _sink(heap, size, sinking, count + 1)
+    while count:
+        count = _sink(heap, size, sinking, count)
     return size
 
 

@@ -21,7 +21,7 @@ def _flip(marks: np.ndarray, place: int, change: int) -> None:
     marks[place >> 6] ^= 1 << (place & 63)
     node = (place >> 6) + 1
     while node < words:
-        marks[words + node] += change
+        marks[np.uint64(words + node)] += change
         node += node & -node
 
 

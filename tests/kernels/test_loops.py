@@ -106,3 +106,26 @@ def test_the_windows_of_uneven_streams(length):
         assert rb.can_sample() == bool(starts)
         if starts:
             assert set(map(tuple, rb.sample(3000)["observation"][:, 0].tolist())) == starts
+
+
+@pytest.mark.parametrize("capacity", [1, 2, 6, 23, 1500])
+def test_the_heap_evicts_what_a_search_does_while_rows_go_stale(capacity):
+    rng, loops = np.random.default_rng(capacity), kernels.heap
+    heap, current = np.zeros((3 * capacity, 3), np.int64), np.zeros((capacity, 2), np.int64)
+    slots, numbers = np.arange(capacity), np.arange(capacity)
+    size, number = 0, capacity
+    for top in (50, 50, 60):  # each round leaves the rows of the one before out of date
+        scores = rng.integers(top, size=capacity)
+        size = loops.put(heap, current, size, slots, scores, numbers)
+        for new in rng.integers(20, 90, (5, 1 + capacity // 5)):
+            offered, first = np.empty_like(new), number
+            size = loops.offer(heap, current, size, slots[:0], new, number, offered)
+            for score in new:
+                lowest = (scores * 10**6 + numbers).argmin()
+                if score >= scores[lowest]:
+                    scores[lowest], numbers[lowest] = score, number
+                number += 1
+            assert np.array_equal(current, np.stack([scores, numbers], 1))
+            assert np.array_equal(
+                numbers[offered[offered >= 0]] - first, np.flatnonzero(offered >= 0)
+            )
