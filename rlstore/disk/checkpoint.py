@@ -177,7 +177,7 @@ class Checkpoint(Source):
         self._read(record, (memoryview(bytearray(size)) for size in sizes))
 
     def _read(self, record: Record, pieces: Iterator[memoryview]) -> None:
-        path = str(self._folder.path / record.file)
+        path, left = str(self._folder.path / record.file), record.nbytes
         with self._folder.open_array(record) as file:
             header_size = file.tell()
             file.seek(0)
@@ -189,7 +189,8 @@ class Checkpoint(Source):
                     if not count:
                         raise damaged(path, "it ends too early")
                     rest = rest[count:]
-                self._checksums.add(piece)
+                left -= len(piece)
+                self._checksums.add(piece, last=not left)
         if record.crc32 not in (self._checksums.result(), None):
             raise damaged(path, "its checksum doesn't match")
 

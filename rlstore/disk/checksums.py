@@ -30,9 +30,10 @@ class Checksums(ExitStack):
         self.result()
         self._value = zlib.crc32(header)
 
-    def add(self, piece: memoryview) -> None:
+    def add(self, piece: memoryview, last: bool = False) -> None:
+        """Sum the next piece. `last` says that the caller would only wait for the result."""
         self._progress.advance(len(piece))
-        if len(piece) >= CHUNK_BYTES // 4:
+        if len(piece) >= CHUNK_BYTES // 4 and not last:
             self._collect(THREADS - 1)
             with suppress(RuntimeError):  # an exiting interpreter starts no threads
                 if len(self._threads) < THREADS:
@@ -41,18 +42,26 @@ class Checksums(ExitStack):
                 self._threads.rotate(-1)
                 self._pending.append((task, len(piece)))
                 return
-        self._value = zlib.crc32(piece, self.result())
+        if self._pending:
+            own = zlib.crc32(piece)
+            self._value = _joined(self.result(), own, len(piece))
+        else:
+            self._value = zlib.crc32(piece, self._value)
 
     def result(self) -> int:
         self._collect(0)
         return self._value
 
     def _collect(self, left: int) -> None:
-        """crc(a + b) = crc(a) · x^(bits of b) + crc(b)."""
         while len(self._pending) > left:
             task, size = self._pending.popleft()
             task.wait()
-            self._value = _product(self._value, _power_of_x(8 * size)) ^ task.result()
+            self._value = _joined(self._value, task.result(), size)
+
+
+def _joined(first: int, second: int, size: int) -> int:
+    """crc(a + b) = crc(a) · x^(bits of b) + crc(b), where b has `size` bytes."""
+    return _product(first, _power_of_x(8 * size)) ^ second
 
 
 def _product(a: int, b: int) -> int:

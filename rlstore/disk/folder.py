@@ -168,16 +168,14 @@ class Folder:
 
     def create_array(self, record: Record) -> tuple[BinaryIO, bytes]:
         """A new file with its header written, and that header."""
-        header = io.BytesIO()
-        fields = {"descr": record.dtype.str, "fortran_order": False, "shape": record.shape}
-        npy.write_array_header_1_0(header, fields)
+        header = _header(record)
         file = self._open(record.file, os.O_RDWR | os.O_CREAT | os.O_EXCL)
         try:
-            write_all(file, header.getbuffer())
+            write_all(file, memoryview(header))
         except BaseException:
             file.close()
             raise
-        return file, header.getvalue()
+        return file, header
 
     def open_array(self, record: Record, writable: bool = False) -> BinaryIO:
         """The file of `record`, at the start of its data, if it is what the manifest says."""
@@ -212,7 +210,24 @@ class Folder:
         return io.FileIO(descriptor, "r+" if flags & (os.O_RDWR | os.O_WRONLY) else "r")
 
 
+def _header(record: Record) -> bytes:
+    fields = {"descr": record.dtype.str, "fortran_order": False, "shape": record.shape}
+    npy.write_array_header_1_0(header := io.BytesIO(), fields)
+    return header.getvalue()
+
+
 def _check_array(file: BinaryIO, record: Record) -> None:
+    header = _header(record)
+    if file.read(len(header)) != header:  # parsing is slow, but another NumPy may pad it otherwise
+        file.seek(0)
+        _check_header(file, record)
+    size, expected = os.fstat(file.fileno()).st_size, file.tell() + record.nbytes
+    if size != expected:
+        raise ValueError(f"it has {size:,} bytes, but should have {expected:,}")
+    np.empty((0, *record.shape[1:]), record.dtype)  # an empty file can claim an impossible shape
+
+
+def _check_header(file: BinaryIO, record: Record) -> None:
     if npy.read_magic(file) != (1, 0):
         raise ValueError("its .npy version isn't 1.0")
     with warnings.catch_warnings(action="ignore"):
@@ -221,10 +236,6 @@ def _check_array(file: BinaryIO, record: Record) -> None:
         raise ValueError(
             f"it holds {dtype} {shape}, but the manifest says {record.dtype} {record.shape}"
         )
-    size, expected = os.fstat(file.fileno()).st_size, file.tell() + record.nbytes
-    if size != expected:
-        raise ValueError(f"it has {size:,} bytes, but should have {expected:,}")
-    np.empty((0, *shape[1:]), dtype)  # an empty file can claim a shape that no array can have
 
 
 def write_all(file: BinaryIO, data: memoryview) -> None:

@@ -14,7 +14,9 @@ if TYPE_CHECKING:
 else:
     resource = Deferred("resource")  # which Windows lacks
 
-OWN_PAGES = 1 << 22  # bytes from which an array gets a mapping to itself
+# Bytes from which an array gets a mapping to itself. For a smaller one, the allocator can often
+# reuse freed memory, which is faster than new pages. A higher limit raises a growing pool's peak.
+OWN_PAGES = 1 << 23
 _BLOCK = 512  # bytes, in which Linux counts what it reads
 _LARGEST_REQUEST = 128 << 10  # Linux drops what is beyond the disk's read-ahead, by default this
 

@@ -280,4 +280,5 @@ def test_pieces_summed_apart_give_the_checksum_of_the_whole():
         checksums.start(b"header")
         for piece in pieces:
             checksums.add(memoryview(piece))
-        assert checksums.result() == zlib.crc32(b"header" + b"".join(pieces))
+        checksums.add(memoryview(pieces[0]), last=True)
+        assert checksums.result() == zlib.crc32(b"header" + b"".join([*pieces, pieces[0]]))
