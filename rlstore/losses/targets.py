@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from operator import attrgetter, is_
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,7 @@ from rlstore.losses.bootstrapping import with_statistics
 from rlstore.losses.copies import true_copy
 
 _PREFIX = "target_"
+_SHAPE = attrgetter("shape")
 Layers = list[tuple[nn.Module, nn.Module]]
 """Modules, each with its counterpart in a target."""
 
@@ -56,8 +58,61 @@ def _uncompiled(module: nn.Module) -> nn.Module:
     return module.get_submodule("_orig_mod") if "_orig_mod" in module._modules else module
 
 
+class _Match:
+    """The tensors of some networks, paired with those of their targets. A tied one comes once."""
+
+    def __init__(self, pairs: Layers) -> None:
+        targets: dict[int, Tensor] = {}
+        sources: dict[int, Tensor] = {}
+        self.stateful: Layers = []  # the layers that have more than parameters
+        self._tables: list[Mapping[str, object]] = []  # in which each layer keeps its members
+        waiting = list(pairs)
+        while waiting:
+            source, target = waiting.pop()
+            for layer in (source, target):
+                self._tables += [layer._modules, layer._parameters, layer._buffers]
+            if "_orig_mod" in source._modules or "_orig_mod" in target._modules:
+                waiting.append((_uncompiled(source), _uncompiled(target)))
+                continue
+            children, parameters = source._modules, source._parameters
+            if (
+                children.keys() != target._modules.keys()
+                or parameters.keys() != target._parameters.keys()
+            ):
+                raise _changed(source)
+            for name, child in target._modules.items():
+                if (layer := children[name]) is not None and child is not None:
+                    waiting.append((layer, child))
+            for name, tensor in target._parameters.items():
+                if tensor is not None:
+                    if (original := parameters[name]) is None or original.shape != tensor.shape:
+                        raise _changed(source)
+                    targets[id(tensor)], sources[id(tensor)] = tensor, original
+            if source._buffers or type(source).get_extra_state is not nn.Module.get_extra_state:
+                self.stateful.append((source, target))
+        self.targets, self.sources = list(targets.values()), list(sources.values())
+        self._members = self._members_now()
+
+    def _members_now(self) -> list[object]:
+        members: list[object] = []
+        for table in filter(None, self._tables):
+            members += table.values()
+        return members
+
+    def holds(self) -> bool:
+        """Whether nothing has been added, removed, replaced or resized since this was made."""
+        members = self._members_now()
+        return (
+            len(members) == len(self._members)
+            and all(map(is_, members, self._members))
+            and [*map(_SHAPE, self.targets)] == [*map(_SHAPE, self.sources)]
+        )
+
+
 class _Update:
-    """Moves a loss's targets. Layers are matched anew at each step, as they may be replaced."""
+    """Moves a loss's targets. Layers are matched anew whenever one has changed."""
+
+    _match: _Match | None = None
 
     def __init__(self, loss_module: nn.Module) -> None:
         is_module = isinstance(loss_module, nn.Module)
@@ -67,41 +122,17 @@ class _Update:
                 f"{type(self).__name__} needs a loss with target networks, but this "
                 f"{type(loss_module).__name__} has none. Is a delay_ argument False?"
             )
-        self._match()
+        self._matched()
 
-    def _match(self) -> tuple[list[Tensor], list[Tensor], Layers]:
-        """The targets' parameters, those that they follow, and the layers with other state.
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "_match"}
 
-        A parameter that is tied comes once.
-        """
-        targets: dict[int, Tensor] = {}
-        sources: dict[int, Tensor] = {}
-        stateful, waiting, no_extra = [], list(self._pairs), nn.Module.get_extra_state
-        while waiting:
-            source, target = waiting.pop()
-            state, their_state = source.__dict__, target.__dict__  # twice as fast as attributes
-            ours, theirs = state["_modules"], their_state["_modules"]
-            if ours or theirs:
-                if "_orig_mod" in ours or "_orig_mod" in theirs:
-                    waiting.append((_uncompiled(source), _uncompiled(target)))
-                    continue
-                if ours.keys() != theirs.keys():
-                    raise _changed(source)
-                for name, child in theirs.items():
-                    if (original := ours[name]) is not None and child is not None:
-                        waiting.append((original, child))
-            ours, theirs = state["_parameters"], their_state["_parameters"]
-            if ours or theirs:
-                if ours.keys() != theirs.keys():
-                    raise _changed(source)
-                for name, tensor in theirs.items():
-                    if tensor is not None:
-                        if (original := ours[name]) is None or original.shape != tensor.shape:
-                            raise _changed(source)
-                        targets[id(tensor)], sources[id(tensor)] = tensor, original
-            if state["_buffers"] or type(source).get_extra_state is not no_extra:
-                stateful.append((source, target))
-        return list(targets.values()), list(sources.values()), stateful
+    def _matched(self) -> _Match:
+        if torch.compiler.is_compiling():  # which has guards of its own
+            return _Match(self._pairs)
+        if not (self._match and self._match.holds()):
+            self._match = _Match(self._pairs)
+        return self._match
 
     @staticmethod
     def _copy_other_state(layers: Layers) -> None:
@@ -122,14 +153,15 @@ class _Update:
         if targets:
             torch._foreach_copy_(targets, sources)
 
-    @torch.no_grad()
     def _move(self, tau: float) -> None:
-        targets, sources, stateful = self._match()
-        if targets and tau == 1:
-            torch._foreach_copy_(targets, sources)
-        elif targets:
-            self._blend(targets, sources, tau)
-        self._copy_other_state(stateful)
+        match = self._matched()
+        with torch.set_grad_enabled(False):
+            if match.targets and tau == 1:
+                torch._foreach_copy_(match.targets, match.sources)
+            elif match.targets:
+                self._blend(match.targets, match.sources, tau)
+            if match.stateful:
+                self._copy_other_state(match.stateful)
 
     def _blend(self, targets: list[Tensor], sources: list[Tensor], tau: float) -> None:
         raise NotImplementedError
@@ -174,7 +206,7 @@ class SoftUpdate(_Update):
 
     def load_state_dict(self, state_dict: Mapping[str, Mapping[int, Tensor]]) -> None:
         """Take over what `state_dict` returned."""
-        unrounded, targets = state_dict.get("unrounded"), self._match()[0]
+        unrounded, targets = state_dict.get("unrounded"), self._matched().targets
         sizes = {kind[0]: sum(targets[i].numel() for i in kind) for kind in _kinds(targets)}
         if not isinstance(unrounded, Mapping) or not all(
             isinstance(values, Tensor) and values.shape == (sizes.get(i),)

@@ -412,6 +412,8 @@ def test_an_update_follows_replaced_layers_and_all_of_the_state():
     [
         lambda layers: layers.append(linear()),
         lambda layers: layers.__setitem__(0, nn.Linear(OBS, 1)),
+        lambda layers: layers.__delitem__(1),
+        lambda layers: setattr(layers[0].bias, "data", torch.zeros(1)),
         lambda layers: prune.l1_unstructured(layers[0], "weight", 0.5),
     ],
 )
