@@ -12,7 +12,8 @@ def without_collections(function: Callable[..., T], *arguments: object) -> T:
     """Call `function`, which imports modules, with the garbage collector paused.
 
     An import makes so many lasting objects that the collector would walk all of torch's too. That
-    finds nothing, and takes several times as long as loading a buffer's modules.
+    finds nothing, and takes several times as long as loading a buffer's modules. So the new
+    objects are also made old at once, unless that would undo a `gc.freeze()` of the program's.
     """
     collecting = gc.isenabled()
     try:
@@ -20,6 +21,9 @@ def without_collections(function: Callable[..., T], *arguments: object) -> T:
         return function(*arguments)
     finally:
         if collecting:
+            if not gc.get_freeze_count():
+                gc.freeze()
+                gc.unfreeze()
             gc.enable()
 
 

@@ -23,10 +23,14 @@ class Random:
 
     def __init__(self, seed: int, device: torch.device | None) -> None:
         self.seed, self.device = seed, device
-        self.host = np.random.Generator(np.random.PCG64([seed, 0]))
         if self.device is not None:
             self._generator = torch.Generator(self.device)
             self._generator.manual_seed(int(np.random.PCG64([seed, 0, 1]).random_raw()))
+
+    @cached_property
+    def host(self) -> np.random.Generator:
+        """Made at its first use: seeding it would be a quarter of the time to make a buffer."""
+        return np.random.Generator(np.random.PCG64([self.seed, 0]))
 
     def integers(self, high: int, count: int, on_host: bool) -> Array:
         if on_host or self.device is None:

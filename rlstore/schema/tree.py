@@ -328,7 +328,10 @@ def _branch(value: Any, ndim: int, entries: Mapping[str, object]) -> Branch:
     """The batch within one item of a value whose children are `entries`."""
     while isinstance(value, list) and value and ndim:
         value, ndim = value[0], ndim - 1
-    if not (isinstance(value, TensorDictBase) or is_tensorclass(value)):
+    is_batch = type(value) is not dict and (
+        isinstance(value, TensorDictBase) or is_tensorclass(value)
+    )
+    if not is_batch or len(value.batch_size) <= ndim:
         return Branch()
     sizes, time_dim = tuple(value.batch_size), time_dim_of(value)
     if isinstance(value, LazyStackedTensorDict) and value.stack_dim >= ndim and "0" in entries:

@@ -155,7 +155,7 @@ class Storage:
 
         def prepare() -> tuple[Contents, Write]:
             contents = self._contents(schema, self.slots, self._repeats, self.linked, new=True)
-            self.memory.document = {"storage": self._describe(schema)}
+            self._document(schema)
             return contents, contents.prepare(payload, streams, order, placement)
 
         def adopt(prepared: tuple[Contents, Write]) -> None:
@@ -179,10 +179,15 @@ class Storage:
             for position, name in enumerate(schema.names):
                 if name not in known and self.memory.device is None:  # a device gives zeros
                     _blank(contents.owners[position], schema.parts[position], self.slots.filled)
-            self.memory.document = {"storage": self._describe(schema)}
+            self._document(schema)
             return contents
 
         return self.memory.change(prepare, partial(setattr, self, "contents"))
+
+    def _document(self, schema: Schema) -> None:
+        """Describe the entries in `memory`, if another process could ever open that."""
+        if self.memory.is_mapped:
+            self.memory.document = {"storage": self._describe(schema)}
 
     def make_roster(self) -> None:
         """Replace the ring with a roster of the same items, so that any of them can leave."""

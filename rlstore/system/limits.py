@@ -7,7 +7,6 @@ for all the processes below it together.
 
 import math
 import os
-import re
 import time
 from collections.abc import Iterator
 from functools import cache, lru_cache
@@ -85,7 +84,7 @@ def is_in_ram(descriptor: int) -> bool:
     """Whether the file is on a tmpfs, such as /dev/shm, and so counts as memory."""
     device = os.fstat(descriptor).st_dev
     number = f"{os.major(device)}:{os.minor(device)}"
-    return any(mount.device == number and mount.kind == "tmpfs" for mount in _mounts())
+    return any(mount.device == number for mount in _mounts("tmpfs"))
 
 
 def _groups() -> tuple[_Cgroup, ...]:
@@ -97,14 +96,16 @@ def _groups() -> tuple[_Cgroup, ...]:
 def _groups_at(proc: Path, second: int) -> tuple[_Cgroup, ...]:
     """This process's own group, and those above it that can be seen from here."""
     lines = (line.split(":", 2) for line in _text(proc / "self/cgroup").splitlines())
-    paths = {name: PurePosixPath(line[-1]) for line in lines for name in line[1].split(",")}
+    paths = {name: line[-1] for line in lines for name in line[1].split(",")}
     # Where both versions are mounted, only one has the memory controller. Version 2 names none.
     names, path = (_V1, paths["memory"]) if "memory" in paths else (_V2, paths.get(""))
-    for mount in _mounts():
-        wanted = mount.kind == "cgroup2" if names is _V2 else "memory" in mount.options
-        if wanted and path is not None and path.is_relative_to(mount.root):
-            inside = path.relative_to(mount.root)
-            return tuple(_group(mount.point / each, names) for each in (inside, *inside.parents))
+    for mount in _mounts("cgroup2" if names is _V2 else "cgroup"):
+        wanted = names is _V2 or "memory" in mount.options
+        if wanted and path is not None and PurePosixPath(path).is_relative_to(mount.root):
+            inside = PurePosixPath(path).relative_to(mount.root)
+            return tuple(
+                _group(Path(mount.point, each), names) for each in (inside, *inside.parents)
+            )
     return ()
 
 
@@ -121,25 +122,32 @@ class _Mount(NamedTuple):
 
     device: str
     root: str
-    point: Path
-    kind: str
+    point: str
     options: list[str]
 
 
-def _mounts() -> Iterator[_Mount]:
+def _mounts(kind: str) -> Iterator[_Mount]:
+    """Those of the file systems of one kind."""
     for line in _text(PROC / "self/mountinfo").splitlines():
         place, _, system = (part.split(" ") for part in line.partition(" - "))
-        root, point = (re.sub(r"\\(\d{3})", lambda m: chr(int(m[1], 8)), x) for x in place[3:5])
-        yield _Mount(place[2], root, Path(point), system[0], system[-1].split(","))
+        if system[0] == kind:
+            yield _Mount(place[2], *map(_unescaped, place[3:5]), system[-1].split(","))
+
+
+def _unescaped(path: str) -> str:
+    first, *rest = path.split("\\")  # a backslash comes before three octal digits
+    return first + "".join(chr(int(part[:3], 8)) + part[3:] for part in rest)
 
 
 def _table(path: Path) -> dict[str, int]:
     """A file in which each line starts with a name and a number."""
-    return {name: int(size) for name, size in re.findall(r"^(\S+) +(\d+)", _text(path), re.M)}
+    lines = map(str.split, _text(path).splitlines())
+    return {line[0]: int(line[1]) for line in lines if len(line) > 1 and line[1].isdigit()}
 
 
 def _text(path: Path) -> str:
     try:
-        return os.fsdecode(path.read_bytes())
+        with open(path, "rb", buffering=0) as file:
+            return os.fsdecode(file.read())
     except OSError:  # this isn't Linux, or the group has no such setting
         return ""
