@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from rlstore import kernels
 from rlstore.buffer.core import Drawn
 from rlstore.buffer.stages import Extras
 from rlstore.distributed.front import Front
 from rlstore.distributed.messages import Piece
-from rlstore.kernels.rows import take_spans
+from rlstore.kernels.rows import as_bytes
 from rlstore.samplers.base import Draw
 from rlstore.schema.keys import Key
 from rlstore.schema.parts import Rows, sizes_of, starts_of, unit_index
@@ -102,7 +103,10 @@ def _join_rows(
     sizes = sizes_of(extents)
     if len(parts) == 1:
         return Rows(_own(parts[0].values[: sizes.sum()]), extents)
-    pool = np.concatenate([part.values for part in parts])
-    bases = starts_of(np.array([len(part.values) for part in parts]))
-    starts = [starts_of(sizes_of(p.extents)) + base for p, base in zip(parts, bases, strict=True)]
-    return Rows(take_spans(pool, _join(starts, places, total), sizes), extents)
+    starts, like = starts_of(sizes), parts[0].values
+    out = np.empty((sizes.sum(), *like.shape[1:]), like.dtype)
+    for part, rows in zip(parts, places, strict=True) if out.size else ():
+        given = as_bytes(np.ascontiguousarray(part.values))
+        given.flags.writeable = False  # as in Ray's memory, so that Numba compiles only one loop
+        kernels.gather.place_spans(given, starts[rows], sizes[rows], out[:1].nbytes, as_bytes(out))
+    return Rows(out, extents)

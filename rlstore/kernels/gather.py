@@ -6,7 +6,7 @@ from rlstore.kernels.intrinsics import copy_bytes, fence, prefetch, stream_line
 from rlstore.kernels.jit import compiled
 
 _ROWS_AHEAD, _LINE = 2, 64
-_BYTES_AHEAD, _LINES_AHEAD = 1024, 48  # to prefetch: bytes of a row, and cache lines in all
+_BYTES_AHEAD, _LINES_AHEAD = 1024, 96  # to prefetch: bytes of a row, and cache lines in all
 
 
 @compiled
@@ -32,6 +32,20 @@ def copy_spans(
 
 
 @compiled
+def place_spans(
+    rows: np.ndarray, starts: np.ndarray, sizes: np.ndarray, width: int, out: np.ndarray
+) -> None:
+    """Copy `rows` of `sizes` units of `width` bytes, which lie end to end, to `starts` in `out`."""
+    at = 0
+    for row in range(len(starts)):
+        to, count = starts[row] * width, sizes[row] * width
+        if min(to, count) < 0 or count > len(rows) - at or count > len(out) - to:
+            raise IndexError("a span lies outside its pool")
+        copy_bytes(out, to, rows, at, count)
+        at += count
+
+
+@compiled
 def copy_rows(table: np.ndarray, slots: np.ndarray, width: int, out: np.ndarray) -> None:
     """Copy the rows of `width` bytes at `slots` to `out`, with one copy for consecutive slots."""
     reach = min(width, _BYTES_AHEAD)
@@ -39,13 +53,13 @@ def copy_rows(table: np.ndarray, slots: np.ndarray, width: int, out: np.ndarray)
     row, fetched = 0, 0
     while row < len(slots):
         start, count = slots[row], 1
-        while row + count < len(slots) and slots[row + count] == start + count:
+        while row + count < len(slots) and slots[np.uint64(row + count)] == start + count:
             count += 1
         if start < 0 or (start + count) * width > len(table) or (row + count) * width > len(out):
             raise IndexError("a slot lies outside its table")
         fetched = max(fetched, row + count)
         while fetched < min(row + count + rows_ahead, len(slots)):
-            first = slots[fetched] * width
+            first = slots[np.uint64(fetched)] * width
             for at in range(first, first + reach, _LINE):
                 prefetch(table, at)
             prefetch(table, first + reach - 1)
