@@ -271,7 +271,7 @@ def check_continued(state: Iterable[Key], written: Mapping[Key, object]) -> None
 
 
 def _checked(result: object) -> object:
-    if isinstance(result, (TensorDictBase, Mapping)) or is_tensorclass(result):
+    if isinstance(result, (dict, TensorDictBase, Mapping)) or is_tensorclass(result):
         return result
     raise EntryError(
         f'The {type(result).__name__} that the policy returned has no "action".\nReturn a '

@@ -87,11 +87,11 @@ class HostLoop:
         observation, starts, idle = self._observation, self._starts, self._idle
         returns, lengths, nobody = self._returns, self._lengths, np.zeros(count, np.bool_)
         shown = self._shown if len(self._shown) < len(observation) else None
-        taken = np.zeros(count, np.int64)
+        taken, ones = np.zeros(count, np.int64), np.ones(count, np.int64)
         for t in range(room):
             if shown:
                 observation = [observation[i] for i in shown]
-            for track, bundle in zip(before, observation, strict=True):
+            for track, bundle in zip(before, observation):  # noqa: B905
                 track[t] = bundle
             is_init[t] = starts
             # An environment that has idled is behind the others.
@@ -104,7 +104,7 @@ class HostLoop:
                         check_width(outputs, count)
             if random:
                 action = driver.random_action(observation)
-            for track, bundle in zip(actions, action, strict=True):
+            for track, bundle in zip(actions, action):  # noqa: B905
                 track[t] = bundle
 
             try:
@@ -112,19 +112,18 @@ class HostLoop:
             except Exception:
                 self.balked = not t
                 raise
-            for track, bundle in zip(after, observation, strict=True):
+            for track, bundle in zip(after, observation):  # noqa: B905
                 track[t] = bundle
             if not t and reward.ndim > 1:  # only a step shows that the reward is a vector
                 unit = reward.shape[1:]
                 rewards, totals = (tracks.array(x._replace(shape=unit)) for x in (REWARD, TOTAL))
                 returns = returns if returns.ndim > 1 else np.zeros(reward.shape)
             totals[t] = returns = returns + reward
-            counts[t] = lengths = lengths + 1
+            counts[t] = lengths = lengths + ones
             if limit is not None:
                 truncated = truncated | (lengths >= limit)
                 starts = terminated | truncated
             rewards[t], terminations[t], truncations[t] = reward, terminated, truncated
-            dones[t] = starts
 
             if idles and (idles := driver.idles):  # the step may have shown that they don't
                 driver.check_idle(idle, starts)
@@ -141,6 +140,7 @@ class HostLoop:
             if (taken.min() if idles else t + 1) >= steps:
                 break
 
+        np.logical_or(terminations[: t + 1], truncations[: t + 1], out=dones[: t + 1])
         self._observation, self._starts, self._idle = own(observation), starts, idle
         self._returns, self._lengths = returns, lengths
         if not idles:

@@ -71,7 +71,8 @@ class Serial(VectorEnv):
 
     def step(self, actions: object) -> tuple[object, object, object, object, list[object]]:
         singles = actions if type(actions) is np.ndarray else iterate(self.action_space, actions)
-        pairs = zip(self.envs, singles, strict=True)
+        # The actions have been counted, and finding the end of an array takes an exception.
+        pairs = zip(self.envs, singles)  # noqa: B905
         outcomes = [env.step(action) for env, action in pairs]
         if self._unchecked:
             self._unchecked.clear()
