@@ -9,6 +9,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
+from rlstore import kernels
 from rlstore.buffer.agent_sums import STEPS, agent_sums
 from rlstore.buffer.stages import Extras, Found, Info, Request, Stage
 from rlstore.errors import ArgumentError, DtypeError, EntryError
@@ -35,8 +36,7 @@ class NStep(Stage):
     def __init__(self, n: int, gamma: float) -> None:
         self.n, self.gamma, self.linked = n, gamma, n > 1
         self.name = "n_step and gamma" if n > 1 else "gamma"
-        self._lags = np.arange(n)[:, None]
-        self._discounts = gamma ** self._lags.astype(np.float64)
+        self._discounts = gamma ** np.arange(n, dtype=np.float64)
 
     def check(self, schema: Schema) -> None:
         if REWARD not in schema.fields:
@@ -121,13 +121,13 @@ class NStep(Stage):
 
     def _sum(self, rewards: Array, dtype: torch.dtype, steps: np.ndarray) -> Array:
         """Add up `[n * batch, ...]` rewards. A NaN that has no weight isn't added."""
-        weights = ((self._lags < steps) * self._discounts)[:, :, None]
         shape, in_numpy = (len(steps), *rewards.shape[1:]), isinstance(rewards, np.ndarray)
         size = (self.n, len(steps), math.prod(shape[1:]))
         if isinstance(rewards, np.ndarray) and dtype in (torch.float32, torch.float64):
-            with np.errstate(all="ignore"):
-                terms = np.where(weights > 0, rewards.reshape(size), 0) * weights
-                return terms.sum(0).astype(rewards.dtype).reshape(shape)
+            sums = np.empty(size[1:], rewards.dtype)
+            kernels.chains.add_up(rewards.reshape(size), self._discounts, steps, sums)
+            return sums.reshape(shape)
+        weights = ((np.arange(self.n)[:, None] < steps) * self._discounts[:, None])[:, :, None]
         rewards = to_tensor(rewards, dtype).view(size)
         # Not every device has float64.
         factors = beside(weights.astype("f8" if dtype is torch.float64 else "f4"), rewards)

@@ -108,12 +108,12 @@ def follow(after: np.ndarray, starts: np.ndarray, column: int, out: np.ndarray) 
             prefetch(after, starts[i] + step)
     for step in range(column + 1, out.shape[1]):  # across the batch, so that cache misses overlap
         for i in range(len(starts)):
-            slot = out[i, step - 1]
+            slot = out[i, np.uint64(step - 1)]  # unsigned, or Numba would allow for a negative one
             if slot >= 0 and after[slot] > 0:
                 slot += after[slot]
-                out[i, step] = slot - len(after) if slot >= len(after) else slot
+                out[i, np.uint64(step)] = slot - len(after) if slot >= len(after) else slot
             else:
-                out[i, step] = -1
+                out[i, np.uint64(step)] = -1
 
 
 @compiled
@@ -142,18 +142,36 @@ def look_ahead(after: np.ndarray, starts: np.ndarray, out: np.ndarray, counts: n
 
 
 @compiled
+def add_up(rewards: np.ndarray, discounts: np.ndarray, counts: np.ndarray, out: np.ndarray) -> None:
+    """Put in `out[i]` the discounted sum of the first `counts[i]` of `rewards[:, i]`, in float64.
+
+    A NaN that has no weight isn't added.
+    """
+    for i in range(len(counts)):
+        for j in range(out.shape[1]):
+            total = 0.0
+            for step in range(counts[i]):
+                if discounts[step] > 0:
+                    total += discounts[step] * rewards[step, i, j]
+            out[i, j] = total
+
+
+@compiled
 def unroll(after: np.ndarray, starts: np.ndarray, lengths: np.ndarray, out: np.ndarray) -> None:
     """Count the steps from each of `starts` on. Their slots go to `out`, as far as they fit."""
     position = 0
     for i in range(len(starts)):
-        slot, length = starts[i], 0
+        slot, begun = starts[i], position
         while True:
-            if position < len(out):
-                out[position] = slot
-            position, length = position + 1, length + 1
+            first, stride, count = slot, after[slot], 1
+            # While links are alike, the processor needn't wait for one to load the next.
+            while 0 < stride < len(after) - slot and after[np.uint64(slot)] == stride:
+                slot, count = slot + stride, count + 1
+            for step in range(min(count, len(out) - position)):
+                out[np.uint64(position + step)] = first + step * stride
+            position += count
             if after[slot] <= 0:
                 break
             slot += after[slot]
-            if slot >= len(after):
-                slot -= len(after)
-        lengths[i] = length
+            slot -= len(after) * (slot >= len(after))
+        lengths[i] = position - begun

@@ -101,7 +101,7 @@ def _around_evenly(
                 prefetch(after, starts[i + _ROWS_AHEAD] + at)
         start = slot = starts[i]
         stride, most = after[start], 0
-        while most < ahead and 0 < stride < capacity - slot and after[slot] == stride:
+        while most < ahead and 0 < stride < capacity - slot and after[np.uint64(slot)] == stride:
             slot, most = slot + stride, most + 1
         even = most == ahead or after[slot] == 0
         slot, age = start, start - oldest + capacity * (start < oldest)

@@ -175,7 +175,8 @@ class PrioritizedSliceSampler(Prioritized, SliceSampler):
         self._open[slice(None) if change.anew else gone] = False
         self._open[opened] = True
         masses = self._given[opened]
-        self._given[opened] = masses = np.where(masses < 0, self._new_mass(), masses)
+        masses[masses < 0] = self._new_mass()
+        self._given[opened] = masses
         return masses
 
     def known(self) -> tuple[range, np.ndarray]:

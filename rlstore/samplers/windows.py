@@ -44,7 +44,7 @@ class WindowSampler(BaseSampler):
     def _react(self, change: Change) -> None:
         if change.anew:
             self.tree.replace(np.zeros(0))
-        gone = np.arange(change.gone.start, change.gone.stop) % self.ring.capacity
+        gone = self.ring.slots_of(change.gone.start, len(change.gone))
         slots = np.concatenate([gone, opened := self._windows(change)])
         masses = np.zeros(len(slots))
         masses[len(gone) :] = self._masses(change, gone, opened)

@@ -47,8 +47,18 @@ class Ring(Slots):
         return self.at(integers) if has_gap else integers
 
     def by_age(self, first: int = 0, stop: int | None = None) -> np.ndarray:
-        first, stop = max(first, self.first), self.next if stop is None else min(stop, self.next)
-        return np.arange(first, max(stop, first)) % self.capacity
+        state = self.state
+        first, stop = (
+            max(first, state[FIRST]),
+            state[NEXT] if stop is None else min(stop, state[NEXT]),
+        )
+        return self.slots_of(first, stop - first)
+
+    def slots_of(self, number: int, count: int) -> np.ndarray:
+        """The slots that `count` items from `number` on have, had or will have."""
+        start = number % self.capacity
+        slots = np.arange(start, start + count)
+        return slots if start + count <= self.capacity else slots % self.capacity
 
     def vacated(self, first: int, stop: int) -> np.ndarray:
         if len(self) == self.capacity or first >= self.first:
@@ -82,10 +92,7 @@ class Ring(Slots):
     def place(self, count: int) -> Placement:
         capacity, number = self.capacity, self.state[NEXT]
         dropped = count - capacity if count > capacity else 0
-        start = number % capacity - dropped
-        offered = np.arange(start, start + count)
-        if start + count > capacity:
-            offered %= capacity
+        offered = self.slots_of(number - dropped, count)
         if not dropped:
             return Placement(number, offered, offered, True)
         offered[:dropped] = -1

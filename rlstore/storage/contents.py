@@ -241,11 +241,13 @@ class Contents:
         if self.linker:
             repeats = partial(self._repeats, kept, dropped)
             linked = self.linker.link(payload, placement.number, streams, repeats)
-            rows = [kept[position] for position in self._plain]
-            rows += [pool.plan(*found) for pool, found in repeats(linked)]
-            rows.append(linked.rows[dropped:] if dropped else linked.rows)
+            if self._frames:
+                rows = [kept[position] for position in self._plain]
+                rows += [pool.plan(*found) for pool, found in repeats(linked)]
+            rows = [*rows, linked.rows[dropped:] if dropped else linked.rows]
         if count and self._filling.claimed < self.slots.capacity:
-            self._filling.admit(rows, count, self.slots.filled, int(placement.slots.max()) + 1)
+            highest = placement.slots.item(placement.slots.argmax())  # `max` is far slower
+            self._filling.admit(rows, count, self.slots.filled, highest + 1)
         for position, pool in self._pools:
             if not pool.fits(rows[position]):
                 pool.make_room(rows[position], *self.slots.displaced(placement))

@@ -187,8 +187,7 @@ def _truths(part: np.ndarray) -> np.ndarray:
 
 def _flat(part: np.ndarray) -> np.ndarray:
     """Writable bytes, since Numba would compile the loop again for those that aren't."""
-    flags = part.flags
-    return as_bytes(part if flags.c_contiguous and flags.writeable else part.copy())
+    return as_bytes(part if part.flags.carray else part.copy())
 
 
 def _rows(part: PartData, steps: np.ndarray, unordered: bool = False) -> PartData:
