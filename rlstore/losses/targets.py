@@ -81,8 +81,8 @@ class _Match:
             ):
                 raise _changed(source)
             for name, child in target._modules.items():
-                if (layer := children[name]) is not None and child is not None:
-                    waiting.append((layer, child))
+                if (followed := children[name]) is not None and child is not None:
+                    waiting.append((followed, child))
             for name, tensor in target._parameters.items():
                 if tensor is not None:
                     if (original := parameters[name]) is None or original.shape != tensor.shape:

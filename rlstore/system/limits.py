@@ -131,7 +131,8 @@ def _mounts(kind: str) -> Iterator[_Mount]:
     for line in _text(PROC / "self/mountinfo").splitlines():
         place, _, system = (part.split(" ") for part in line.partition(" - "))
         if system[0] == kind:
-            yield _Mount(place[2], *map(_unescaped, place[3:5]), system[-1].split(","))
+            root, point = map(_unescaped, place[3:5])
+            yield _Mount(place[2], root, point, system[-1].split(","))
 
 
 def _unescaped(path: str) -> str:
