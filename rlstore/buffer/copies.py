@@ -11,6 +11,7 @@ from rlstore.buffer.replay import UNTRACED, ReplayBuffer
 from rlstore.disk.manifest import distrusted
 from rlstore.disk.streams import Source
 from rlstore.errors import StateError
+from rlstore.ragged.layout import NEVER_UNPICKLED
 from rlstore.samplers.base import BaseSampler
 
 # The attributes that every buffer has, and that a copy makes anew.
@@ -41,7 +42,11 @@ def pickled(buffer: ReplayBuffer) -> tuple[object, ...]:
             "argument of a Process, say. A pickle would no longer be shared. To keep a copy, "
             "use save() or state_dict()."
         )
-    return type(buffer), buffer.state_dict(), *_code(buffer)
+    state = buffer.state_dict()
+    for name, tensor in state["arrays"].items():
+        if tensor.dtype in NEVER_UNPICKLED:
+            state["arrays"][name] = tensor.numpy()
+    return type(buffer), state, *_code(buffer)
 
 
 def unpickled(cls: type[ReplayBuffer], state: object, *code: object) -> ReplayBuffer:

@@ -110,7 +110,10 @@ def state_source(state: object) -> Source:
             f"The state has format version {state['version']}, but this rlstore reads up to "
             f"{VERSION}. Upgrade rlstore."
         )
-    arrays = {name: tensor.numpy(force=True) for name, tensor in state["arrays"].items()}
+    arrays = {
+        name: array if type(array) is np.ndarray else array.numpy(force=True)
+        for name, array in state["arrays"].items()
+    }
     return Arrays(KIND, state["content"], arrays)
 
 

@@ -12,6 +12,9 @@ from torch import Tensor
 from rlstore.errors import ArgumentError, DtypeError, ShapeError
 from rlstore.ragged.tracing import tracing
 
+# `pickle` writes a tensor of these dtypes, and then can't read it. Each has its signed twin here.
+NEVER_UNPICKLED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)  # pickles rely on the first two
 class Packed:

@@ -13,6 +13,7 @@ from rlstore.errors import ArgumentError, DtypeError, ShapeError, UnsupportedErr
 from rlstore.ragged import dispatch, operations, tensordicts
 from rlstore.ragged.jagged import check_jagged, jagged_of, jagged_values
 from rlstore.ragged.layout import (
+    NEVER_UNPICKLED,
     Packed,
     concat,
     offsets_of,
@@ -300,7 +301,10 @@ class Ragged(Tensor, operations.Ours):
         with torch.inference_mode(False):
             p = self.detach().clone()._pool
         values = p.values.requires_grad_(self.requires_grad)
-        return _rebuild, (values, p.extents, p.dims, p.indices, p.shapes, tuple(self._batch))
+        rest = p.extents, p.dims, p.indices, p.shapes, tuple(self._batch)
+        if signed := NEVER_UNPICKLED.get(values.dtype):
+            return _rebuild, (values.view(signed), *rest, values.dtype)
+        return _rebuild, (values, *rest)
 
     def __deepcopy__(self, memo: dict[int, "Ragged"]) -> "Ragged":
         rebuild, parts = self.__reduce_ex__(None)
@@ -406,6 +410,8 @@ def _rebuild(
     indices: Tensor | None,
     shapes: Tensor | None,
     batch: tuple[int, ...],
+    dtype: torch.dtype | None = None,  # of which `values` has the bits
 ) -> Ragged:
     """Saved files name this function, so it must keep its place and its arguments."""
+    values = values if dtype is None else values.view(dtype)
     return Ragged._from_packed(Packed(values, extents, dims, indices, shapes), batch)

@@ -237,3 +237,13 @@ def test_a_timeout_doesnt_cover_a_slow_transform():
     rb = filled(batch_size=3, prefetch=1, transform=lambda batch: time.sleep(0.3) or batch)
     time.sleep(0.1)
     assert len(rb.sample(timeout=0.1)) == 3
+
+
+@pytest.mark.parametrize("dtype", [torch.uint16, torch.uint32, torch.uint64])
+def test_a_pickle_of_unsigned_integers_loads(dtype):
+    depth, rb = torch.tensor([[1, 65_535], [2, 3]], dtype=dtype), buffer(ragged=["rows"])
+    rb.extend({"depth": depth, "rows": [depth[0], depth[1, :1]]})
+    for copied in (pickle.loads(pickle.dumps(rb)), copy.copy(rb)):
+        found = copied[:]
+        assert found["depth"].dtype is dtype and found["depth"].tolist() == depth.tolist()
+        assert found["rows"].values().tolist() == [1, 65_535, 2]

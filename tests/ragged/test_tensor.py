@@ -349,3 +349,10 @@ def test_everything_else_is_refused(name):
 def test_bad_arguments(call, error):
     with pytest.raises(error):
         call()
+
+
+@pytest.mark.parametrize("dtype", [torch.uint16, torch.uint32, torch.uint64])
+def test_a_pickle_of_unsigned_integers_loads(dtype):
+    x = Ragged.from_list([torch.tensor(row, dtype=dtype) for row in ([1, 65_535], [2])])
+    for copied in (pickle.loads(pickle.dumps(x)), saved(x), copy.copy(x), copy.deepcopy(x)):
+        assert copied.dtype is dtype and copied.values().tolist() == [1, 65_535, 2]
