@@ -76,7 +76,8 @@ def only_in_torchrl(names: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
         @wraps(function)
         def checked(*args: P.args, **kwargs: P.kwargs) -> T:
-            if given := [f"{name}=" for name in kwargs if name in refused]:
+            if not refused.isdisjoint(kwargs):
+                given = [f"{name}=" for name in kwargs if name in refused]
                 raise ArgumentError(
                     f"{function.__qualname__.removesuffix('.__init__')} doesn't take TorchRL's "
                     f"{', '.join(given)}. Import the class from rlstore.torchrl, where it has "

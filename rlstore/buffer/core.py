@@ -22,7 +22,7 @@ from rlstore.schema.arrays import Array
 from rlstore.schema.gate import Schema
 from rlstore.schema.keys import Key
 from rlstore.schema.parts import Payload, as_batch
-from rlstore.slots.base import LOADS, NO_SLOTS, Placement, Slots
+from rlstore.slots.base import LOADS, NEXT, NO_SLOTS, Placement, Slots
 from rlstore.slots.ring import Ring
 from rlstore.storage.base import Storage
 from rlstore.storage.contents import Contents
@@ -213,7 +213,8 @@ class Core:
 
     def extend(self, items: inputs.Incoming) -> np.ndarray:
         """Write a batch, and return the slot of each item, or -1."""
-        self.refuse_capture()
+        if self._on_card:
+            self.refuse_capture()
         if not len(items.streams):
             return items.streams
         return self.write(self.take(items))
@@ -256,7 +257,7 @@ class Core:
         self, placement: Placement, slots: np.ndarray, priorities: np.ndarray | None
     ) -> None:
         """If a write has been made, set its priorities and choose where batches are drawn."""
-        if self.slots.next != placement.stop:
+        if self.slots.state[NEXT] != placement.stop:
             return
         if sampler := self.prioritized:
             if priorities is not None:

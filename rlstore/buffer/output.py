@@ -51,11 +51,11 @@ class Finisher:
             from rlstore.transfer.card_output import CardOutput
 
             self._queued = CardOutput
-        self._cards = {place for place in (home, self._device) if place and place.type == "cuda"}
+        self._places = {home or CPU, self._device}
 
     def on_callers_streams(self, function: Callable[..., T]) -> Callable[..., T]:
         """`function`, for a prefetch thread to queue its work where this thread now queues its."""
-        streams = [torch.cuda.current_stream(card) for card in self._cards]
+        streams = [torch.cuda.current_stream(card) for card in self._places if card.type == "cuda"]
 
         def run(*arguments: object) -> T:
             for stream in streams:

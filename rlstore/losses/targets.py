@@ -69,8 +69,8 @@ class _Match:
         waiting = list(pairs)
         while waiting:
             source, target = waiting.pop()
-            for layer in (source, target):
-                self._tables += [layer._modules, layer._parameters, layer._buffers]
+            self._tables += [source._modules, source._parameters, source._buffers]
+            self._tables += [target._modules, target._parameters]
             if "_orig_mod" in source._modules or "_orig_mod" in target._modules:
                 waiting.append((_uncompiled(source), _uncompiled(target)))
                 continue

@@ -48,7 +48,7 @@ class Generations:
         self._array = memory.block(NAME, (_HEADER + 2 * MOST_ERAS,), torch.int64)
         self._header, self._table = self._array[:_HEADER].data, self._array[_HEADER:].reshape(-1, 2)
         if not self._header[_COUNT]:
-            self._storing([[0, _hashed(seed)]], True)()
+            self._table[0, 1], self._header[_OPEN], self._header[_COUNT] = _hashed(seed), 1, 1
 
     def of(self, slots: ArrayT) -> ArrayT:
         """The generation of the item in each of `slots`, and -1 for slot -1. It is beside them."""

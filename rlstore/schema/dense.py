@@ -15,6 +15,8 @@ from rlstore.schema.keys import Key
 from rlstore.schema.leaves import Leaf
 from rlstore.schema.parts import Part, Payload
 
+_LARGEST = {each: torch.finfo(each).max for each in (torch.float16, torch.float32, torch.float64)}
+
 
 class DenseField(Field):
     """An entry of one shape, stored as one fixed part."""
@@ -25,8 +27,7 @@ class DenseField(Field):
         self.parts = (Part(self.shape, spec.dtype),)
         self._native = NATIVE.get(spec.dtype)
         self._viewed = self._native is not None and device is None
-        self._floats = self._native is not None and self._native.kind == "f"
-        self._largest = float(torch.finfo(spec.dtype).max) if self._floats else 0.0
+        self._largest = _LARGEST.get(spec.dtype)
         self._scalars = _safe_scalars(self._native) if not self.shape else {}
         if self._warns and self._scalars:
             self._scalars[float] = (-EXACT, EXACT)
@@ -81,7 +82,7 @@ class DenseField(Field):
 
     def _rounds(self, value: np.ndarray) -> bool:
         """Whether `value` has floats that stay finite in this field's float type."""
-        if not (self._floats and value.dtype.char in "efd" and value.size):
+        if not (self._largest and value.dtype.char in "efd" and value.size):
             return False
         return float(np.abs(value).max()) <= self._largest
 

@@ -75,10 +75,10 @@ class Declared(Generic[T]):
 
     def cover(self, leaf: Key) -> Key | None:
         """The declared key that rules `leaf`, if any."""
-        return max(self._covers(leaf), default=(0, None))[1]
+        return max(self._covers(leaf), default=(0, None))[1] if self.values else None
 
     def get(self, leaf: Key) -> T | None:
-        key = self.cover(leaf) if self.values else None
+        key = self.cover(leaf)
         return None if key is None else self.values[key]
 
     def check_used(self, leaves: Iterable[Key], awaited: Iterable[Key] = ()) -> None:

@@ -92,7 +92,10 @@ class Ring(Slots):
     def place(self, count: int) -> Placement:
         capacity, number = self.capacity, self.state[NEXT]
         dropped = count - capacity if count > capacity else 0
-        offered = self.slots_of(number - dropped, count)
+        start = number % capacity - dropped  # as in `slots_of`, without its call
+        offered = np.arange(start, start + count)
+        if start + count > capacity:
+            offered %= capacity
         if not dropped:
             return Placement(number, offered, offered, True)
         offered[:dropped] = -1

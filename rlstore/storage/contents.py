@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import compress
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import torch
@@ -49,13 +49,8 @@ else:
 MakeColumn = Callable[[Memory, str, int, Part], Column]
 _MOST_TRANSFERS = 256
 
-
-class Write(NamedTuple):
-    """A write that can no longer be refused."""
-
-    rows: StagedRows
-    placement: Placement
-    linked: "links.Linked | None"
+Write = tuple[StagedRows, Placement, "links.Linked | None"]
+"""A write that can no longer be refused."""
 
 
 class Contents:
@@ -253,7 +248,7 @@ class Contents:
                 pool.make_room(rows[position], *self.slots.displaced(placement))
         if self._staging:
             rows = [column.stage(part) for column, part in zip(self.columns, rows, strict=True)]
-        return Write(rows, placement, linked)
+        return rows, placement, linked
 
     def _repeats(
         self, kept: Payload, dropped: int, linked: "links.Linked"

@@ -66,7 +66,7 @@ def machine_bytes() -> float:
 
 def memory_limit() -> float:
     """The lowest limit of this process's control groups, or infinity. This is quick."""
-    return min([math.inf, *(group.limit for group in _groups())])
+    return min([group.limit for group in _groups()], default=math.inf)
 
 
 def memory_left(held: int = 0) -> float:

@@ -51,6 +51,7 @@ class HostTransfer(Transfer[C]):
         self._puts = [column.put for column in columns if isinstance(column, Column)]
         self._gathered, self._due, self._compiled = 0, _SOON, False
         self._in_runs = False
+        self._direct = math.inf if memory.in_ram else _SMALL  # bytes that are simply assigned
 
     def expect_runs(self) -> None:
         self._in_runs = True  # the compiled gather copies each run at once
@@ -109,7 +110,7 @@ class HostTransfer(Transfer[C]):
         if count * self._width < LARGE or torch.get_num_threads() == 1:
             stop = start + count
             for column, table, rows in zip(self.columns, self._tables, payload):  # noqa: B905
-                if table and stop <= table.length and count * table.width < _SMALL:
+                if table and stop <= table.length and count * table.width < self._direct:
                     table.array[start:stop] = rows
                 else:
                     column.write(start, rows)

@@ -94,6 +94,8 @@ class PagedTransfer(HostTransfer[C]):
 
     def _item_bytes(self: "PagedTransfer[Column]") -> int:
         """About how many bytes an item takes. Pools grow, so it changes."""
+        if all(self._tables):
+            return self._width
         others = (c for c, table in zip(self.columns, self._tables, strict=True) if not table)
         found = (stretches for column in others for stretches in column.upcoming(0, 1))
         return self._width + sum(array.nbytes // len(array) * rows for array, _, rows in found)
