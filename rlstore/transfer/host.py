@@ -159,7 +159,8 @@ class _HostTable:
     def copier(self, huge: bool) -> Callable[[np.ndarray, np.ndarray], None]:
         """A compiled `copy_in_numpy`."""
         loops = kernels.gather
-        loop = loops.stream_rows if huge and self.width >= _LONG_ROW else loops.copy_rows
+        streams = huge and self.width >= _LONG_ROW and loops.STREAMING_PAYS
+        loop = loops.stream_rows if streams else loops.copy_rows
         return lambda slots, out: loop(self._bytes, slots, self.width, as_bytes(out))
 
     def scatter(self, slots: np.ndarray, rows: np.ndarray) -> None:

@@ -48,6 +48,7 @@ def test_streamed_rows_of_any_width_and_alignment(width, offset):
 @pytest.fixture
 def small_jobs(monkeypatch):
     """Every copy counts as huge, and is cut into many jobs."""
+    monkeypatch.setattr(kernels.gather, "STREAMING_PAYS", True)
     for name, value in {"_SMALL": 1, "LARGE": 1, "HUGE": 1, "JOB": 200, "_LONG_ROW": 8}.items():
         monkeypatch.setattr(host, name, value)
     yield
