@@ -25,7 +25,7 @@ MAX_N_STEP = 10_000
 MAX_USES = 2**62
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Options:
     """The arguments of `ReplayBuffer` beside its parts, checked. A checkpoint holds the values."""
 

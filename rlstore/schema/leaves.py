@@ -35,19 +35,18 @@ class Branch(NamedTuple):
     members: int = 0  # if it is a lazy stack of so many unlike members, which are keys "0", "1", …
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class Whole:
     """A value whose elements are Python objects, each stored whole, whatever is in it."""
 
-    value: object
+    def __init__(self, value: object) -> None:
+        self.value = value
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class Varying:
     """A value that is ragged in dimension `dim` of an element, whatever its size this time."""
 
-    value: object
-    dim: int
+    def __init__(self, value: object, dim: int) -> None:
+        self.value, self.dim = value, dim
 
 
 @dataclass(slots=True, eq=False, repr=False)
