@@ -33,13 +33,12 @@ def uploads(arrays: Sequence[np.ndarray], device: torch.device) -> list[Tensor]:
     for array, start in zip(arrays, starts, strict=True):
         if (flat := typed.get(dtype := array.dtype)) is None:
             flat = typed[dtype] = sent.view(torch_dtype_of(dtype))
-        views.append(flat.as_strided(array.shape, strides_of(array.shape), start // dtype.itemsize))
+        views.append(flat.as_strided(array.shape, _strides(array.shape), start // dtype.itemsize))
     return views
 
 
 @lru_cache(1024)
-def strides_of(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """Those of a contiguous tensor."""
+def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
 
 

@@ -7,13 +7,12 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from rlstore.columns.board import REPLAYS, Board
 from rlstore.disk.streams import Chunked
 from rlstore.kernels.fused import capturing, sumtree
-from rlstore.kernels.fused.launch import allocator, launch
+from rlstore.kernels.fused.launch import launch
 from rlstore.kernels.rows import upload
 from rlstore.samplers.base import BaseSampler, Draw, Drawer, NoBatch
 from rlstore.samplers.card_tree import CardTree
@@ -56,7 +55,7 @@ class CardUniform(_CardDrawer[BaseSampler]):
         else:
             key = random.host.bit_generator.random_raw()
         lottery = (board.address, self._ring.capacity, key - 2**63, 0, counter)
-        index = allocator(board.tensor.device)((count,), (1,), torch.int64)
+        index = board.tensor.new_empty(count)
         return Draw(Undrawn(index, lottery), (count,), {"index": index})
 
 

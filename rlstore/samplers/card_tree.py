@@ -1,15 +1,13 @@
 """A mass for each slot, on a card, and draws in proportion to it."""
 
-from functools import partial
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from rlstore.columns.board import POSITIVE, Board
 from rlstore.kernels.fused import sumtree
-from rlstore.kernels.fused.launch import Argument, allocator, launch
-from rlstore.kernels.rows import send, strides_of
+from rlstore.kernels.fused.launch import Argument, launch
+from rlstore.kernels.rows import send
 from rlstore.samplers.priorities import Prioritized
 from rlstore.schema.parts import on_host
 from rlstore.slots.base import Slots
@@ -94,16 +92,16 @@ class CardTree:
         weighted: Prioritized | None,
     ) -> dict[str, Tensor]:
         """A sample's info: for each of `uniforms` a slot, or the steps that `after` links to it."""
-        new = partial(allocator(self._device), shape, strides_of(shape))
-        info, outputs, eras, beta = {"index": new(torch.int64)}, [0] * 4, (0, 0), 0.0
+        new = self._board.tensor.new_empty
+        info, outputs, eras, beta = {"index": new(shape)}, [0] * 4, (0, 0), 0.0
         if masked:
-            info["step_mask"] = new(torch.bool)
+            info["step_mask"] = new(shape, dtype=torch.bool)
             outputs[1] = info["step_mask"].data_ptr()
         if weighted:
             table = weighted.generations.in_use()
             numbers, starts = send([uniforms, table], self._device)
-            info["priority_weight"] = weights = new(torch.float32)
-            info["index_generation"] = generations = new(torch.int64)
+            info["priority_weight"] = weights = new(shape, dtype=torch.float32)
+            info["index_generation"] = generations = new(shape)
             outputs[2:] = weights.data_ptr(), generations.data_ptr()
             eras, beta = (numbers.data_ptr() + starts[1], len(table)), float(weighted.beta)
         else:

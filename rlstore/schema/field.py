@@ -188,10 +188,8 @@ class Field(ABC):
         values = exact_cast(values.detach() if values.requires_grad else values, dtype)
         if self.device is None:
             return to_numpy(values)
-        if not (values.is_cpu or values.device == self.device):  # the host's go later, in one copy
-            values = values.to(self.device)
-        lazy = values.is_conj() or values.is_neg()
-        return values.resolve_conj().resolve_neg() if lazy else values
+        # Values on the host go to the device later, all in one copy.
+        return (values if values.is_cpu else values.to(self.device)).resolve_conj().resolve_neg()
 
     def _expect(self, leaf: Leaf, *kinds: str) -> None:
         if leaf.kind not in kinds:

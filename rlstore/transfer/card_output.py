@@ -21,7 +21,7 @@ class CardOutput(Output):
         super().__init__(device)
         self._arrays: list[np.ndarray] = []
         self._targets: list[Tensor] = []
-        self._plan = moves.Moves(device)
+        self._plan = moves.Moves()
 
     def numbers(self, array: np.ndarray) -> Tensor:
         return upload(array, self.device)
@@ -45,7 +45,7 @@ class CardOutput(Output):
     def finish(self) -> None:
         plan = self._plan
         if self._arrays:
-            sources = plan.send(self._arrays)
+            sources = plan.send(self._arrays, self.device)
             for source, target in zip(sources, self._targets, strict=True):
                 plan.add(moves.COPY, source, target.data_ptr(), 1, target.nbytes)
-        plan.run()
+        plan.run(self.device)

@@ -61,19 +61,19 @@ def _draws(device: torch.device) -> bool:
 
 def _transposes(device: torch.device) -> bool:
     source = torch.arange(6000, device=device).view(1000, 3, 2)
-    target, plan = source.new_empty(3, 1000, 2), moves.Moves(device)
+    target, plan = source.new_empty(3, 1000, 2), moves.Moves()
     plan.add(moves.TRANSPOSE, source.data_ptr(), target.data_ptr(), 3000, 16, 3)
-    plan.run()
+    plan.run(device)
     return torch.equal(target, source.transpose(0, 1))
 
 
 def _fills_a_launch(size: int, device: torch.device) -> bool:
     """Each size of launch is a kernel of its own, which takes that many moves."""
     source = torch.arange(1, size * size + 1, device=device).view(size, size)
-    target, plan = torch.zeros_like(source), moves.Moves(device)
+    target, plan = torch.zeros_like(source), moves.Moves()
     for i in range(size):
         plan.add(moves.COPY, source[i].data_ptr(), target[i].data_ptr(), i + 1, 8)
-    plan.run()
+    plan.run(device)
     return torch.equal(target, source.tril())
 
 

@@ -14,7 +14,6 @@ and counts would be compiled again and again, in the middle of a run and without
 Write loops with `while`: the interpreter of Triton 3.6 can't run `range` over an argument.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -26,7 +25,6 @@ from triton.runtime import JITFunction
 
 Grid = tuple[int, int, int]
 Argument = int | float | str | Tensor | tuple[int | float | Tensor, ...]
-Allocate = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
 Signature = dict[str, str | tuple[str, ...]]
 
 POINTERS = {
@@ -55,11 +53,11 @@ def launch(
     """Queue `kernel` on the current stream of `device`. On the CPU, interpret it."""
     if 0 in grid:
         return
-    if (card := device.index) is None:
+    if device.type == "cpu":
         from rlstore.kernels.fused import interpreter
 
         interpreter.run(kernel, grid, arguments, warps)
-    elif card != torch._C._cuda_getDevice():
+    elif (card := device.index) != torch._C._cuda_getDevice():
         with torch.cuda.device(card):
             launch(kernel, grid, device, *arguments, warps=warps)
     else:
@@ -68,14 +66,6 @@ def launch(
         # As torch.compile's kernels are launched. `built[grid]` would take twice as long.
         run, stream = built.run, torch._C._cuda_getCurrentRawStream(card)
         run(*grid, stream, built.function, built.packed_metadata, None, None, None, *arguments)
-
-
-def allocator(device: torch.device) -> Allocate:
-    """What makes an uninitialised tensor on `device`, from a shape, strides and a dtype."""
-    if (card := device.index) is not None and card == torch._C._cuda_getDevice():
-        # As torch.compile allocates. It takes a third of the time of `torch.empty`.
-        return torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
-    return lambda *layout: torch.empty_strided(*layout[:2], dtype=layout[2], device=device)
 
 
 def variant(kernel: JITFunction, arguments: tuple[Any, ...], warps: int) -> tuple[object, ...]:

@@ -4,18 +4,15 @@ Each move is five integers among the launch's arguments, so nothing is uploaded 
 Rows are copied in the widest words, up to 16 bytes, that their size and addresses allow.
 """
 
-import math
-from collections.abc import Sequence
-
 import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from rlstore.kernels.fused.launch import allocator, launch
+from rlstore.kernels.fused.launch import launch
 from rlstore.kernels.fused.uniform import drawn_slots
-from rlstore.kernels.rows import send, strides_of
+from rlstore.kernels.rows import send
 
 # How row r of a move finds its source and its target. Unless said otherwise, both are row r.
 COPY = tl.constexpr(0)
@@ -37,25 +34,10 @@ _FILLERS = [(0,) * 5 * (min(s for s in SIZES if s >= n) - n) for n in range(SIZE
 _NO_LOTTERY = (0, 1, 0, 0, 0)
 
 
-class Source:
-    """A contiguous tensor, with what a move needs to know of its rows worked out once."""
-
-    def __init__(self, array: Tensor) -> None:
-        self.array, self.address = array, array.data_ptr()
-        self.capacity, *shape = array.shape
-        self.width = math.prod(shape) * array.itemsize
-        bits = self.address | self.width | 16  # a new tensor's address is a multiple of 16
-        word = bits & -bits
-        self.rows = shape, strides_of((1, *shape)), array.dtype, self.width // word, word
-
-
 class Moves:
-    """Copies to be made together on `device`. Their arrays must stay alive until `run` returns."""
+    """Copies to be made together. Their arrays must stay alive until `run` returns."""
 
-    __slots__ = ("_device", "_kept", "_most_words", "_numbers")
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self) -> None:
         self._numbers: list[int] = []
         self._most_words = 0
         self._kept: list[Tensor] = []
@@ -65,9 +47,9 @@ class Moves:
         self._kept.append(tensor)
         return tensor.data_ptr()
 
-    def send(self, arrays: list[np.ndarray]) -> list[int]:
+    def send(self, arrays: list[np.ndarray], device: torch.device) -> list[int]:
         """Upload `arrays` in one copy, keep them alive, and return their addresses."""
-        sent, starts = send(arrays, self._device)
+        sent, starts = send(arrays, device)
         address = self.keep(sent)
         return [address + start for start in starts]
 
@@ -83,27 +65,9 @@ class Moves:
             if rows * words > self._most_words:
                 self._most_words = rows * words
 
-    def read(
-        self, sources: Sequence[Source], how: tl.constexpr, rows: int, extra: int
-    ) -> list[Tensor]:
-        """Plan to fill a new tensor with `rows` rows of each source, and return those tensors."""
-        allocate, kind, numbers, targets = (
-            allocator(self._device),
-            how.value << 5,
-            self._numbers,
-            [],
-        )
-        for source in sources:
-            shape, strides, dtype, words, word = source.rows
-            targets.append(target := allocate((rows, *shape), strides, dtype))
-            if total := rows * words:
-                numbers += source.address, target.data_ptr(), rows, words << 8 | kind | word, extra
-                if total > self._most_words:
-                    self._most_words = total
-        return targets
-
     def run(
         self,
+        device: torch.device,
         lottery: tuple[int, ...] = _NO_LOTTERY,
         ring: tuple[int, int] = (0, 1),
         note: tuple[int, int, int] = (0, 0, 0),
@@ -115,7 +79,7 @@ class Moves:
             some, numbers = numbers[:_MOST_NUMBERS], numbers[_MOST_NUMBERS:]
             programs = min(-(-self._most_words // TILE.value) or 1, MOST_PROGRAMS)
             grid = programs, len(some) // 5, 1
-            launch(move, grid, self._device, (*some, *_FILLERS[grid[1]]), lottery, ring, note)
+            launch(move, grid, device, (*some, *_FILLERS[grid[1]]), lottery, ring, note)
 
 
 def strided_rows(rows: Tensor, width: int) -> tuple[Tensor, int]:
