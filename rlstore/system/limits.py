@@ -10,39 +10,28 @@ import os
 import time
 from collections.abc import Iterator
 from functools import cache, lru_cache
-from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from pathlib import Path
 
 PROC = Path("/proc")
 _NO_LIMIT = 2**62  # version 1 has no word for it, and gives a number above this
 
 
-class _Names(NamedTuple):
-    """What one version of control groups calls its files, and the lines of `memory.stat`."""
+class _Cgroup:
+    """A control group that this process is in, as version 2 shows it in `folder`."""
 
-    limit: str
-    usage: str
-    reclaimable: tuple[str, ...]  # parts of the usage that the system drops before it kills
+    LIMIT, USAGE = "memory.max", "memory.current"
+    # The lines of `memory.stat` that the system drops before it kills.
+    RECLAIMABLE: tuple[str, ...] = ("active_file", "inactive_file", "slab_reclaimable")
 
-
-_V1 = _Names(
-    "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")
-)
-_V2 = _Names("memory.max", "memory.current", ("active_file", "inactive_file", "slab_reclaimable"))
-
-
-class _Cgroup(NamedTuple):
-    """A control group that this process is in."""
-
-    folder: Path
-    names: _Names
-    limit: float
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self.limit = self.number(self.LIMIT, math.inf)
 
     def free(self, held: int, swap: float) -> float:
         """The bytes left, given the `swap` that is free and `held` bytes known to be in use."""
-        stat = _table(self.folder / "memory.stat")
-        reclaimable = sum(stat.get(name, 0) for name in self.names.reclaimable)
-        usage = self.number(self.names.usage, 0) - reclaimable if stat else 0
+        stat = _table(f"{self.folder}/memory.stat")
+        reclaimable = sum(stat.get(name, 0) for name in self.RECLAIMABLE)
+        usage = self.number(self.USAGE, 0) - reclaimable if stat else 0
         # Version 1 may limit memory and swap together.
         together = self.left("memory.memsw.limit_in_bytes", "memory.memsw.usage_in_bytes")
         return min(self.limit - max(usage, 0 if swap else held) + swap, together + reclaimable)
@@ -51,8 +40,21 @@ class _Cgroup(NamedTuple):
         return self.number(limit, math.inf) - self.number(usage, 0)
 
     def number(self, name: str, default: float) -> float:
-        text = _text(self.folder / name).strip()
+        text = _text(f"{self.folder}/{name}").strip()
         return int(text) if text.isdigit() and int(text) < _NO_LIMIT else default
+
+
+class _CgroupV1(_Cgroup):
+    """One of version 1. It also tells of the groups above, which a container can't see."""
+
+    LIMIT, USAGE = "memory.limit_in_bytes", "memory.usage_in_bytes"
+    RECLAIMABLE = ("total_active_file", "total_inactive_file")
+
+    def __init__(self, folder: str) -> None:
+        super().__init__(folder)
+        above = _table(f"{folder}/memory.stat").get("hierarchical_memory_limit", _NO_LIMIT)
+        if above < min(self.limit, _NO_LIMIT):
+            self.limit = above
 
 
 @cache
@@ -84,7 +86,7 @@ def is_in_ram(descriptor: int) -> bool:
     """Whether the file is on a tmpfs, such as /dev/shm, and so counts as memory."""
     device = os.fstat(descriptor).st_dev
     number = f"{os.major(device)}:{os.minor(device)}"
-    return any(mount.device == number for mount in _mounts("tmpfs"))
+    return any(mounted == number for mounted, *_ in _mounts("tmpfs"))
 
 
 def _groups() -> tuple[_Cgroup, ...]:
@@ -98,41 +100,25 @@ def _groups_at(proc: Path, second: int) -> tuple[_Cgroup, ...]:
     lines = (line.split(":", 2) for line in _text(proc / "self/cgroup").splitlines())
     paths = {name: line[-1] for line in lines for name in line[1].split(",")}
     # Where both versions are mounted, only one has the memory controller. Version 2 names none.
-    names, path = (_V1, paths["memory"]) if "memory" in paths else (_V2, paths.get(""))
-    for mount in _mounts("cgroup2" if names is _V2 else "cgroup"):
-        wanted = names is _V2 or "memory" in mount.options
-        if wanted and path is not None and PurePosixPath(path).is_relative_to(mount.root):
-            inside = PurePosixPath(path).relative_to(mount.root)
-            return tuple(
-                _group(Path(mount.point, each), names) for each in (inside, *inside.parents)
-            )
+    old = "memory" in paths
+    if (path := paths.get("memory" if old else "")) is None:
+        return ()
+    own = path.rstrip("/").split("/")
+    for _, root, point, options in _mounts("cgroup" if old else "cgroup2"):
+        top = root.rstrip("/").split("/")
+        if own[: len(top)] == top and (not old or "memory" in options):
+            ends = range(len(own), len(top) - 1, -1)
+            folders = ("/".join([point, *own[len(top) : end]]) for end in ends)
+            return tuple(map(_CgroupV1 if old else _Cgroup, folders))
     return ()
 
 
-def _group(folder: Path, names: _Names) -> _Cgroup:
-    group = _Cgroup(folder, names, math.inf)
-    limit = group.number(names.limit, math.inf)
-    if names is _V1:  # it also tells of the groups above, which a container can't see
-        limit = min(limit, _table(folder / "memory.stat").get("hierarchical_memory_limit", limit))
-    return group._replace(limit=limit) if limit < _NO_LIMIT else group
-
-
-class _Mount(NamedTuple):
-    """A line of /proc/self/mountinfo: the folder `root` of a file system appears at `point`."""
-
-    device: str
-    root: str
-    point: str
-    options: list[str]
-
-
-def _mounts(kind: str) -> Iterator[_Mount]:
-    """Those of the file systems of one kind."""
+def _mounts(kind: str) -> Iterator[tuple[str, str, str, list[str]]]:
+    """The mounts of one kind: each one's device, the folder that it shows, where, and options."""
     for line in _text(PROC / "self/mountinfo").splitlines():
         place, _, system = (part.split(" ") for part in line.partition(" - "))
         if system[0] == kind:
-            root, point = map(_unescaped, place[3:5])
-            yield _Mount(place[2], root, point, system[-1].split(","))
+            yield place[2], _unescaped(place[3]), _unescaped(place[4]), system[-1].split(",")
 
 
 def _unescaped(path: str) -> str:
@@ -140,13 +126,13 @@ def _unescaped(path: str) -> str:
     return first + "".join(chr(int(part[:3], 8)) + part[3:] for part in rest)
 
 
-def _table(path: Path) -> dict[str, int]:
+def _table(path: str | Path) -> dict[str, int]:
     """A file in which each line starts with a name and a number."""
     lines = map(str.split, _text(path).splitlines())
     return {line[0]: int(line[1]) for line in lines if len(line) > 1 and line[1].isdigit()}
 
 
-def _text(path: Path) -> str:
+def _text(path: str | Path) -> str:
     try:
         with open(path, "rb", buffering=0) as file:
             return os.fsdecode(file.read())
