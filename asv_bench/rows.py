@@ -120,28 +120,31 @@ Row = Race | Limit
 def race(operations: Sequence[Operation], device: str, turns: int) -> list[float]:
     """The median seconds a call of each operation, over turns taken in a rotating order."""
     now = clock(device)
+    calls = [1] * len(operations)
 
-    def turn(operation: Operation, calls: int) -> float:
-        start = now()
-        for _ in range(calls):
-            operation()
-        return (now() - start) / calls
-
-    def calibrate(operation: Operation) -> int:
-        calls = 1
-        while (seconds := turn(operation, calls)) * calls < TURN_SECONDS / 4:
-            calls *= 4
-        return max(1, round(TURN_SECONDS / seconds))
+    def turn(i: int) -> float:
+        """Each turn sets the length of the next, since any call may be one that compiles."""
+        operation = operations[i]
+        while True:
+            start = now()
+            for _ in range(calls[i]):
+                operation()
+            seconds = (now() - start) / calls[i]
+            if seconds * calls[i] >= TURN_SECONDS / 4:
+                calls[i] = max(1, round(TURN_SECONDS / seconds))
+                return seconds
+            calls[i] *= 4
 
     gc.collect()
     gc.freeze()  # or one contender's garbage makes the collector walk the objects of all
     try:
-        calls = [calibrate(operation) for operation in operations]
+        for i in range(len(operations)):
+            turn(i)
         samples: list[list[float]] = [[] for _ in operations]
         for first in range(turns):
             for offset in range(len(operations)):
                 i = (first + offset) % len(operations)
-                samples[i].append(turn(operations[i], calls[i]))
+                samples[i].append(turn(i))
     finally:
         gc.unfreeze()
     return [statistics.median(times) for times in samples]

@@ -91,3 +91,16 @@ def test_the_filter_sees_family_and_name():
 def test_every_row_on_a_gpu_has_the_target():
     targets = itertools.chain(*(row.targets for _, row in peers.select("", "cuda", True)))
     assert set(targets) == {Faster(3, "TorchRL"), Faster(1.5, "plain torch")}
+
+
+def test_a_slow_start_does_not_leave_a_contender_with_single_cold_calls(costing):
+    """The first call after another contender's turn finds the caches cold."""
+    compiling, cold, warm, long = (costing(ms)() for ms in (500, 0.3, 0.1, 10))
+    calls = []
+
+    def ours():
+        calls.append("ours")
+        (compiling if len(calls) == 3 else warm if calls[-2:] == ["ours"] * 2 else cold)()
+
+    seconds, _ = rows.race([ours, lambda: (calls.append("peer"), long())], "cpu", turns=5)
+    assert seconds == pytest.approx(0.1e-3, rel=0.05)
