@@ -234,6 +234,7 @@ class Constant(torch.nn.Module):
         return step.set("action", self.action.expand(step.batch_size))
 
 
+@pytest.mark.slow
 def test_collectors_take_new_weights_and_outlive_a_kill():
     policy, options = Constant(), {"frames_per_batch": 40, "num_envs": 2, "seed": 0}
     with (
