@@ -44,6 +44,12 @@ def rank_of(packed: Packed) -> int:
     return varying + packed.values.dim() - 1
 
 
+def fixed_dims(dims: tuple[int, ...], rank: int) -> list[int]:
+    """The dimensions of a row other than the varying `dims`."""
+    # Under `dynamic=True` the dims are symbolic, and torch 2.11 then traces `in` wrongly.
+    return [d for d in range(rank) if all([d != dim for dim in dims])]  # noqa: C419 (traceable)
+
+
 def units_of(extents: Tensor) -> Tensor:
     """How many units each row has."""
     return extents[:, 0] if extents.shape[1] == 1 else extents.prod(1)
@@ -72,7 +78,7 @@ def places_of(units: Tensor, owners: Tensor) -> Tensor:
 
 def stored_order(dims: tuple[int, ...], rank: int) -> tuple[int, ...]:
     """A row's dimensions in the order in which they are stored: the varying ones first."""
-    return (*dims, *(d for d in range(rank) if d not in dims))
+    return (*dims, *fixed_dims(dims, rank))
 
 
 def row_order(dims: tuple[int, ...], rank: int) -> list[int]:

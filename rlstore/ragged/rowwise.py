@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rlstore.errors import DtypeError, ShapeError, UnsupportedError
-from rlstore.ragged.layout import Packed, rank_of, row_text
+from rlstore.ragged.layout import Packed, fixed_dims, rank_of, row_text
 from rlstore.ragged.operations import INPLACE_AT, describe, is_dense, is_ours, refuse
 from rlstore.ragged.packed import pack_nested
 from rlstore.ragged.tracing import differ, tracing
@@ -46,7 +46,7 @@ def elementwise(name: str, func: Function, args: Sequence[object], kwargs: Keywo
     if others:
         given, dims = _lined_up(name, given, first, packed)
     else:
-        given = [packed.values if value is first else value for value in given]
+        given = [packed.values if is_ours(value) else value for value in given]
     values = func(*given[: len(args)], **dict(zip(kwargs, given[len(args) :], strict=True)))
     return first._with_values(packed, values, dims) if isinstance(values, Tensor) else values
 
@@ -63,7 +63,8 @@ def _lined_up(
     name: str, given: Sequence[object], first: "Ragged", packed: Packed
 ) -> tuple[list[object], tuple[int, ...]]:
     """The operands as tensors that broadcast against flat values, and the result's varying dims."""
-    operands = [packed if x is first else _opened(x, first, packed) for x in given]
+    # Torch 2.11 can't trace `is` on a symbolic number.
+    operands = [packed if is_ours(x) and x is first else _opened(x, first, packed) for x in given]
     rank = max([rank_of(x) for x in operands if isinstance(x, Packed)])
     dims = tuple([dim + rank - rank_of(packed) for dim in packed.dims])
     fixed = [1] * (rank - len(dims))
@@ -139,7 +140,7 @@ def _dense(name: str, operand: Tensor, model: Packed, dims: tuple[int, ...], ran
             "is applied to each row, so it must have no more dimensions than a row, and size 1 "
             f"wherever rows vary. {_PER_ROW}"
         )
-    return operand.reshape(1, *[size for dim, size in enumerate(shape) if dim not in dims])
+    return operand.reshape(1, *[shape[dim] for dim in fixed_dims(dims, rank)])
 
 
 def layer(name: str, func: Function, args: Sequence[Any], kwargs: Keywords) -> "Ragged":
