@@ -24,7 +24,6 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-          cache: pip
       - run: bash .ci/run
       - run: make docs
 
