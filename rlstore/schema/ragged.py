@@ -10,7 +10,7 @@ from torch import Tensor
 from rlstore.errors import ShapeError
 from rlstore.ragged.agents import is_agents_outcome, note_agents
 from rlstore.ragged.jagged import make_jagged
-from rlstore.ragged.layout import Packed
+from rlstore.ragged.layout import Packed, stored_order
 from rlstore.ragged.tensor import Ragged
 from rlstore.schema.arrays import NATIVE, Array, is_plain
 from rlstore.schema.field import Field, Output, Spec
@@ -27,7 +27,7 @@ class RaggedField(Field):
         self.dims = spec.varying
         self.unit = spec.unit
         self.parts = (Part(self.unit, spec.dtype, len(self.dims)),)
-        self._order = (*self.dims, *(d for d in range(len(spec.shape)) if d not in self.dims))
+        self._order = stored_order(self.dims, len(spec.shape))
         self._native = NATIVE.get(spec.dtype)
         self._of_agents = is_agents_outcome(spec.key, spec.unit)
 

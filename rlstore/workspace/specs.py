@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rlstore.arguments import warn
 from rlstore.errors import DtypeError, ShapeError
-from rlstore.ragged.layout import Packed, row_shapes
+from rlstore.ragged.layout import Packed, fixed_dims, row_shapes
 from rlstore.schema.arrays import dtype_name
 from rlstore.schema.cast import spoilt_by_float32
 from rlstore.schema.cells import EMPTY
@@ -95,7 +95,7 @@ def empty_rows(spec: Spec, device: torch.device | None, batch: tuple[int, ...]) 
         held = "scalars" if spec.kind == "dense" else spec.kind
         raise ShapeError(f"is an empty sequence, but the variable's elements are {held}.")
     dims = spec.varying or (0,)
-    fixed = [size or 0 for dim, size in enumerate(spec.shape) if dim not in dims]
+    fixed = [spec.shape[dim] or 0 for dim in fixed_dims(dims, len(spec.shape))]
     values = torch.empty(0, *fixed, dtype=spec.dtype, device=device)
     extents = torch.zeros(*batch, len(dims), dtype=torch.int64, device=device)
     return Leaf(Packed(values, extents.flatten(0, -2), dims), batch, carried=True)
